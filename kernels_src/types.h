@@ -1,0 +1,20 @@
+// Element types, for the headers that the C compiler and NVRTC both read.
+#ifndef MC_TYPES_H
+#define MC_TYPES_H
+
+#ifdef __cplusplus
+#define SHARED_FUNCTION __host__ __device__ constexpr
+#else
+#define SHARED_FUNCTION __attribute__((unused)) static inline
+#endif
+
+// The first four equal their mircuda_dtype.
+enum { TYPE_NONE, TYPE_BF16, TYPE_F16, TYPE_F32, TYPE_INTEGER, TYPE_E4M3, TYPE_E8M0 };
+
+// Of the three float types; 0 for TYPE_NONE.
+SHARED_FUNCTION int type_bits(int type)
+{
+    return type == TYPE_NONE ? 0 : type == TYPE_F32 ? 32 : 16;
+}
+
+#endif

@@ -1,0 +1,59 @@
+#include "jit/kernel.h"
+#include "runtime/error.h"
+#include "runtime/numbers.h"
+
+struct configuration {
+    struct cu_launch_config config;
+    struct cu_launch_attribute attributes[2];
+};
+
+static mircuda_status configure(const mircuda_kernel *kernel, const struct mircuda_launch *launch,
+                                struct configuration *to)
+{
+    REQUIRE_GIVEN(kernel);
+    const mircuda_device *device = kernel->device;
+    TRY(mc_require_gpu(device));
+    struct mircuda_launch shape;
+    TRY(READ_PARAMS(shape, launch));
+    REQUIRE(shape.grid[0] && shape.block[0], "grid and block: expected at least 1, got %u and %u",
+            shape.grid[0], shape.block[0]);
+    REQUIRE(shape.shared_bytes <= device->info.shared_bytes,
+            "shared_bytes: expected at most %" PRId64 ", got %u", device->info.shared_bytes,
+            shape.shared_bytes);
+    REQUIRE(shape.cluster <= 1 || device->features >= 90, "cluster: sm_%d has no clusters",
+            device->features);
+
+    struct cu_launch_config *config = &to->config;
+    *config = (struct cu_launch_config){
+        .shared_bytes = shape.shared_bytes, .stream = shape.stream, .attributes = to->attributes};
+    for (int i = 0; i < 3; i++) {
+        config->grid[i] = MAX(shape.grid[i], 1);
+        config->block[i] = MAX(shape.block[i], 1);
+    }
+    if (shape.cluster > 1)
+        to->attributes[config->attribute_count++] =
+            (struct cu_launch_attribute){CU_LAUNCH_CLUSTER, {shape.cluster, 1, 1}};
+    if (shape.chained && device->chaining)
+        to->attributes[config->attribute_count++] =
+            (struct cu_launch_attribute){CU_LAUNCH_PROGRAMMATIC, {1}};
+    return MIRCUDA_OK;
+}
+
+mircuda_status mircuda_kernel_launch(const mircuda_kernel *kernel,
+                                     const struct mircuda_launch *launch, const void *args)
+{
+    REQUIRE_GIVEN(args);
+    struct configuration made;
+    TRY(configure(kernel, launch, &made));
+    void *parameters[] = {(void *)args};
+    return CU_ON(kernel->device, LaunchKernelEx, &made.config, kernel->function, parameters, NULL);
+}
+
+mircuda_status mc_resident_clusters(const mircuda_kernel *kernel,
+                                    const struct mircuda_launch *launch, int *clusters)
+{
+    struct configuration made;
+    TRY(configure(kernel, launch, &made));
+    return CU_ON(kernel->device, OccupancyMaxActiveClusters, clusters, kernel->function,
+                 &made.config);
+}

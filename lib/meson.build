@@ -1,0 +1,57 @@
+library_sources = files(
+  'jit/compiler.c',
+  'jit/disk_cache.c',
+  'jit/kernel_cache.c',
+  'jit/launch.c',
+  'jit/spec.c',
+  'runtime/buffer.c',
+  'runtime/device.c',
+  'runtime/driver.c',
+  'runtime/dtype.c',
+  'runtime/error.c',
+  'runtime/graph.c',
+  'runtime/parallel.c',
+  'runtime/pool.c',
+  'runtime/staging.c',
+  'runtime/stream.c',
+  'weights/formats.c',
+)
+library_dependencies = [
+  cc.find_library('dl'),
+  dependency('libxxhash').partial_dependency(compile_args: true, includes: true),
+  math,
+  threads,
+]
+if has_checkpoint
+  subdir('checkpoint')
+  library_dependencies += [json, pcre2]
+endif
+
+internal_includes = [public_includes, include_directories('.', '../kernels_src')]
+
+libmircuda = both_libraries(
+  'mircuda',
+  library_sources,
+  embedded_kernels,
+  c_args: [
+    '-DMIRCUDA_VERSION="@0@"'.format(meson.project_version()),
+    '-DMIRCUDA_NVRTC_DIR="@0@"'.format(get_option('nvrtc_dir')),
+    '-DXXH_INLINE_ALL',
+  ],
+  dependencies: library_dependencies,
+  gnu_symbol_visibility: 'hidden',
+  include_directories: internal_includes,
+  version: meson.project_version(),
+)
+
+mircuda_dep = declare_dependency(
+  include_directories: public_includes,
+  link_with: libmircuda.get_shared_lib(),
+)
+
+# For tests and tools that reach below the public API.
+mircuda_internal_dep = declare_dependency(
+  dependencies: library_dependencies,
+  include_directories: internal_includes,
+  link_with: libmircuda.get_static_lib(),
+)

@@ -1,0 +1,48 @@
+#ifndef MC_DEVICE_H
+#define MC_DEVICE_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "mircuda/device.h"
+#include "runtime/driver.h"
+
+// State that a higher layer keeps per device, and that goes when the device does.
+struct mc_attachment {
+    void *state;
+    void (*destroy)(mircuda_device *device, void *state);
+};
+
+struct mircuda_device {
+    struct mircuda_device_info info;
+    int features; // the architecture whose instructions kernels use
+    bool chaining, cache_only;
+    char *cache_dir; // as given, or NULL
+
+    int handle;
+    void *context; // NULL for a described device
+    void *pool;    // the default pool, or NULL where there are none
+    atomic_int references;
+
+    pthread_mutex_t lock; // guards the attachments and the kernel cache
+    struct mc_attachment kernels, staging;
+};
+
+mircuda_device *mc_device_retain(mircuda_device *device);
+
+// Fails for NULL and for a described device.
+mircuda_status mc_require_gpu(const mircuda_device *device);
+
+// Entering makes the device's context current, and leaving restores the caller's.
+bool mc_enter(const mircuda_device *device);
+mircuda_status mc_leave(const char *function, cu_result result);
+
+// A driver call in the context of a device that has a GPU.
+#define CU_ON(device, function, ...)                                                               \
+    mc_leave("cu" #function, mc_enter(device) ? mc_cu.function(__VA_ARGS__) : CU_SUCCESS)
+
+// The same for clean-up, which has nobody to tell and must not replace an earlier message.
+#define CU_QUIETLY(device, function, ...)                                                          \
+    mc_leave(NULL, mc_enter(device) ? mc_cu.function(__VA_ARGS__) : CU_SUCCESS)
+
+#endif
