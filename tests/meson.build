@@ -4,9 +4,16 @@ if not cmocka.found()
 endif
 
 test_includes = include_directories('.')
+test_env = {
+  'CMOCKA_MESSAGE_OUTPUT': 'TAP',
+  'MIRCUDA_CACHE_DIR': meson.current_build_dir() / 'kernel-cache',
+}
 
+subdir('support')
 subdir('mock')
 subdir('runtime')
 subdir('jit')
 subdir('checkpoint')
 subdir('reference')
+subdir('ops')
+subdir('command')
