@@ -1,0 +1,17 @@
+mock_driver = shared_library(
+  'cuda',
+  files('core.c', 'memory.c', 'modules.c', 'streams.c'),
+  dependencies: threads,
+  gnu_symbol_visibility: 'hidden',
+  include_directories: internal_includes,
+  soversion: '1',
+)
+
+# For tests that include "mock/mock.h". One that only needs a driver says `depends: mock_driver`.
+mock_dep = declare_dependency(include_directories: test_includes, link_with: mock_driver)
+
+# The user's own library path may be what leads to NVRTC.
+library_path = run_command('printenv', 'LD_LIBRARY_PATH', check: false).stdout().strip()
+mock_env = test_env + {
+  'LD_LIBRARY_PATH': meson.current_build_dir() + (library_path == '' ? '' : ':' + library_path),
+}
