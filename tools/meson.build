@@ -1,1 +1,3 @@
+tools_includes = include_directories('.')
+
 subdir('reference')

@@ -1,0 +1,22 @@
+// Single elements of host arrays, which need not be aligned.
+#ifndef REFERENCE_ELEMENTS_H
+#define REFERENCE_ELEMENTS_H
+
+#include "mircuda/base.h"
+
+// Reads BF16, F16, F32, F8_E4M3, F8_E8M0, I32 or U32.
+double element_load(const void *array, mircuda_dtype dtype, int64_t index);
+
+// Writes BF16, F16 or F32, rounding to nearest even.
+void element_store(void *array, mircuda_dtype dtype, int64_t index, float value);
+
+// The largest relative error of rounding a normal number to BF16, F16 or F32.
+double element_precision(mircuda_dtype dtype);
+
+// The largest absolute error of rounding `value`, subnormal F16 included.
+double element_rounding(mircuda_dtype dtype, double value);
+
+// Zeroed memory for `count` elements of `each` bytes. Ends the program if there is none.
+__attribute__((malloc, returns_nonnull)) void *allocate(size_t count, size_t each);
+
+#endif

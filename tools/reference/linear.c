@@ -1,0 +1,177 @@
+// The linear layer with its fusions, and the error that each of its roundings may add.
+#include <math.h>
+#include <stdlib.h>
+
+#include "reference/reference.h"
+
+// Neither SiLU nor GELU is steeper anywhere.
+static const double steepest_activation = 1.13;
+
+struct problem {
+    const struct mircuda_weights_params *source;
+    const struct mircuda_linear_params *options;
+    const struct mircuda_linear_call *call;
+    int64_t inputs, outputs;
+    double *tokens; // [call->tokens][inputs], normalized if the layer does that
+};
+
+static int64_t row_count(const struct mircuda_matrix *matrix)
+{
+    return matrix->row_count ? matrix->row_count : matrix->outputs - matrix->first_row;
+}
+
+int64_t reference_inputs(const struct mircuda_weights_params *source)
+{
+    return source->input_count ? source->input_count
+                               : source->matrices[0]->inputs - source->first_input;
+}
+
+int64_t reference_outputs(const struct mircuda_weights_params *source)
+{
+    int64_t rows = 0;
+    for (int i = 0; i < MIRCUDA_MAX_JOINED && source->matrices[i]; i++)
+        rows += row_count(source->matrices[i]);
+    return source->gated ? rows / 2 : rows;
+}
+
+const struct mircuda_matrix *reference_find_row(const struct mircuda_weights_params *source,
+                                                int64_t *row)
+{
+    for (int i = 0; i < MIRCUDA_MAX_JOINED && source->matrices[i] && *row >= 0; i++) {
+        const struct mircuda_matrix *matrix = source->matrices[i];
+        if (*row < row_count(matrix)) {
+            *row += matrix->first_row;
+            return matrix;
+        }
+        *row -= row_count(matrix);
+    }
+    return NULL;
+}
+
+double reference_activate(mircuda_activation activation, double gate)
+{
+    if (activation == MIRCUDA_ACTIVATION_SILU)
+        return gate / (1 + exp(-gate));
+    return 0.5 * gate * (1 + tanh(sqrt(2 / M_PI) * (gate + 0.044715 * gate * gate * gate)));
+}
+
+static void load_token(const struct problem *problem, int64_t token)
+{
+    const struct mircuda_linear_call *call = problem->call;
+    const mircuda_dtype dtype = problem->options->input_dtype;
+    const int64_t inputs = problem->inputs;
+    const int64_t stride = call->input_stride ? call->input_stride : inputs;
+    double *x = problem->tokens + token * inputs, squares = 0;
+    for (int64_t k = 0; k < inputs; k++) {
+        x[k] = element_load(call->input, dtype, token * stride + k);
+        squares += x[k] * x[k];
+    }
+    if (!problem->options->rms_norm)
+        return;
+    const double rms = sqrt(squares / inputs + problem->options->norm_epsilon);
+    for (int64_t k = 0; k < inputs; k++)
+        x[k] *= element_load(call->norm_weight, dtype, k) / rms;
+}
+
+static struct reference_value dot(const struct problem *problem, const double *x,
+                                  const double *weights, const double *sizes, double bias)
+{
+    double sum = bias, products = fabs(bias), summands = fabs(bias);
+#pragma omp simd reduction(+ : sum, products, summands)
+    for (int64_t k = 0; k < problem->inputs; k++) {
+        sum += x[k] * weights[k];
+        products += fabs(x[k] * weights[k]);
+        summands += fabs(x[k]) * sizes[k];
+    }
+    // Every term of the sum, bias and residual among them, may cost one f32 step.
+    const double summing = (problem->inputs + 2) * 0x1p-23 * summands;
+    const mircuda_dtype dtype = problem->options->input_dtype;
+    const double half_step = element_precision(dtype) * products;
+    const double rounded_weights = dtype == MIRCUDA_F32 ? 0 : half_step;
+    // The norm has a sum of its own, and rounds each input.
+    const double norm = problem->options->rms_norm ? summing + 2 * half_step : 0;
+    return (struct reference_value){sum, summing + rounded_weights + norm};
+}
+
+// One row of the joined matrices times every token.
+static void project(const struct problem *problem, int64_t row, double *workspace,
+                    struct reference_value *values)
+{
+    const struct mircuda_matrix *matrix = reference_find_row(problem->source, &row);
+    double *weights = workspace, *sizes = workspace + matrix->inputs;
+    reference_decode_row(matrix, row, weights, sizes);
+    const int64_t first = problem->source->first_input;
+    const double bias =
+        matrix->bias.data && !first ? element_load(matrix->bias.data, matrix->bias.dtype, row) : 0;
+    for (int64_t token = 0; token < problem->call->tokens; token++)
+        values[token] = dot(problem, problem->tokens + token * problem->inputs, weights + first,
+                            sizes + first, bias);
+}
+
+// Gate and up may each be rounded to the input's type first, and the activation is taken in f32.
+static struct reference_value apply_gate(const struct mircuda_linear_params *options,
+                                         struct reference_value gate, struct reference_value up)
+{
+    gate.allowed += 2 * element_rounding(options->input_dtype, gate.exact);
+    up.allowed += 2 * element_rounding(options->input_dtype, up.exact);
+    const double active = reference_activate(options->activation, gate.exact);
+    const double active_error = steepest_activation * gate.allowed + 0x1p-20 * fabs(gate.exact);
+    return (struct reference_value){active * up.exact,
+                                    active_error * (fabs(up.exact) + up.allowed) +
+                                        fabs(active) * up.allowed};
+}
+
+static struct reference_value finish(const struct problem *problem, int64_t token, int64_t output,
+                                     struct reference_value value)
+{
+    const struct mircuda_linear_params *options = problem->options;
+    const struct mircuda_linear_call *call = problem->call;
+    const mircuda_dtype dtype =
+        options->output_dtype ? options->output_dtype : options->input_dtype;
+    if (options->residual && !problem->source->first_input) {
+        const int64_t stride = call->residual_stride ? call->residual_stride : problem->outputs;
+        const double residual = element_load(call->residual, dtype, token * stride + output);
+        value.exact += residual;
+        value.allowed += (problem->inputs + 2) * 0x1p-23 * fabs(residual);
+    }
+    value.allowed += element_rounding(dtype, fabs(value.exact) + value.allowed);
+    return value;
+}
+
+struct reference_value *reference_linear(const struct mircuda_weights_params *source,
+                                         const struct mircuda_linear_params *options,
+                                         const struct mircuda_linear_call *call,
+                                         const int64_t *outputs, int64_t count)
+{
+    const int64_t tokens = call->tokens, inputs = reference_inputs(source);
+    const struct problem problem = {source,
+                                    options,
+                                    call,
+                                    inputs,
+                                    reference_outputs(source),
+                                    allocate(tokens * inputs, sizeof(double))};
+    for (int64_t token = 0; token < tokens; token++)
+        load_token(&problem, token);
+
+    struct reference_value *values = allocate(tokens * count, sizeof *values);
+#pragma omp parallel if (count * inputs > 1 << 18)
+    {
+        double *workspace = allocate(2 * source->matrices[0]->inputs, sizeof *workspace);
+        struct reference_value *sums = allocate(2 * tokens, sizeof *sums), *ups = sums + tokens;
+#pragma omp for schedule(dynamic, 16)
+        for (int64_t i = 0; i < count; i++) {
+            const int64_t output = outputs ? outputs[i] : i;
+            project(&problem, output, workspace, sums);
+            if (source->gated)
+                project(&problem, problem.outputs + output, workspace, ups);
+            for (int64_t t = 0; t < tokens; t++)
+                values[t * count + i] =
+                    finish(&problem, t, output,
+                           source->gated ? apply_gate(options, sums[t], ups[t]) : sums[t]);
+        }
+        free(workspace);
+        free(sums);
+    }
+    free(problem.tokens);
+    return values;
+}
