@@ -1,0 +1,157 @@
+#include "checkpoint/json_fields.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { MAX_OBJECTS = 250000, MAX_VALUES = 2000000, MAX_DEPTH = 32 };
+
+// json-c spends some 800 bytes on an object and 100 on another value, so the text's size alone does
+// not bound its memory. Marks inside strings count too: no quoting can then hide one.
+mircuda_status mc_json_measure(const char *text, size_t bytes, size_t *objects)
+{
+    if (bytes > MC_JSON_MAX_BYTES)
+        return BAD_FILE("expected at most %d bytes of JSON, got %zu", MC_JSON_MAX_BYTES, bytes);
+    size_t braces = 0, values = 0;
+    for (size_t i = 0; i < bytes; i++) {
+        braces += text[i] == '{';
+        values += text[i] == ',' || text[i] == '[';
+        if (braces > MAX_OBJECTS || values > MAX_VALUES)
+            return BAD_FILE("expected at most %d tensors or other JSON objects and %d values in "
+                            "one file, got more",
+                            MAX_OBJECTS, MAX_VALUES);
+    }
+    *objects = braces;
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_json_parse(const char *text, size_t bytes, json_object **object)
+{
+    size_t objects;
+    TRY(mc_json_measure(text, bytes, &objects));
+    json_tokener *tokener = json_tokener_new_ex(MAX_DEPTH);
+    if (!tokener)
+        return OUT_OF_MEMORY;
+    const size_t mark = bytes >= 3 && !memcmp(text, "\xEF\xBB\xBF", 3) ? 3 : 0;
+    json_object *parsed = json_tokener_parse_ex(tokener, text + mark, (int)(bytes - mark));
+    const enum json_tokener_error error = json_tokener_get_error(tokener);
+    const size_t end = mark + json_tokener_get_parse_end(tokener);
+    json_tokener_free(tokener);
+    if (end == bytes && json_object_is_type(parsed, json_type_object)) {
+        *object = parsed;
+        return MIRCUDA_OK;
+    }
+    json_object_put(parsed);
+    if (error == json_tokener_continue)
+        return BAD_FILE("the JSON ends early, like a download that was cut off");
+    if (error == json_tokener_error_depth)
+        return BAD_FILE("expected JSON nested at most %d deep, got more", MAX_DEPTH);
+    return BAD_FILE("expected one JSON object in UTF-8: %s at byte %zu",
+                    error ? json_tokener_error_desc(error) : "got something else", end);
+}
+
+mircuda_status mc_json_load(const char *path, json_object **object)
+{
+    *object = NULL;
+    if (!mc_file_exists(path))
+        return MIRCUDA_OK;
+    struct mc_file file;
+    mircuda_status status = mc_file_map(path, &file);
+    if (!status)
+        status = mc_json_parse(file.data, file.bytes, object);
+    mc_file_unmap(&file);
+    return status;
+}
+
+struct text {
+    char chars[96];
+};
+
+// json-c's own printer keeps its text in the value, which threads could then not share.
+static struct text show(json_object *value)
+{
+    struct text text;
+    const json_type type = json_object_get_type(value);
+    if (type == json_type_string)
+        snprintf(text.chars, sizeof text.chars, "\"%.90s\"", json_object_get_string(value));
+    else if (type == json_type_int || type == json_type_double)
+        snprintf(text.chars, sizeof text.chars, "%.15g", json_object_get_double(value));
+    else
+        snprintf(text.chars, sizeof text.chars, "%s", value ? json_type_to_name(type) : "nothing");
+    return text;
+}
+
+mircuda_status mc_json_expect(const char *name, json_object *value, json_type type)
+{
+    // Some writers spell whole numbers as 128.0.
+    const bool whole =
+        json_object_is_type(value, json_type_double) && fmod(json_object_get_double(value), 1) == 0;
+    if (json_object_is_type(value, type) || (type == json_type_int && whole))
+        return MIRCUDA_OK;
+    return BAD_FILE("%s: expected a JSON %s, got %s", name, json_type_to_name(type),
+                    show(value).chars);
+}
+
+mircuda_status mc_json_field(json_object *object, const char *keys, json_type type,
+                             json_object **value)
+{
+    struct text key;
+    const int length = (int)strcspn(keys, "|");
+    snprintf(key.chars, sizeof key.chars, "%.*s", length, keys);
+    json_object *first = json_object_object_get(object, key.chars);
+    json_object *second = keys[length] ? json_object_object_get(object, keys + length + 1) : NULL;
+    if (first && second && strcasecmp(show(first).chars, show(second).chars) != 0)
+        return BAD_FILE("%s: expected one value, got %s and %s", keys, show(first).chars,
+                        show(second).chars);
+    if (!first && !second)
+        return MIRCUDA_OK;
+    *value = first ? first : second;
+    return mc_json_expect(keys, *value, type);
+}
+
+mircuda_status mc_json_bool(json_object *object, const char *keys, bool *value)
+{
+    json_object *field = NULL;
+    TRY(mc_json_field(object, keys, json_type_boolean, &field));
+    if (field)
+        *value = json_object_get_boolean(field);
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_json_int(json_object *object, const char *keys, int *value)
+{
+    json_object *field = NULL;
+    TRY(mc_json_field(object, keys, json_type_int, &field));
+    if (field ? fabs(json_object_get_double(field)) > INT_MAX : *value == MC_REQUIRED)
+        return BAD_FILE("%s: expected a 32-bit integer, got %s", keys, show(field).chars);
+    if (field)
+        *value = json_object_get_int(field);
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_json_choice(json_object *object, const char *keys, const char *choices,
+                              int *value)
+{
+    json_object *field = NULL;
+    TRY(mc_json_field(object, keys, json_type_string, &field));
+    if (!field)
+        return MIRCUDA_OK;
+    const char *word = json_object_get_string(field), *choice = choices;
+    for (int place = 0; *choice; place++) {
+        const size_t length = strcspn(choice, "|");
+        if (strlen(word) == length && !strncasecmp(word, choice, length)) {
+            if (value)
+                *value = place;
+            return MIRCUDA_OK;
+        }
+        choice += length + (choice[length] == '|');
+    }
+    return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: %s is not supported; expected %s", keys,
+                show(field).chars, choices);
+}
+
+bool mc_json_is(json_object *value, const char *word)
+{
+    return json_object_is_type(value, json_type_string) &&
+           !strcasecmp(json_object_get_string(value), word);
+}

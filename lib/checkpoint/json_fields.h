@@ -1,0 +1,39 @@
+// Untrusted JSON through json-c: parsing within limits, and fields of a given type.
+#ifndef MC_JSON_FIELDS_H
+#define MC_JSON_FIELDS_H
+
+#include <json.h>
+
+#include "checkpoint/file.h"
+
+enum { MC_JSON_MAX_BYTES = 100000000 };
+
+// Checks the limits without parsing. The text holds at most `objects` objects.
+mircuda_status mc_json_measure(const char *text, size_t bytes, size_t *objects);
+
+// Each gives an object, which the caller releases. A file that does not exist gives NULL.
+mircuda_status mc_json_parse(const char *text, size_t bytes, json_object **object);
+mircuda_status mc_json_load(const char *path, json_object **object);
+
+mircuda_status mc_json_expect(const char *name, json_object *value, json_type type);
+
+// In the readers below, `keys` is a key or two spellings of it ("bits|wbits"), which must not
+// disagree. An absent or null field leaves `*value` as it was, and `object` may be NULL.
+// They change nothing in `object`, so threads may share it.
+mircuda_status mc_json_field(json_object *object, const char *keys, json_type type,
+                             json_object **value);
+mircuda_status mc_json_bool(json_object *object, const char *keys, bool *value);
+
+// The field must be there if `*value` starts as MC_REQUIRED.
+enum { MC_REQUIRED = INT_MIN };
+mircuda_status mc_json_int(json_object *object, const char *keys, int *value);
+
+// The string's place in `choices` ("int|float"), whatever its case. Any other is unsupported.
+// `value` may be NULL.
+mircuda_status mc_json_choice(json_object *object, const char *keys, const char *choices,
+                              int *value);
+
+// Whether `value` is the string `word`, whatever its case.
+bool mc_json_is(json_object *value, const char *word);
+
+#endif

@@ -1,0 +1,240 @@
+#include "checkpoint/layer.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "runtime/numbers.h"
+
+struct layer {
+    const struct mc_module *module;
+    struct mc_scheme scheme;
+    struct mircuda_matrix matrix;
+};
+
+// `suffix` may be NULL, for a tensor that a format does not have.
+static const struct mc_entry *find(const struct mc_module *module, const char *suffix)
+{
+    if (!suffix)
+        return NULL;
+    char name[MC_MAX_NAME_BYTES + 2]; // a name that is cut to fit is longer than any tensor's
+    snprintf(name, sizeof name, "%s.%s", module->path, suffix);
+    return mc_tensors_find(module->tensors, name);
+}
+
+// Every tensor of a layer is fetched here.
+static mircuda_status take(const struct layer *layer, const char *suffix, bool required,
+                           struct mircuda_tensor *tensor)
+{
+    const struct mc_entry *entry = find(layer->module, suffix);
+    REQUIRE(entry || !required, "%s.%s: expected this tensor in a %s layer, but it is missing",
+            layer->module->path, suffix, mircuda_format_name(layer->scheme.format));
+    return entry ? mc_entry_tensor(entry, tensor) : MIRCUDA_OK;
+}
+
+// K and N come from `source`. A misfit may be its fault or the settings', so both are named.
+static mircuda_status check(struct layer *layer, const struct mircuda_tensor *source,
+                            int64_t inputs, int64_t outputs)
+{
+    struct mircuda_matrix *m = &layer->matrix;
+    m->inputs = inputs;
+    m->outputs = outputs;
+    const mircuda_status status = mircuda_matrix_check(m);
+    if (status)
+        mc_set_error("%s (%s gives %" PRId64 " inputs and %" PRId64 " outputs as %s with %d bits "
+                     "and group_size %" PRId64 ")",
+                     mircuda_last_error(), source->name, inputs, outputs,
+                     mircuda_format_name(m->format), m->bits, m->group_size);
+    return status;
+}
+
+static int32_t word_at(const struct mircuda_tensor *tensor, int64_t index)
+{
+    int32_t word;
+    memcpy(&word, (const char *)tensor->data + index * sizeof word, sizeof word);
+    return word;
+}
+
+static mircuda_status read_rows(struct layer *layer)
+{
+    const struct mircuda_tensor *codes = &layer->matrix.codes;
+    return check(layer, codes, codes->shape[1], codes->shape[0]);
+}
+
+static mircuda_status read_awq(struct layer *layer)
+{
+    const struct mircuda_tensor *codes = &layer->matrix.codes;
+    return check(layer, codes, codes->shape[0], codes->shape[1] * 8);
+}
+
+static mircuda_status read_marlin(struct layer *layer)
+{
+    const struct mircuda_tensor *codes = &layer->matrix.codes;
+    return check(layer, codes, codes->shape[0] * 16, codes->shape[1] / 2);
+}
+
+static mircuda_status read_mlx(struct layer *layer)
+{
+    const struct mircuda_tensor *codes = &layer->matrix.codes;
+    return check(layer, codes, codes->shape[1] * 32 / layer->matrix.bits, codes->shape[0]);
+}
+
+// This is what exposes a v2 file labelled v1, or the reverse, which would shift every weight.
+static mircuda_status check_symmetric_zeros(const struct mircuda_matrix *m)
+{
+    const uint32_t field = (1u << (m->bits - 1)) - (m->format == MIRCUDA_FORMAT_GPTQ_V1);
+    uint32_t expected[3] = {0}; // every width repeats after three words
+    for (int bit = 0; bit < 96; bit++)
+        expected[bit / 32] |= (field >> bit % m->bits & 1) << bit % 32;
+    for (int64_t group = 0; group < m->zeros.shape[0]; group++)
+        for (int64_t i = 0; i < m->outputs * m->bits / 32; i++) {
+            const uint32_t word = word_at(&m->zeros, group * m->zeros.shape[1] + i);
+            REQUIRE(word == expected[i % 3],
+                    "%s: expected 0x%08X for a symmetric %s layer, got 0x%08X; sym or "
+                    "checkpoint_format is wrong",
+                    m->zeros.name, expected[i % 3], mircuda_format_name(m->format), word);
+        }
+    return MIRCUDA_OK;
+}
+
+static mircuda_status read_gptq(struct layer *layer)
+{
+    const struct mircuda_matrix *m = &layer->matrix;
+    // Only g_idx can tell that the last word of a column is not full.
+    const int64_t most = m->codes.shape[0] * 32 / m->bits, indexed = m->group_index.shape[0];
+    const bool fits = indexed <= most && ceil_div(indexed * m->bits, 32) == m->codes.shape[0];
+    TRY(check(layer, &m->codes, fits ? indexed : most, m->codes.shape[1]));
+    return layer->scheme.symmetric && m->format != MIRCUDA_FORMAT_GPTQ_V1_GPTQMODEL_6
+               ? check_symmetric_zeros(m)
+               : MIRCUDA_OK;
+}
+
+static mircuda_status read_pack_quantized(struct layer *layer)
+{
+    const struct mircuda_matrix *m = &layer->matrix;
+    REQUIRE(layer->scheme.symmetric == !m->zeros.data,
+            "%s.weight_zero_point: the settings say symmetric: %s", layer->module->path,
+            m->zeros.data ? "true, but this tensor is there" : "false, but this tensor is missing");
+    struct mircuda_tensor shape = {0};
+    TRY(take(layer, "weight_shape", true, &shape));
+    const bool wide = shape.dtype == MIRCUDA_I64;
+    REQUIRE((wide || shape.dtype == MIRCUDA_I32) && shape.rank == 1 && shape.shape[0] == 2,
+            "%s: expected I64 or I32 [2], got %zu bytes of %s with rank %d", shape.name,
+            shape.bytes, mircuda_dtype_name(shape.dtype), shape.rank);
+    int64_t sizes[] = {word_at(&shape, 0), word_at(&shape, 1)};
+    if (wide)
+        memcpy(sizes, shape.data, sizeof sizes);
+    TRY(check(layer, &shape, sizes[1], sizes[0]));
+
+    const int64_t group_size = m->group_size == -1 ? m->inputs : m->group_size;
+    for (int64_t k = 0; m->group_index.data && !layer->scheme.shuffled && k < m->inputs; k++) {
+        const int32_t group = word_at(&m->group_index, k);
+        REQUIRE(group == -1 || group == k / group_size,
+                "%s: expected groups in order, as actorder is not \"group\", got %d at input "
+                "%" PRId64,
+                m->group_index.name, group, k);
+    }
+    return MIRCUDA_OK;
+}
+
+#define GPTQ_NAMES "qweight", "scales", "qzeros", NULL, "g_idx"
+
+// Some names are here only so that a tensor which the format cannot use is refused, not ignored.
+static const struct layout {
+    mircuda_status (*read)(struct layer *layer);
+    const char *codes, *scales, *zeros, *offsets, *group_index;
+    bool zeros_optional;
+    const char *other_scales; // another name for the same tensor
+} layouts[] = {
+    [MIRCUDA_FORMAT_AWQ] = {read_awq, GPTQ_NAMES},
+    [MIRCUDA_FORMAT_GPTQ_V1] = {read_gptq, GPTQ_NAMES},
+    [MIRCUDA_FORMAT_GPTQ_V2] = {read_gptq, GPTQ_NAMES},
+    [MIRCUDA_FORMAT_GPTQ_V1_GPTQMODEL_6] = {read_gptq, GPTQ_NAMES},
+    [MIRCUDA_FORMAT_MARLIN] = {read_marlin, "B", "s", "qzeros", NULL, "g_idx", true},
+    [MIRCUDA_FORMAT_COMPRESSED_TENSORS] = {read_pack_quantized, "weight_packed", "weight_scale",
+                                           "weight_zero_point", NULL, "weight_g_idx", true},
+    [MIRCUDA_FORMAT_MLX_AFFINE] = {read_mlx, "weight", "scales", NULL, "biases"},
+    [MIRCUDA_FORMAT_PLAIN] = {read_rows, "weight"},
+    [MIRCUDA_FORMAT_FP8] = {read_rows, "weight", "weight_scale_inv", "weight_zero_point", NULL,
+                            "weight_g_idx", true, "weight_scale"},
+};
+
+static bool is_unquantized(mircuda_dtype dtype)
+{
+    return dtype >= MIRCUDA_BF16 && dtype <= MIRCUDA_F64;
+}
+
+// Codes count in any format. Names such as "s" could be anything, and count only in one in use.
+enum mc_module_kind mc_module_kind(const struct mc_module *module)
+{
+    enum mc_module_kind kind = MC_UNQUANTIZED;
+    for (size_t format = 0; format < COUNT_OF(layouts); format++) {
+        const struct layout *layout = &layouts[format];
+        const struct mc_entry *codes = find(module, layout->codes);
+        if (codes && !is_unquantized(codes->tensor.dtype))
+            return codes->tensor.rank == 3 ? MC_QUANTIZED_STACK : MC_QUANTIZED;
+        if (module->rules->formats >> format & 1 &&
+            (find(module, layout->scales) || find(module, layout->other_scales) ||
+             find(module, layout->zeros) || find(module, layout->offsets)))
+            kind = MC_QUANTIZED;
+    }
+    return kind;
+}
+
+static mircuda_status find_scheme(const struct mc_module *module, struct mc_scheme *scheme)
+{
+    if (mc_module_kind(module) == MC_UNQUANTIZED) {
+        REQUIRE(find(module, "weight"), "%s: the checkpoint has no such linear layer",
+                module->path);
+        *scheme = (struct mc_scheme){MIRCUDA_FORMAT_PLAIN, .group_size = -1};
+        return MIRCUDA_OK;
+    }
+    const struct mc_rule *rule;
+    TRY_IN(module->path, mc_rules_find(module->rules, module->path, &rule));
+    REQUIRE(rule, "%s: its tensors are quantized, but %s", module->path,
+            module->rules->formats ? "no entry of config_groups targets it"
+                                   : "there are no quantization settings; expected a folder with "
+                                     "them in config.json or quantize_config.json");
+    REQUIRE(rule->scheme.format != MIRCUDA_FORMAT_PLAIN,
+            "%s: its tensors are quantized, but the settings exclude it by \"%s\"", module->path,
+            rule->text);
+    *scheme = rule->scheme;
+    return MIRCUDA_OK;
+}
+
+static mircuda_status take_all(struct layer *layer, const struct layout *layout)
+{
+    struct mircuda_matrix *m = &layer->matrix;
+    TRY(take(layer, layout->codes, true, &m->codes));
+    REQUIRE(m->codes.rank == 2 && m->codes.bytes,
+            "%s: expected a matrix, got rank %d and %zu bytes", m->codes.name, m->codes.rank,
+            m->codes.bytes);
+
+    const bool renamed = layout->other_scales && !find(layer->module, layout->scales);
+    REQUIRE(!renamed || find(layer->module, layout->other_scales),
+            "%s.%s: expected this tensor or %s.%s, but both are missing", layer->module->path,
+            layout->scales, layer->module->path, layout->other_scales);
+    TRY(take(layer, renamed ? layout->other_scales : layout->scales, layout->scales, &m->scales));
+    TRY(take(layer, layout->zeros, layout->zeros && !layout->zeros_optional, &m->zeros));
+    TRY(take(layer, layout->offsets, layout->offsets, &m->offsets));
+    TRY(take(layer, layout->group_index, false, &m->group_index));
+    REQUIRE(m->group_index.data || !layer->scheme.shuffled,
+            "%s.%s: the settings' desc_act or actorder needs this tensor, but it is missing",
+            layer->module->path, layout->group_index);
+    return take(layer, "bias", false, &m->bias);
+}
+
+mircuda_status mc_module_matrix(const struct mc_module *module, struct mircuda_matrix *matrix)
+{
+    struct layer layer = {module};
+    TRY(find_scheme(module, &layer.scheme));
+    const struct mc_scheme *scheme = &layer.scheme;
+    layer.matrix =
+        *mircuda_matrix(.format = scheme->format, .bits = scheme->bits,
+                        .group_size = scheme->group_size, .block_rows = scheme->block_rows);
+    TRY(take_all(&layer, &layouts[scheme->format]));
+    if (scheme->format == MIRCUDA_FORMAT_PLAIN)
+        layer.matrix.bits = 8 * (int)mircuda_dtype_size(layer.matrix.codes.dtype);
+    TRY(layouts[scheme->format].read(&layer));
+    *matrix = layer.matrix;
+    return MIRCUDA_OK;
+}

@@ -1,0 +1,20 @@
+// Finds the tensors of a module by the names that its format gives them, and describes its matrix.
+#ifndef MC_LAYER_H
+#define MC_LAYER_H
+
+#include "checkpoint/rules.h"
+#include "checkpoint/safetensors.h"
+
+struct mc_module {
+    const struct mc_tensors *tensors;
+    const struct mc_rules *rules;
+    const char *path;
+};
+
+// The tensors decide. One of them is enough, so that an incomplete layer is not overlooked.
+enum mc_module_kind { MC_UNQUANTIZED, MC_QUANTIZED, MC_QUANTIZED_STACK };
+enum mc_module_kind mc_module_kind(const struct mc_module *module);
+
+mircuda_status mc_module_matrix(const struct mc_module *module, struct mircuda_matrix *matrix);
+
+#endif

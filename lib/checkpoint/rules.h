@@ -1,0 +1,41 @@
+// Which module is quantized how. Every method's overrides, targets and exclusions become rules.
+#ifndef MC_RULES_H
+#define MC_RULES_H
+
+#include "checkpoint/json_fields.h"
+#include "mircuda/matrix.h"
+
+struct mc_scheme {
+    mircuda_format format;
+    int bits, group_size, block_rows;
+    bool symmetric; // the settings say so outright
+    bool shuffled;  // the inputs of a group are not neighbours
+};
+
+enum mc_match { MC_MATCH_PATH, MC_MATCH_PATTERN, MC_MATCH_ALL };
+
+// Of the rules that match a module, the lowest rank wins, and then the first text in byte order.
+struct mc_rule {
+    enum mc_match match;
+    const char *text; // borrowed; a pattern is anchored at the start only
+    int rank;
+    struct mc_scheme scheme;
+};
+
+// Starts as zeros.
+struct mc_rules {
+    json_object *paths;  // rules for one path each, so that long lists cost nothing to search
+    json_object *others; // an array of the rest
+    size_t pattern_bytes;
+    unsigned formats; // a bit for each format that some rule uses
+};
+
+// Refuses a scheme or a pattern that could serve no layer.
+mircuda_status mc_rules_add(struct mc_rules *rules, struct mc_rule rule);
+void mc_rules_free(struct mc_rules *rules);
+
+// Gives NULL if no rule matches.
+mircuda_status mc_rules_find(const struct mc_rules *rules, const char *path,
+                             const struct mc_rule **found);
+
+#endif

@@ -1,0 +1,206 @@
+#include "checkpoint/safetensors.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_TENSORS = 2000000, MAX_HEADERS_BYTES = 5 * MC_JSON_MAX_BYTES };
+
+// A file is the length of its header, that header in JSON, and the data.
+enum { LENGTH_BYTES = 8 };
+
+static uint64_t header_bytes(const struct mc_file *file)
+{
+    uint64_t bytes;
+    memcpy(&bytes, file->data, sizeof bytes);
+    return bytes;
+}
+
+static mircuda_status require_bytes(const struct mc_file *file, uint64_t bytes)
+{
+    if (file->bytes < bytes)
+        return BAD_FILE("expected at least %" PRIu64 " bytes, got %zu: the file is truncated, like "
+                        "a download that was cut off",
+                        bytes, file->bytes);
+    return MIRCUDA_OK;
+}
+
+static mircuda_status open_file(const char *path, struct mc_file *file, size_t *objects)
+{
+    TRY(mc_file_map(path, file));
+    TRY(require_bytes(file, LENGTH_BYTES));
+    const uint64_t bytes = header_bytes(file);
+    if (bytes < 2 || bytes > MC_JSON_MAX_BYTES)
+        return BAD_FILE("expected a safetensors file with a header of 2 to %d bytes, got a length "
+                        "of %" PRIu64,
+                        MC_JSON_MAX_BYTES, bytes);
+    TRY(require_bytes(file, LENGTH_BYTES + bytes));
+    return mc_json_measure(file->data + LENGTH_BYTES, bytes, objects);
+}
+
+static mircuda_status read_sizes(json_object *fields, const char *key, int least, int most,
+                                 int64_t *sizes, int32_t *count)
+{
+    json_object *list = json_object_object_get(fields, key);
+    TRY(mc_json_expect(key, list, json_type_array));
+    *count = (int32_t)json_object_array_length(list);
+    if (*count < least || *count > most)
+        return BAD_FILE("%s: expected %s%d numbers, got %d", key, least < most ? "at most " : "",
+                        most, *count);
+    for (int i = 0; i < *count; i++) {
+        json_object *size = json_object_array_get_idx(list, i);
+        TRY(mc_json_expect(key, size, json_type_int));
+        if (json_object_get_double(size) < 0 || json_object_get_double(size) > 0x1p62)
+            return BAD_FILE("%s: expected 0 to 2^62, got %g", key, json_object_get_double(size));
+        sizes[i] = json_object_get_int64(size);
+    }
+    return MIRCUDA_OK;
+}
+
+static mircuda_status read_entry(const struct mc_file *file, json_object *fields,
+                                 struct mc_entry *entry)
+{
+    struct mircuda_tensor *tensor = &entry->tensor;
+    json_object *dtype = json_object_object_get(fields, "dtype");
+    TRY(mc_json_expect("dtype", dtype, json_type_string));
+    snprintf(entry->dtype, sizeof entry->dtype, "%s", json_object_get_string(dtype));
+    for (mircuda_dtype known = 1; known < MIRCUDA_DTYPE_COUNT && !tensor->dtype; known++)
+        if (mc_json_is(dtype, mircuda_dtype_name(known)))
+            tensor->dtype = known;
+
+    int64_t offsets[2] = {0};
+    int32_t count;
+    TRY(read_sizes(fields, "shape", 0, MIRCUDA_MAX_RANK, tensor->shape, &tensor->rank));
+    TRY(read_sizes(fields, "data_offsets", 2, 2, offsets, &count));
+    int64_t bytes = (int64_t)mircuda_dtype_size(tensor->dtype);
+    for (int i = 0; i < tensor->rank; i++)
+        if (__builtin_mul_overflow(bytes, tensor->shape[i], &bytes))
+            return BAD_FILE("shape: its size overflows 64 bits");
+    const int64_t span = offsets[1] - offsets[0];
+    if (tensor->dtype ? span != bytes : span < 0)
+        return BAD_FILE("data_offsets: expected %" PRId64 " bytes for the shape and type, got "
+                        "%" PRId64,
+                        bytes, span);
+    const uint64_t start = LENGTH_BYTES + header_bytes(file);
+    TRY(require_bytes(file, start + offsets[1]));
+    tensor->data = file->data + start + offsets[0];
+    tensor->bytes = span;
+    return MIRCUDA_OK;
+}
+
+static int by_place(const void *left, const void *right)
+{
+    const struct mircuda_tensor *a = left, *b = right;
+    if (a->data != b->data)
+        return a->data < b->data ? -1 : 1;
+    return (a->bytes > b->bytes) - (a->bytes < b->bytes);
+}
+
+static int by_name(const void *left, const void *right)
+{
+    const struct mircuda_tensor *a = left, *b = right;
+    return strcmp(a->name, b->name);
+}
+
+static mircuda_status read_entries(struct mc_tensors *tensors, size_t file, json_object *header)
+{
+    const size_t first = tensors->count;
+    json_object_object_foreach(header, name, fields)
+    {
+        if (!strcmp(name, "__metadata__"))
+            continue;
+        if (strlen(name) > MC_MAX_NAME_BYTES)
+            return BAD_FILE("%.64s...: expected a name of at most %d bytes, got %zu", name,
+                            MC_MAX_NAME_BYTES, strlen(name));
+        TRY(mc_json_expect(name, fields, json_type_object));
+        struct mc_entry entry = {.file = file};
+        TRY_IN(name, read_entry(&tensors->files[file], fields, &entry));
+        entry.tensor.name = strdup(name);
+        if (!entry.tensor.name)
+            return OUT_OF_MEMORY;
+        tensors->entries[tensors->count++] = entry;
+    }
+    qsort(tensors->entries + first, tensors->count - first, sizeof *tensors->entries, by_place);
+    for (size_t i = first + 1; i < tensors->count; i++) {
+        const struct mircuda_tensor *a = &tensors->entries[i - 1].tensor,
+                                    *b = &tensors->entries[i].tensor;
+        if ((const char *)a->data + a->bytes > (const char *)b->data)
+            return BAD_FILE("the data_offsets of %s and %s overlap", a->name, b->name);
+    }
+    return MIRCUDA_OK;
+}
+
+static mircuda_status read_header(struct mc_tensors *tensors, size_t index)
+{
+    const struct mc_file *file = &tensors->files[index];
+    json_object *header;
+    TRY_IN("header", mc_json_parse(file->data + LENGTH_BYTES, header_bytes(file), &header));
+    const mircuda_status status = read_entries(tensors, index, header);
+    json_object_put(header);
+    return status;
+}
+
+static const char *path_at(json_object *paths, size_t index)
+{
+    return json_object_get_string(json_object_array_get_idx(paths, index));
+}
+
+mircuda_status mc_tensors_read(struct mc_tensors *tensors, json_object *paths)
+{
+    const size_t files = json_object_array_length(paths);
+    tensors->files = calloc(files, sizeof *tensors->files);
+    if (!tensors->files)
+        return OUT_OF_MEMORY;
+    tensors->file_count = files;
+
+    // All files are measured before any is parsed, so that a refusal costs little.
+    size_t capacity = 0, bytes = 0;
+    for (size_t i = 0, objects; i < files; i++) {
+        TRY_IN(path_at(paths, i), open_file(path_at(paths, i), &tensors->files[i], &objects));
+        capacity += objects;
+        bytes += header_bytes(&tensors->files[i]);
+        if (capacity > MAX_TENSORS || bytes > MAX_HEADERS_BYTES)
+            return BAD_FILE("%s: expected at most %d tensors and %d bytes of headers in all "
+                            "files, got more",
+                            path_at(paths, i), MAX_TENSORS, MAX_HEADERS_BYTES);
+    }
+    tensors->entries = calloc(capacity + 1, sizeof *tensors->entries);
+    if (!tensors->entries)
+        return OUT_OF_MEMORY;
+    for (size_t i = 0; i < files; i++)
+        TRY_IN(path_at(paths, i), read_header(tensors, i));
+
+    qsort(tensors->entries, tensors->count, sizeof *tensors->entries, by_name);
+    for (size_t i = 1; i < tensors->count; i++) {
+        const struct mc_entry *a = &tensors->entries[i - 1], *b = a + 1;
+        if (!by_name(a, b))
+            return BAD_FILE("%s is ambiguous: it is in both %s and %s", a->tensor.name,
+                            path_at(paths, a->file), path_at(paths, b->file));
+    }
+    return MIRCUDA_OK;
+}
+
+void mc_tensors_free(struct mc_tensors *tensors)
+{
+    for (size_t i = 0; i < tensors->count; i++)
+        free((char *)tensors->entries[i].tensor.name);
+    for (size_t i = 0; i < tensors->file_count; i++)
+        mc_file_unmap(&tensors->files[i]);
+    free(tensors->entries);
+    free(tensors->files);
+}
+
+const struct mc_entry *mc_tensors_find(const struct mc_tensors *tensors, const char *name)
+{
+    const struct mc_entry key = {.tensor.name = name};
+    return bsearch(&key, tensors->entries, tensors->count, sizeof key, by_name);
+}
+
+mircuda_status mc_entry_tensor(const struct mc_entry *entry, struct mircuda_tensor *tensor)
+{
+    if (!entry->tensor.dtype)
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: the type %s is not supported",
+                    entry->tensor.name, entry->dtype);
+    *tensor = entry->tensor;
+    return MIRCUDA_OK;
+}

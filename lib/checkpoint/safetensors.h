@@ -1,0 +1,33 @@
+// The tensors of one or more safetensors files, in one table sorted by name.
+#ifndef MC_SAFETENSORS_H
+#define MC_SAFETENSORS_H
+
+#include "checkpoint/json_fields.h"
+#include "mircuda/matrix.h"
+
+enum { MC_MAX_NAME_BYTES = 1024 };
+
+struct mc_entry {
+    struct mircuda_tensor tensor; // owns its name
+    char dtype[16];               // as the file spells it, which mircuda may not know
+    size_t file;
+};
+
+struct mc_tensors {
+    struct mc_file *files;
+    size_t file_count;
+    struct mc_entry *entries;
+    size_t count;
+};
+
+// `paths` is an array of strings. `tensors` starts as zeros, and is freed after a failure too.
+mircuda_status mc_tensors_read(struct mc_tensors *tensors, json_object *paths);
+void mc_tensors_free(struct mc_tensors *tensors);
+
+// NULL if there is no such tensor.
+const struct mc_entry *mc_tensors_find(const struct mc_tensors *tensors, const char *name);
+
+// Refuses a tensor whose type mircuda has no name for.
+mircuda_status mc_entry_tensor(const struct mc_entry *entry, struct mircuda_tensor *tensor);
+
+#endif
