@@ -1,3 +1,4 @@
 tools_includes = include_directories('.')
 
 subdir('reference')
+subdir('trial')

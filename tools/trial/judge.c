@@ -1,0 +1,95 @@
+// Holds what a run left in GPU memory against the reference.
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "trial/trial.h"
+
+// The sample of outputs is sized for this many f64 products, about a third of a second on one core.
+// Decoding a weight costs as much as using it for several tokens.
+enum { PRODUCT_BUDGET = 1 << 28, DECODING_COST = 8, FEWEST_SAMPLES = 256 };
+
+struct trial_verdict trial_failure(mircuda_status status)
+{
+    struct trial_verdict verdict = {.status = status, .error = NAN};
+    snprintf(verdict.text, sizeof verdict.text, "%s", mircuda_last_error());
+    return verdict;
+}
+
+struct trial_verdict trial_summary(const struct reference_tally *tally, double l2_limit)
+{
+    const struct reference_element *worst = &tally->worst;
+    struct trial_verdict verdict = {.error = reference_l2_error(tally)};
+    verdict.passed = !tally->wrong && verdict.error <= l2_limit;
+    snprintf(verdict.text, sizeof verdict.text,
+             "L2 error %.2e (limit %.1e), %" PRId64 " of %" PRId64 " out of bounds, worst [%" PRId64
+             ", %" PRId64 "] is %.7g for %.7g +- %.2g",
+             verdict.error, l2_limit, tally->wrong, tally->count, worst->row, worst->column,
+             worst->got, worst->value.exact, worst->value.allowed);
+    return verdict;
+}
+
+// One output from each of `count` equal ranges, the very first and last among them.
+static int64_t *sample_outputs(int64_t outputs, int64_t count, uint64_t seed)
+{
+    int64_t *sample = allocate(count, sizeof *sample);
+    for (int64_t i = 1; i < count; i++) {
+        const int64_t first = i * outputs / count, end = (i + 1) * outputs / count;
+        sample[i] = first + random_bits(seed, i) % (end - first);
+        if (end == outputs)
+            sample[i] = end - 1;
+    }
+    return sample;
+}
+
+static struct trial_verdict compare(const struct trial *trial, const struct trial_run *run)
+{
+    const struct guarded *output = &run->output;
+    const struct mircuda_linear_call call = trial_host_call(run);
+    const int64_t cost = trial->source.matrices[0]->inputs * (call.tokens + DECODING_COST);
+    const int64_t count = MIN(output->columns, MAX(PRODUCT_BUDGET / cost, FEWEST_SAMPLES));
+    int64_t *sample = sample_outputs(output->columns, count, run->asked.seed + output->rows);
+    struct reference_value *values =
+        reference_linear(&trial->source, &trial->options, &call, sample, count);
+    if (run->asked.unit_scale && trial->options.input_dtype == MIRCUDA_F32)
+        for (int64_t i = 0; i < call.tokens * count; i++)
+            values[i].allowed = fmin(values[i].allowed, 1e-5 + 1e-4 * fabs(values[i].exact));
+
+    struct reference_tally tally = {0};
+    for (int64_t token = 0; token < output->rows; token++) {
+        const void *row = guarded_row(output, token);
+        const struct reference_value *expected = values + trial_original_token(token) * count;
+        for (int64_t n = 0, i = 0; n < output->columns; n++) {
+            const double got = element_load(row, output->dtype, n);
+            if (i < count && sample[i] == n)
+                reference_compare(&tally, token, n, got, expected[i++]);
+            else if (!isfinite(got))
+                reference_compare(&tally, token, n, got, (struct reference_value){0, INFINITY});
+        }
+    }
+    const double l2_limit = reference_l2_limit(&trial->options, values, call.tokens, count);
+    free(values);
+    free(sample);
+    return trial_summary(&tally, l2_limit);
+}
+
+struct trial_verdict trial_judge(const struct trial *trial, struct trial_run *run)
+{
+    mircuda_status status = guarded_download(&run->output);
+    if (!status)
+        status = guarded_download(&run->scratch);
+    if (status)
+        return trial_failure(status);
+    const struct trial_verdict compared = compare(trial, run);
+    const char *overrun = !guarded_intact(&run->output)     ? "the output's rows"
+                          : !guarded_intact(&run->scratch)  ? "the scratch"
+                          : !guarded_intact(&trial->memory) ? "the packed weights"
+                                                            : NULL;
+    if (!overrun)
+        return compared;
+    struct trial_verdict verdict = {.error = compared.error};
+    snprintf(verdict.text, sizeof verdict.text, "wrote outside %s; %.400s", overrun, compared.text);
+    return verdict;
+}
