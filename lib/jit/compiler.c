@@ -66,7 +66,12 @@ static bool try_library(const char *name)
         return false;
     }
     const int driver = mc_driver_version();
-    if (major < OLDEST_MAJOR || (driver && major > driver / 1000)) {
+    if (major < OLDEST_MAJOR) {
+        snprintf(nvrtc.rejected, sizeof nvrtc.rejected, "%s is NVRTC %d.%d, and mircuda needs %d.0",
+                 name, major, minor, OLDEST_MAJOR);
+        return false;
+    }
+    if (driver && major > driver / 1000) {
         snprintf(nvrtc.rejected, sizeof nvrtc.rejected,
                  "%s is NVRTC %d.%d, and the driver supports CUDA %d.%d", name, major, minor,
                  driver / 1000, driver % 1000 / 10);
@@ -144,7 +149,7 @@ struct compilation {
     struct mc_bytes *cubin;
 };
 
-enum { OWN_OPTIONS = 6 };
+enum { OWN_OPTIONS = 7 };
 
 static mircuda_status fetch(void *program, int (*get_size)(void *, size_t *),
                             int (*get)(void *, char *), struct mc_bytes *bytes)
@@ -169,6 +174,7 @@ static mircuda_status build(void *program, const struct compilation *job)
     options[count++] = target;
     options[count++] = "-std=c++17";
     options[count++] = "--ptxas-options=-v";
+    options[count++] = "-no-source-include"; // the cache key would not cover a file on disk
     if (params->max_registers)
         options[count++] = registers;
     if (nvrtc.version >= 12090) {
@@ -182,10 +188,12 @@ static mircuda_status build(void *program, const struct compilation *job)
     struct mc_bytes log = {0};
     mircuda_status status = fetch(program, nvrtc.GetProgramLogSize, nvrtc.GetProgramLog, &log);
     if (!status && result)
-        status = FAIL(MIRCUDA_ERROR_COMPILE, "NVRTC %d.%d cannot compile %s for %s%s:\n%s",
-                      nvrtc.version / 1000, nvrtc.version % 1000 / 10, params->source.name,
-                      target + strlen("-arch="),
-                      result == NVRTC_INVALID_OPTION ? " (a newer NVRTC may)" : "", log.data);
+        status =
+            FAIL(MIRCUDA_ERROR_COMPILE, "NVRTC %d.%d cannot compile %s for %s%s:\n%s",
+                 nvrtc.version / 1000, nvrtc.version % 1000 / 10, params->source.name,
+                 target + strlen("-arch="),
+                 result == NVRTC_INVALID_OPTION ? " (a bad option, or a GPU newer than NVRTC)" : "",
+                 log.data);
     if (!status) {
         mc_log(MIRCUDA_LOG_INFO, "compiled %s\n%s", params->source.name, log.data);
         status = fetch(program, nvrtc.GetCUBINSize, nvrtc.GetCUBIN, job->cubin);

@@ -54,6 +54,7 @@ static struct mc_key key_of(const struct mircuda_kernel_params *params, int arch
     XXH3_128bits_reset(&state);
     const int64_t numbers[] = {architecture, params->max_registers, (int64_t)params->header_count};
     XXH3_128bits_update(&state, numbers, sizeof numbers);
+    hash_text(&state, MIRCUDA_VERSION); // stands for the options that mc_compile() adds
     hash_text(&state, params->source.text);
     for (size_t i = 0; i < params->header_count; i++) {
         hash_text(&state, params->headers[i].name);
@@ -199,6 +200,23 @@ static mircuda_status check_texts(const struct mircuda_kernel_params *params)
     return MIRCUDA_OK;
 }
 
+// The closing lines compile only if an extern "C" kernel takes the struct that the host will pass.
+// They name its type by decltype, as a second declaration would have to repeat __grid_constant__.
+static char *checked_source(const struct mircuda_export *entry, const char *source, int features)
+{
+    const char *symbol = entry->symbol, *type = entry->args_type;
+    char *text;
+    const int length =
+        asprintf(&text,
+                 "#define MIRCUDA_ARCH %d\n%s\n#line 1\n%s\n#line 1 \"the exported signature\"\n"
+                 "static_assert(sizeof(static_cast<void (*)(%s)>(%s)));\n"
+                 "extern \"C\" __global__ decltype(%s) %s;\n"
+                 "static_assert(sizeof(%s) == %zu, \"the host's arguments differ in size\");\n",
+                 features, entry->declaration ? entry->declaration : "", source, type, symbol,
+                 symbol, symbol, type, entry->args_bytes);
+    return length < 0 ? NULL : text;
+}
+
 mircuda_status mircuda_kernel_load(mircuda_device *device, const struct mircuda_export *entry,
                                    const struct mircuda_kernel_params *params,
                                    const mircuda_kernel **kernel)
@@ -211,14 +229,8 @@ mircuda_status mircuda_kernel_load(mircuda_device *device, const struct mircuda_
     TRY(READ_PARAMS(whole, params));
     TRY(check_texts(&whole));
 
-    // The closing lines compile only if the kernel takes the struct that the host will pass.
-    char *text;
-    if (asprintf(&text,
-                 "#define MIRCUDA_ARCH %d\n%s\n#line 1\n%s\n"
-                 "extern \"C\" __global__ void %s(%s);\n"
-                 "static_assert(sizeof(%s) == %zu, \"the host's arguments differ in size\");\n",
-                 device->features, entry->declaration ? entry->declaration : "", whole.source.text,
-                 entry->symbol, entry->args_type, entry->args_type, entry->args_bytes) < 0)
+    char *text = checked_source(entry, whole.source.text, device->features);
+    if (!text)
         return OUT_OF_MEMORY;
     whole.source.text = text;
     const struct mc_key key = key_of(&whole, device->info.architecture);

@@ -7,6 +7,17 @@ struct configuration {
     struct cu_launch_attribute attributes[2];
 };
 
+static mircuda_status require_clusters(const mircuda_device *device)
+{
+    REQUIRE(device->features >= 90, "cluster: sm_%d has no clusters", device->features);
+    return MIRCUDA_OK;
+}
+
+static struct cu_launch_attribute cluster_of(unsigned blocks)
+{
+    return (struct cu_launch_attribute){CU_LAUNCH_CLUSTER, {blocks, 1, 1}};
+}
+
 static mircuda_status configure(const mircuda_kernel *kernel, const struct mircuda_launch *launch,
                                 struct configuration *to)
 {
@@ -20,8 +31,6 @@ static mircuda_status configure(const mircuda_kernel *kernel, const struct mircu
     REQUIRE(shape.shared_bytes <= device->info.shared_bytes,
             "shared_bytes: expected at most %" PRId64 ", got %u", device->info.shared_bytes,
             shape.shared_bytes);
-    REQUIRE(shape.cluster <= 1 || device->features >= 90, "cluster: sm_%d has no clusters",
-            device->features);
 
     struct cu_launch_config *config = &to->config;
     *config = (struct cu_launch_config){
@@ -30,9 +39,13 @@ static mircuda_status configure(const mircuda_kernel *kernel, const struct mircu
         config->grid[i] = MAX(shape.grid[i], 1);
         config->block[i] = MAX(shape.block[i], 1);
     }
-    if (shape.cluster > 1)
-        to->attributes[config->attribute_count++] =
-            (struct cu_launch_attribute){CU_LAUNCH_CLUSTER, {shape.cluster, 1, 1}};
+    if (shape.cluster > 1) {
+        TRY(require_clusters(device));
+        REQUIRE(shape.grid[0] % shape.cluster == 0,
+                "grid: expected a multiple of the cluster's %u blocks, got %u", shape.cluster,
+                shape.grid[0]);
+        to->attributes[config->attribute_count++] = cluster_of(shape.cluster);
+    }
     if (shape.chained && device->chaining)
         to->attributes[config->attribute_count++] =
             (struct cu_launch_attribute){CU_LAUNCH_PROGRAMMATIC, {1}};
@@ -54,6 +67,10 @@ mircuda_status mc_resident_clusters(const mircuda_kernel *kernel,
 {
     struct configuration made;
     TRY(configure(kernel, launch, &made));
+    TRY(require_clusters(kernel->device));
+    // The driver wants the size spelled out, even where it is one block.
+    made.attributes[0] = cluster_of(MAX(launch->cluster, 1));
+    made.config.attribute_count = 1;
     return CU_ON(kernel->device, OccupancyMaxActiveClusters, clusters, kernel->function,
                  &made.config);
 }

@@ -32,5 +32,9 @@ void mc_spec_define(struct mc_spec *spec, const char *macro, int64_t value)
 const struct mircuda_kernel_params *mc_spec_finish(struct mc_spec *spec)
 {
     mc_spec_append(spec, "#include \"%.*s\"\n", (int)strcspn(spec->name, " "), spec->name);
+    // NVRTC refuses to include a header that has the program's own name.
+    const size_t used = strlen(spec->name);
+    if (!strchr(spec->name, ' '))
+        snprintf(spec->name + used, sizeof spec->name - used, " (plain)");
     return &spec->params;
 }

@@ -164,6 +164,9 @@ mircuda_status mircuda_buffer_copy(mircuda_buffer *to, mircuda_buffer *from)
     REQUIRE_GIVEN(from);
     REQUIRE(to->stream == from->stream && to->device->context == from->device->context,
             "copy: expected two buffers of one stream, got different streams");
+    const uintptr_t target = (uintptr_t)to->data, source = (uintptr_t)from->data;
+    REQUIRE(target >= source + from->bytes || source >= target + to->bytes,
+            "copy: expected separate ranges, got overlapping ones");
     return copy(to, to->data, from->data, from->bytes);
 }
 
@@ -171,11 +174,18 @@ static mircuda_status transfer(mircuda_buffer *buffer, mircuda_pinned *pinned, b
 {
     REQUIRE_GIVEN(buffer);
     REQUIRE_GIVEN(pinned);
+    REQUIRE(buffer->device->context == pinned->device->context,
+            "pinned: expected memory of GPU %d, got that of GPU %d", buffer->device->info.ordinal,
+            pinned->device->info.ordinal);
+    // A capture can neither wait for the event nor record it for the host to wait on.
+    int capturing = 0;
+    TRY(CU_ON(buffer->device, StreamIsCapturing, buffer->stream, &capturing));
     // One event stands for all transfers, so this one follows the last, whatever its stream.
-    TRY(mircuda_stream_wait(buffer->stream, pinned->transferred));
+    if (!capturing)
+        TRY(mircuda_stream_wait(buffer->stream, pinned->transferred));
     TRY(upload ? copy(buffer, buffer->data, pinned->data, pinned->bytes)
                : copy(buffer, pinned->data, buffer->data, pinned->bytes));
-    return mircuda_event_record(pinned->transferred, buffer->stream);
+    return capturing ? MIRCUDA_OK : mircuda_event_record(pinned->transferred, buffer->stream);
 }
 
 mircuda_status mircuda_buffer_upload(mircuda_buffer *to, mircuda_pinned *from)

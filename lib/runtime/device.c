@@ -29,12 +29,13 @@ bool mc_enter(const mircuda_device *device)
 mircuda_status mc_leave(const char *function, cu_result result)
 {
     void *popped;
-    const cu_result left = entered.pushed ? mc_cu.CtxPopCurrent(&popped) : CU_SUCCESS;
+    // Reporting a failed pop would make the caller drop what the call itself has created.
+    if (entered.pushed)
+        mc_cu.CtxPopCurrent(&popped);
     if (!function)
         return MIRCUDA_OK;
     TRY(mc_driver_status("making the context current", entered.result));
-    TRY(mc_driver_status(function, result));
-    return mc_driver_status("cuCtxPopCurrent", left);
+    return mc_driver_status(function, result);
 }
 
 mircuda_status mc_require_gpu(const mircuda_device *device)

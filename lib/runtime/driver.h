@@ -65,6 +65,7 @@ struct cu_launch_config {
     X(StreamSynchronize, 2000, (void *stream)) \
     X(StreamWaitEvent, 3020, (void *stream, void *event, unsigned flags)) \
     X(StreamBeginCapture, 10010, (void *stream, int mode)) \
+    X(StreamIsCapturing, 10000, (void *stream, int *capturing)) \
     X(StreamEndCapture, 10000, (void *stream, void **graph)) \
     X(ThreadExchangeStreamCaptureMode, 10010, (int *mode)) \
     X(EventCreate, 2000, (void **event, unsigned flags)) \

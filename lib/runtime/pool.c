@@ -38,9 +38,9 @@ mircuda_status mircuda_pool_set_threshold(mircuda_device *device, uint64_t bytes
 
 mircuda_status mircuda_pool_trim(mircuda_device *device, size_t bytes_to_keep)
 {
-    TRY(require_pool(device));
+    TRY(mc_require_gpu(device));
     mc_staging_trim(device);
-    return CU_ON(device, MemPoolTrimTo, device->pool, bytes_to_keep);
+    return device->pool ? CU_ON(device, MemPoolTrimTo, device->pool, bytes_to_keep) : MIRCUDA_OK;
 }
 
 mircuda_status mircuda_pool_usage(mircuda_device *device, uint64_t *reserved_bytes,

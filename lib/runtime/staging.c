@@ -74,9 +74,12 @@ static mircuda_status reserve(mircuda_device *device, struct staging *staging, s
     if (staging->memory_bytes >= bytes)
         return MIRCUDA_OK;
     free_memory(device, staging);
-    TRY(CU_ON(device, MemAlloc, (void **)&staging->memory, bytes));
-    staging->memory_bytes = bytes;
-    return MIRCUDA_OK;
+    const mircuda_status status = CU_ON(device, MemAlloc, (void **)&staging->memory, bytes);
+    if (status)
+        mc_prefix_error("staging %zu bytes on GPU %d", bytes, device->info.ordinal);
+    else
+        staging->memory_bytes = bytes;
+    return status;
 }
 
 // Fills `chunk` with what belongs at bytes [begin, end) of the staging memory.

@@ -23,7 +23,7 @@ mircuda_status mircuda_stream_create(mircuda_device *device, void **stream)
 
 void mircuda_stream_destroy(mircuda_device *device, void *stream)
 {
-    if (!device || !stream)
+    if (!device || !device->context || !stream)
         return;
     CU_QUIETLY(device, StreamDestroy, stream);
     mircuda_device_close(device);

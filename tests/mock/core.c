@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "objects.h"
+#include "settings.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 
@@ -17,12 +18,6 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int contexts[GPUS];
 static _Thread_local int *context_stack[16];
 static _Thread_local size_t context_depth;
-
-static int setting(const char *variable, int usual)
-{
-    const char *value = getenv(variable);
-    return value ? (int)strtol(value, NULL, 10) : usual;
-}
 
 __attribute__((constructor)) static void read_settings(void)
 {
@@ -102,7 +97,7 @@ void end_call(const cu_result *unused)
 EXPORTED cu_result cuDriverGetVersion(int *version)
 {
     *version = mock.version;
-    return CU_SUCCESS;
+    return mock.version ? CU_SUCCESS : CU_STUB_LIBRARY;
 }
 
 EXPORTED cu_result cuGetProcAddress_v2(const char *name, void **address, int version,
@@ -130,6 +125,12 @@ cu_result mock_Init(unsigned flags)
     RULE(flags == 0);
     mock.initialized = mock.gpus > 0;
     return mock.initialized ? CU_SUCCESS : CU_NO_DEVICE;
+}
+
+// NVRTC's own cache looks for this name.
+EXPORTED cu_result cuInit(unsigned flags)
+{
+    return mock_Init(flags);
 }
 
 cu_result mock_GetErrorString(cu_result error, const char **text)

@@ -15,3 +15,5 @@ library_path = run_command('printenv', 'LD_LIBRARY_PATH', check: false).stdout()
 mock_env = test_env + {
   'LD_LIBRARY_PATH': meson.current_build_dir() + (library_path == '' ? '' : ':' + library_path),
 }
+
+mock_nvrtc = shared_module('mock_nvrtc', 'nvrtc.c')

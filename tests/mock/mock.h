@@ -32,7 +32,7 @@ struct mock_launch {
 };
 
 struct mock_driver {
-    int version, gpus, arch; // the library reads the version once per process
+    int version, gpus, arch; // the version is read once per process; 0 is the toolkit's stub
     bool no_pools;
 
     // Nonzero fails the n-th call from now, as out of memory. With a name ("CtxPushCurrent") only

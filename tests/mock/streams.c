@@ -182,12 +182,12 @@ cu_result mock_StreamSynchronize(void *stream)
     return finish_stream(__func__, stream);
 }
 
-// The event may be another GPU's.
+// The event may be another GPU's. Events within a capture are not modelled.
 cu_result mock_StreamWaitEvent(void *handle, void *event, unsigned flags)
 {
     CALL(0);
     STREAM(__func__, handle);
-    RULE(event && flags == 0);
+    RULE(event && flags == 0 && !stream->capture);
     append(stream, (struct work){0}, ((struct event *)event)->place);
     return CU_SUCCESS;
 }
@@ -213,6 +213,7 @@ cu_result mock_EventRecord(void *event, void *handle)
     CALL(0);
     HANDLE(event, MOCK_EVENT);
     STREAM(__func__, handle);
+    RULE(!stream->capture);
     append(stream, (struct work){0}, (struct place){0});
     ((struct event *)event)->place = (struct place){stream, last_ticket};
     return CU_SUCCESS;
@@ -260,6 +261,14 @@ cu_result mock_StreamBeginCapture(void *handle, int mode)
     stream->capture = create_object(MOCK_GRAPH, sizeof(struct graph));
     stream->capturer = pthread_self();
     stream->mode = mock.capture_mode = mode;
+    return CU_SUCCESS;
+}
+
+cu_result mock_StreamIsCapturing(void *handle, int *capturing)
+{
+    CALL(0);
+    STREAM(__func__, handle);
+    *capturing = stream->capture != NULL;
     return CU_SUCCESS;
 }
 

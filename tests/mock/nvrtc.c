@@ -1,0 +1,61 @@
+// A stand-in for NVRTC, for what the real one cannot be made to do. Its output loads nowhere.
+//   MOCK_NVRTC_VERSION  1000 * major + 10 * minor
+//   MOCK_NVRTC_MEETING  a compile succeeds only once this many have begun
+//   MOCK_NVRTC_KILL     the process dies in mid-compile
+#include <signal.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "settings.h"
+
+static const char output[] = "mock output";
+
+int nvrtcVersion(int *major, int *minor)
+{
+    const int version = setting("MOCK_NVRTC_VERSION", 13000);
+    *major = version / 1000;
+    *minor = version % 1000 / 10;
+    return 0;
+}
+
+int nvrtcCompileProgram(void *program, int option_count, const char *const *options)
+{
+    (void)program, (void)option_count, (void)options;
+    static atomic_int begun;
+    if (setting("MOCK_NVRTC_KILL", 0))
+        raise(SIGKILL);
+    const int expected = setting("MOCK_NVRTC_MEETING", 1);
+    begun++;
+    for (int waited_ms = 0; begun < expected && waited_ms < 10000; waited_ms++)
+        usleep(1000);
+    return begun < expected;
+}
+
+static int get_size(void *program, size_t *size)
+{
+    (void)program;
+    *size = sizeof output;
+    return 0;
+}
+
+static int get_text(void *program, char *text)
+{
+    (void)program;
+    memcpy(text, output, sizeof output);
+    return 0;
+}
+
+static int set_program(void **program)
+{
+    *program = NULL;
+    return 0;
+}
+
+#define ALIAS(name, function) extern __typeof__(function)(name) __attribute__((alias(#function)))
+ALIAS(nvrtcCreateProgram, set_program);
+ALIAS(nvrtcDestroyProgram, set_program);
+ALIAS(nvrtcGetProgramLogSize, get_size);
+ALIAS(nvrtcGetProgramLog, get_text);
+ALIAS(nvrtcGetCUBINSize, get_size);
+ALIAS(nvrtcGetCUBIN, get_text);
