@@ -1,5 +1,27 @@
 kernel_sources = files(
+  'converter.cuh',
+  'dequantize.cu',
+  'dequantize_args.h',
+  'epilogue.cuh',
+  'gemm_args.h',
+  'gemm_mma.cu',
+  'gemm_wgmma.cu',
+  'input.cuh',
+  'mma_loaders.cuh',
+  'mma_multiplier.cuh',
+  'numbers.cuh',
+  'pack.cu',
+  'pack_args.h',
+  'ptx.cuh',
+  'record.cuh',
+  'record_format.h',
+  'reduction.cuh',
+  'schedule.cuh',
+  'stage_input.cu',
   'types.h',
+  'wgmma_loaders.cuh',
+  'wgmma_multiplier.cuh',
+  'wgmma_shape.h',
 )
 
 embedded_kernels = custom_target(

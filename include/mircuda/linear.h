@@ -30,7 +30,7 @@ struct mircuda_linear_params {
     float norm_epsilon;
 
     // Calls may pass input rows that are not 16-byte aligned, at the price of a copy into scratch.
-    // Implied when K elements are no multiple of 16 bytes.
+    // Implied when K is no multiple of 8.
     bool unaligned_input;
 
     // A token's output bits do not depend on the number of tokens. See docs/performance.md.

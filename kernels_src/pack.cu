@@ -1,0 +1,167 @@
+// Packs a matrix of any checkpoint format. A warp writes its rows of one record.
+#include "pack_args.h"
+#include "record.cuh"
+
+DEVICE i64 element_of(const pack_field &field, int row, int column)
+{
+    if (field.arrangement == MARLIN_GROUP_SCALES)
+        row = row / 64 * 64 + row % 8 * 8 + row % 64 / 8;
+    else if (field.arrangement == MARLIN_CHANNEL_SCALES)
+        row = row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2;
+    return row * field.row_stride + column * field.column_stride;
+}
+
+DEVICE float read_float(const pack_field &field, int row, int column)
+{
+    const i64 at = element_of(field, row, column);
+    if (field.type == TYPE_E8M0) {
+        const u32 exponent = ((const u8 *)field.data)[at];
+        // The ends of the range, 2^-127 and NaN, both need the mantissa's first bit.
+        return __uint_as_float(exponent << 23 | (exponent % 255 ? 0 : 1 << 22));
+    }
+    return field.type == TYPE_F32   ? load_number<TYPE_F32>(field.data, at)
+           : field.type == TYPE_F16 ? load_number<TYPE_F16>(field.data, at)
+                                    : load_number<TYPE_BF16>(field.data, at);
+}
+
+DEVICE int awq_nibble(int index)
+{
+    return index / 2 + index % 2 * 4;
+}
+
+DEVICE u32 read_integer(const pack_field &field, int row, int column, const u32 *word_addends)
+{
+    const u32 *words = (const u32 *)field.data;
+    if (field.arrangement == MARLIN_CODES) {
+        const int lane = row % 8 * 4 + column % 8 / 2;
+        const int index = column % 2 + column % 16 / 8 * 2 + row % 16 / 8 * 4;
+        const int word = row / 64 * 128 + lane * 4 + row % 64 / 16;
+        return words[column / 16 * field.column_stride + word] >> 4 * awq_nibble(index) & 15;
+    }
+    const bool along_rows = field.arrangement != STREAM_ALONG_COLUMNS;
+    const i64 stride = along_rows ? field.row_stride : field.column_stride;
+    words += along_rows ? column * field.column_stride : row * field.row_stride;
+    u32 index = along_rows ? row : column;
+    if (field.arrangement == AWQ_NIBBLES)
+        index = index / 8 * 8 + awq_nibble(index % 8);
+    const auto word = [&](u32 i) {
+        const u32 addend = !word_addends ? 0
+                           : i % 3 == 0  ? word_addends[0]
+                           : i % 3 == 1  ? word_addends[1]
+                                         : word_addends[2];
+        return words[i * stride] + addend;
+    };
+    const u32 bit = index * BITS;
+    const bool straddles = 32 % BITS && bit % 32 + BITS > 32;
+    return __funnelshift_r(word(bit / 32), straddles ? word(bit / 32 + 1) : 0, bit % 32) &
+           ((1ull << BITS) - 1);
+}
+
+DEVICE u32 read_code(const pack_field &field, int row, int column)
+{
+    if constexpr (CODE_TYPE == TYPE_INTEGER)
+        return read_integer(field, row, column, nullptr);
+    const i64 at = row * field.row_stride + column * field.column_stride;
+    return BITS == 8    ? ((const u8 *)field.data)[at]
+           : BITS == 16 ? ((const u16 *)field.data)[at]
+                        : ((const u32 *)field.data)[at];
+}
+
+// -1 for padding.
+DEVICE int source_column(const pack_args &args, int packed_column)
+{
+    const int column = args.columns ? args.columns[packed_column] : packed_column - args.lead;
+    return column >= 0 && column < args.inputs ? args.first_column + column : -1;
+}
+
+// Adds one row's codes to a lane's words. Returns a bit for each fragment with an FP8 NaN.
+DEVICE u32 gather_codes(const pack_args &args, u32 *words, int row, int half, int first_column)
+{
+    u32 nans = 0;
+    UNROLL
+    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+        UNROLL
+        for (int byte = 0; byte < 4; byte++) {
+            const int column =
+                source_column(args, first_column + 16 * fragment + unit_column(byte));
+            const u32 code = column < 0 ? 0 : read_code(args.source.codes, row, column);
+            const int unit = 2 * fragment + half, pair = 4 * fragment + byte % 2 * 2 + half;
+            if constexpr (BITS == 32)
+                words[2 * pair + byte / 2] = code;
+            else if constexpr (BITS == 16)
+                words[pair] |= code << byte / 2 * 16;
+            else
+                words[unit / WORD_UNITS] |= code << (8 * byte + unit % WORD_UNITS * BITS);
+            nans |= (CODE_TYPE == TYPE_E4M3 && code % 128 == 127) << fragment;
+        }
+    }
+    return nans;
+}
+
+DEVICE void write_group(const pack_args &args, u8 *record, int index, int row, int packed_row,
+                        int group, bool has_nan)
+{
+    const pack_source &source = args.source;
+    if constexpr (!PLAIN) {
+        const float scale = has_nan ? __uint_as_float(0x7fffffff)
+                                    : read_float(source.scales, row / source.scale_rows, group);
+        if constexpr (SCALE_TYPE != TYPE_NONE)
+            store_number<SCALE_TYPE>(record + SCALES_AT, index, scale);
+        else // every record writes the row's scale, and a NaN must win
+            atomicMax((u32 *)args.row_scales + packed_row, has_nan ? ~0u : __float_as_uint(scale));
+        if constexpr (OFFSET_TYPE != TYPE_NONE)
+            store_number<OFFSET_TYPE>(
+                record + OFFSETS_AT, index,
+                source.offsets.data ? read_float(source.offsets, row, group)
+                                    : (FIXED_ZERO - read_float(source.zeros, row, group)) * scale);
+    }
+    if constexpr (ZERO_BITS) {
+        const u32 stored = read_integer(source.zeros, row, group, source.zero_word_addends);
+        atomicOr((u32 *)(record + ZEROS_AT) + index * ZERO_BITS / 32,
+                 ((stored + source.zero_addend) & source.zero_mask) << index * ZERO_BITS % 32);
+    }
+}
+
+// A block takes one step of a band, and the grid's x runs over the steps first.
+extern "C" __global__ void __launch_bounds__(BAND_TILES * 32) pack(pack_args args)
+{
+    const int lane = threadIdx.x % 32, step = blockIdx.x % args.steps;
+    const int band = args.first_packed_row / BAND_ROWS + blockIdx.x / args.steps;
+    const int tile = band * BAND_TILES + threadIdx.x / 32;
+    u8 *record = args.records + record_offset(tile, step, args.steps);
+
+    u32 words[PLAIN ? LANE_WORDS : UNIT_WORDS] = {};
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+        const int packed_row = tile * TILE_ROWS + lane / 4 * 2 + half;
+        const int distance = packed_row - args.first_packed_row;
+        const int row = args.first_row + distance / args.packed_row_step;
+        const bool mine = distance >= 0 && distance % args.packed_row_step == 0 &&
+                          row < args.first_row + args.rows;
+        u32 nans =
+            mine ? gather_codes(args, words, row, half, step * RECORD_COLUMNS + lane % 4 * 2) : 0;
+        nans |= __shfl_xor_sync(~0u, nans, 1);
+        nans |= __shfl_xor_sync(~0u, nans, 2);
+        if (!mine)
+            continue;
+        for (int group = lane % 4; group < GROUPS; group += 4) {
+            const int source_group = args.groups[step * GROUPS + group];
+            if (source_group >= 0)
+                write_group(args, record, field_index(lane / 4, group) + half, row, packed_row,
+                            source_group, nans >> group * (GROUP / 16) & ((1 << GROUP / 16) - 1));
+        }
+        if (args.source.bias.data && step == 0 && lane % 4 == 0)
+            args.biases[packed_row] = read_float(args.source.bias, row, 0);
+    }
+
+    UNROLL
+    for (int word = 0; word < LANE_WORDS; word++) {
+        UNROLL
+        for (int unit_word = LANE_WORDS; unit_word < UNIT_WORDS; unit_word++) {
+            const SparePiece piece(unit_word, word);
+            words[word] |= (words[unit_word] & piece.mask) << piece.shift;
+        }
+        // The other row of this word may come from another matrix.
+        *(u32 *)(record + word_offset(lane, word)) |= words[word];
+    }
+}

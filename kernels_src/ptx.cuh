@@ -1,0 +1,199 @@
+// Single PTX instructions under readable names. Shared memory is addressed by 32-bit offsets.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr bool HAS_CLUSTERS = MIRCUDA_ARCH >= 90; // also bulk copies and dependent launch
+
+extern __shared__ __align__(1024) u8 shared_memory[];
+
+DEVICE u32 shared_address(const void *pointer)
+{
+    return (u32)__cvta_generic_to_shared(pointer);
+}
+
+// The same value, which the compiler then knows to be equal across the warp.
+DEVICE int uniform(int value)
+{
+    return __shfl_sync(~0u, value, 0);
+}
+
+// Dependent launch. Before the wait a kernel may read nothing but packed weights and write nothing.
+// It lets the next kernel start only afterwards, so that no more than two are ever in flight.
+DEVICE void wait_for_previous_kernel()
+{
+    if constexpr (HAS_CLUSTERS)
+        asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+DEVICE void let_next_kernel_start()
+{
+    if constexpr (HAS_CLUSTERS)
+        asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+DEVICE void prefetch(const void *global)
+{
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
+// An mbarrier. A phase ends when all arrivals, and all announced bytes, have come.
+struct Barrier {
+    u32 address;
+
+    DEVICE Barrier operator[](int index) const { return {address + 8 * index}; }
+
+    DEVICE void init(int arrivals) const
+    {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+    }
+    DEVICE void arrive() const
+    {
+        asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address)
+                     : "memory");
+    }
+    DEVICE void arrive_expecting(int bytes) const
+    {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                     : "memory");
+    }
+    // Arrives once this thread's copy_16() calls so far have landed.
+    DEVICE void arrive_after_copies() const
+    {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+    }
+    DEVICE void wait(int parity) const
+    {
+#if MIRCUDA_ARCH >= 90
+#define MBARRIER_POLL "mbarrier.try_wait"
+#else
+#define MBARRIER_POLL "mbarrier.test_wait"
+#endif
+        asm volatile("{ .reg .pred done; again: " MBARRIER_POLL
+                     ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(address),
+                     "r"(parity)
+                     : "memory");
+    }
+};
+
+// Makes initialized barriers visible to the copy engine and to the cluster.
+DEVICE void publish_barriers()
+{
+    if constexpr (HAS_CLUSTERS) {
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    }
+}
+
+// Copies 16 bytes asynchronously, or writes zeros if they are not `present`.
+template <bool THROUGH_L1>
+DEVICE void copy_16(u32 to, const void *from, bool present = true)
+{
+    const int bytes = present ? 16 : 0;
+    if constexpr (THROUGH_L1)
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(bytes)
+                     : "memory");
+    else
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(bytes)
+                     : "memory");
+}
+
+DEVICE void commit_copies()
+{
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most `pending` committed groups, and never more than 3, are under way.
+DEVICE void wait_for_copies(int pending)
+{
+    if (pending <= 0)
+        asm volatile("cp.async.wait_group 0;" ::: "memory");
+    else if (pending == 1)
+        asm volatile("cp.async.wait_group 1;" ::: "memory");
+    else if (pending == 2)
+        asm volatile("cp.async.wait_group 2;" ::: "memory");
+    else
+        asm volatile("cp.async.wait_group 3;" ::: "memory");
+}
+
+// L2 policies, as `createpolicy` encodes them for all of the data.
+constexpr u64 KEEP_IN_L2 = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000;
+
+DEVICE void copy_bulk(u32 to, const void *from, int bytes, Barrier landed, u64 policy)
+{
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(landed.address), "l"(policy)
+                 : "memory");
+}
+
+DEVICE void copy_box(u32 to, const void *tensor_map, int column, int row, Barrier landed)
+{
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+                 "l"(tensor_map), "r"(column), "r"(row), "r"(landed.address)
+                 : "memory");
+}
+
+DEVICE void prefetch_tensor_map(const void *tensor_map)
+{
+    asm volatile("prefetch.tensormap [%0];" ::"l"(tensor_map));
+}
+
+// Orders no memory by itself.
+DEVICE void cluster_arrive()
+{
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+DEVICE void cluster_wait()
+{
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+// Writes to the shared memory of block `rank` of the cluster, counting on that block's barrier.
+DEVICE void store_to_block(int rank, u32 address, Barrier landed, const float (&values)[4])
+{
+    asm volatile("{ .reg .b32 to, barrier;"
+                 "mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
+                 "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+                 "[to], {%3, %4, %5, %6}, [barrier]; }" ::"r"(address),
+                 "r"(landed.address), "r"(rank), "f"(values[0]), "f"(values[1]), "f"(values[2]),
+                 "f"(values[3])
+                 : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit numbers; lane i names row i % 8 of matrix i / 8.
+DEVICE void load_matrices(u32 (&to)[4], u32 row)
+{
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+// (value & MASK) | BITS in one instruction, which the compiler does not find for two constants.
+DEVICE u32 mask_and_set(u32 value, u32 mask, u32 bits)
+{
+    if (!bits)
+        return value & mask;
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(bits));
+    return value;
+}
+
+// Picks four bytes; a selector of 8 or more spreads that byte's sign instead.
+DEVICE u32 pick_bytes(u32 value, u32 selectors)
+{
+    asm("prmt.b32 %0, %0, 0, %1;" : "+r"(value) : "r"(selectors));
+    return value;
+}

@@ -1,0 +1,105 @@
+// How operands reach the wgmma kernel: two rings, each filled by one thread of its own, so that
+// weights can run far ahead of activations, and of the previous kernel's end.
+#pragma once
+
+#include "input.cuh"
+#include "record.cuh"
+#include "schedule.cuh"
+#include "wgmma_shape.h"
+
+constexpr int TOKENS = SPEC_TOKENS, TILES = SPEC_TILES, WARPGROUPS = SPEC_WARPGROUPS;
+constexpr int BLOCK_BANDS = WARPGROUPS * TILES, OCTETS = TOKENS / OCTET;
+constexpr bool SCALE_SUMS = SPEC_SCALE_SUMS;
+constexpr bool HAS_FACTORS = SCALE_SUMS && OFFSET_TYPE != TYPE_NONE;
+
+constexpr int STAGE_COLUMNS = wgmma_stage_columns(TOKENS, INPUT_TERMS);
+constexpr int STAGE_BOXES = STAGE_COLUMNS / BOX_COLUMNS, BOX_BYTES = TOKENS * BOX_ROW_BYTES;
+constexpr int FACTORS_AT = INPUT_TERMS * STAGE_BOXES * BOX_BYTES;
+constexpr int STAGE_FACTORS = HAS_FACTORS ? wgmma_stage_factors(STAGE_COLUMNS, GROUP) : 0;
+
+template <int STAGE_BYTES>
+class StageRing
+{
+    const int at, stages;
+    const Barrier filled, emptied;
+    RingCursor cursor;
+
+  public:
+    DEVICE StageRing(int at, int stages, Barrier first)
+        : at(at), stages(stages), filled(first), emptied(first[stages])
+    {
+    }
+
+    DEVICE void init(int lane) const
+    {
+        if (lane < stages)
+            filled[lane].init(1), emptied[lane].init(WARPGROUPS * 4);
+    }
+
+    // The loader's side: calls copy(address, barrier) once the next stage is free.
+    template <class Copy>
+    DEVICE void fill(int bytes, Copy copy)
+    {
+        emptied[cursor.stage].wait(cursor.parity ^ 1); // passes at once on the first lap
+        filled[cursor.stage].arrive_expecting(bytes);
+        copy(shared_address(shared_memory) + at + cursor.stage * STAGE_BYTES, filled[cursor.stage]);
+        cursor.advance(stages);
+    }
+
+    // The multipliers' side. Each warp releases every stage that it has waited for.
+    DEVICE int wait()
+    {
+        const int stage = cursor.stage;
+        filled[stage].wait(cursor.parity);
+        cursor.advance(stages);
+        return stage;
+    }
+    DEVICE const u8 *memory(int stage) const { return shared_memory + at + stage * STAGE_BYTES; }
+    DEVICE void release(int stage, bool elected) const
+    {
+        if (elected)
+            emptied[stage].arrive();
+    }
+};
+
+using WeightRing = StageRing<BLOCK_BANDS * BAND_STEP_BYTES>;
+using InputRing = StageRing<wgmma_stage_bytes(TOKENS, INPUT_TERMS, HAS_FACTORS ? GROUP : 0)>;
+
+// Bands past the last row are not loaded. Their stale sums are never stored.
+DEVICE void load_weights(WeightRing &ring, const gemm_args &args, int first_band, StepRange range)
+{
+    const int bands = min(BLOCK_BANDS, (args.output.rows + BAND_ROWS - 1) / BAND_ROWS - first_band);
+    const i64 band_bytes = (i64)args.steps * BAND_STEP_BYTES;
+    const u8 *from = args.records + record_offset(first_band * BAND_TILES, range.begin, args.steps);
+    NO_UNROLL
+    for (int step = range.begin; step < range.end; step++, from += BAND_STEP_BYTES)
+        ring.fill(bands * BAND_STEP_BYTES, [&](u32 to, Barrier landed) {
+            NO_UNROLL
+            for (int band = 0; band < bands; band++)
+                copy_bulk(to + band * BAND_STEP_BYTES, from + band * band_bytes, BAND_STEP_BYTES,
+                          landed, weight_policy(args.tiling));
+        });
+}
+
+// The tensor map supplies zeros outside the input.
+DEVICE void load_input(InputRing &ring, const wgmma_args &args, int first_token, StepRange range)
+{
+    const int term_columns = args.gemm.steps * RECORD_COLUMNS;
+    NO_UNROLL
+    for (int column = range.begin * RECORD_COLUMNS; column < range.end * RECORD_COLUMNS;
+         column += STAGE_COLUMNS)
+        ring.fill(FACTORS_AT + STAGE_FACTORS * TOKENS * 4, [&](u32 to, Barrier landed) {
+            UNROLL
+            for (int box = 0; box < INPUT_TERMS * STAGE_BOXES; box++)
+                copy_box(to + box * BOX_BYTES, args.input_map,
+                         box / STAGE_BOXES * term_columns + column +
+                             box % STAGE_BOXES * BOX_COLUMNS - args.gemm.input.lead,
+                         first_token, landed);
+            NO_UNROLL
+            for (int i = 0; i < STAGE_FACTORS; i++)
+                copy_bulk(to + FACTORS_AT + i * TOKENS * 4,
+                          args.token_factors + (column / GROUP + i) * args.factor_stride +
+                              first_token,
+                          TOKENS * 4, landed, KEEP_IN_L2);
+        });
+}

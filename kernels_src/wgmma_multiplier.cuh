@@ -1,0 +1,152 @@
+// One warpgroup's sums for TILES bands by TOKENS tokens, with converted weights in registers.
+#pragma once
+
+#include "reduction.cuh"
+#include "wgmma_loaders.cuh"
+
+using Sums = Unit[OCTETS];
+
+// An operand list has no loops, so the host writes the WGMMA_ macros for this token count.
+DEVICE void wgmma(Sums &sums, const u32 (&weights)[4], u64 input, bool accumulate)
+{
+    asm volatile(WGMMA_INSTRUCTION
+                 : WGMMA_SUMS(sums)
+                 : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(input),
+                   "r"((int)accumulate));
+}
+
+template <int PENDING>
+DEVICE void wgmma_wait()
+{
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving a use of the sums across a wait.
+DEVICE void pin(Sums &sums)
+{
+    UNROLL
+    for (int i = 0; i < 4 * OCTETS; i++)
+        asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+}
+
+// Of a box with the 128-byte swizzle, in which eight tokens take 1024 bytes.
+DEVICE u64 box_descriptor(const void *box)
+{
+    return 1ull << 62 | 64ull << 32 | 1 << 16 | (shared_address(box) & 0x3ffff) >> 4;
+}
+
+// Fragments go to the tensor cores in batches. The next batch is converted while they work.
+class WgmmaMultiplier
+{
+    static constexpr int BATCH = SPEC_BATCH, STAGE_FRAGMENTS = STAGE_COLUMNS / 16;
+    static_assert(!SCALE_SUMS || BATCH * 16 <= GROUP);
+    using Operands = u32[BATCH][Weights::TERMS][4];
+
+    const int lane;
+    Operands operands[2];
+    Sums partials[SCALE_SUMS ? TILES : 1] = {};
+    // For the group in `partials`.
+    float2 scales[TILES] = {}, offsets[TILES] = {};
+    const float2 *input_sums = nullptr;
+    int held_stage = -1; // of the input, which a wgmma under way may still read
+
+    DEVICE void convert(Operands &to, const Weights &weights, int first) const
+    {
+        UNROLL
+        for (int i = 0; i < BATCH * Weights::TERMS; i++) {
+            u32(&operand)[4] = to[i % BATCH][i / BATCH];
+            weights.convert<!SCALE_SUMS>(operand, first + i % BATCH, i / BATCH);
+            // A conversion that sank below the fence would make ptxas serialize every wgmma.
+            asm volatile(""
+                         : "+r"(operand[0]), "+r"(operand[1]), "+r"(operand[2]), "+r"(operand[3]));
+        }
+    }
+
+    DEVICE void issue(Sums &sums, const Operands &from, u64 stage, int first, bool accumulate)
+    {
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        UNROLL
+        for (int i = 0; i < BATCH * Weights::TERMS * INPUT_TERMS; i++) {
+            const int term = i % INPUT_TERMS, operand = i / INPUT_TERMS;
+            const int column = (first + operand % BATCH) % STAGE_FRAGMENTS * 16;
+            const int at =
+                (term * STAGE_BOXES + column / BOX_COLUMNS) * BOX_BYTES + column % BOX_COLUMNS * 2;
+            wgmma(sums, from[operand % BATCH][operand / BATCH], stage + at / 16, accumulate || i);
+        }
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    }
+
+    // Needs the tile's wgmmas to have finished.
+    DEVICE void add_partials(int tile)
+    {
+        pin(partials[tile]);
+        UNROLL
+        for (int octet = 0; octet < OCTETS; octet++)
+            add_group(totals[tile][octet], partials[tile][octet], scales[tile], offsets[tile],
+                      HAS_FACTORS && input_sums ? input_sums[octet * OCTET / 2] : float2{});
+    }
+
+  public:
+    Sums totals[TILES] = {};
+
+    DEVICE explicit WgmmaMultiplier(int lane) : lane(lane) {}
+
+    // `record` is this warp's first within a stage of weights.
+    DEVICE void multiply_step(WeightRing &weight_ring, InputRing &input_ring, int record)
+    {
+        Weights weights[TILES];
+        const int weight_stage = weight_ring.wait();
+        UNROLL
+        for (int tile = 0; tile < TILES; tile++)
+            weights[tile].load(weight_ring.memory(weight_stage) + record * RECORD_BYTES +
+                                   tile * BAND_STEP_BYTES,
+                               lane);
+        int stage = 0;
+        UNROLL
+        for (int batch = 0; batch < FRAGMENTS / BATCH * TILES; batch++) {
+            const int first = batch / TILES * BATCH, tile = batch % TILES;
+            const bool new_stage = tile == 0 && first % STAGE_FRAGMENTS == 0;
+            const bool new_group = SCALE_SUMS && first * 16 % GROUP == 0;
+            convert(operands[batch % 2], weights[tile], first);
+            if (new_stage)
+                stage = input_ring.wait();
+            // The group before is added as late as can be, so that its wgmmas hide the conversion.
+            if (new_group && tile == 0) {
+                wgmma_wait<0>();
+                UNROLL
+                for (int i = 0; i < TILES; i++) {
+                    add_partials(i);
+                    scales[i] = weights[i].scale(first * 16 / GROUP);
+                    offsets[i] = weights[i].offset(first * 16 / GROUP);
+                }
+            }
+            issue(SCALE_SUMS ? partials[tile] : totals[tile], operands[batch % 2],
+                  box_descriptor(input_ring.memory(stage)), first, !new_group);
+            wgmma_wait<1>();
+            input_sums = (const float2 *)(input_ring.memory(stage) + FACTORS_AT) +
+                         first % STAGE_FRAGMENTS * 16 / GROUP * TOKENS / 2 + lane % 4;
+            if (HAS_FACTORS || batch == 0)
+                __syncwarp();
+            if (batch == 0)
+                weight_ring.release(weight_stage, lane == 0);
+            if (new_stage) {
+                input_ring.release(held_stage, lane == 0 && held_stage >= 0);
+                held_stage = stage;
+            }
+        }
+    }
+
+    DEVICE void drain(InputRing &input_ring)
+    {
+        wgmma_wait<0>();
+        UNROLL
+        for (int tile = 0; tile < TILES; tile++) {
+            if constexpr (SCALE_SUMS)
+                add_partials(tile);
+            else
+                pin(totals[tile]);
+        }
+        __syncwarp();
+        input_ring.release(held_stage, lane == 0);
+    }
+};

@@ -1,0 +1,36 @@
+// The sizes of the wgmma kernel's stages, which the host needs to lay out shared memory.
+#ifndef MC_WGMMA_SHAPE_H
+#define MC_WGMMA_SHAPE_H
+
+#include "types.h"
+
+enum { WARPGROUP_THREADS = 128, BOX_ROW_BYTES = 128, BOX_COLUMNS = 64, LOADER_REGISTERS = 24 };
+
+// Large stages of input are halved, so that they return to the loader sooner.
+SHARED_FUNCTION int wgmma_stage_columns(int tokens, int terms)
+{
+    return tokens * terms > 96 ? 64 : 128;
+}
+
+SHARED_FUNCTION int wgmma_stage_factors(int columns, int group)
+{
+    return columns > group ? columns / group : 1;
+}
+
+// The boxes, [term][box][token][column], then the token factors; `factor_group` is 0 without them.
+SHARED_FUNCTION int wgmma_stage_bytes(int tokens, int terms, int factor_group)
+{
+    const int columns = wgmma_stage_columns(tokens, terms);
+    const int factors = factor_group ? wgmma_stage_factors(columns, factor_group) * tokens * 4 : 0;
+    return terms * tokens * columns * 2 + (factors + 1023) / 1024 * 1024;
+}
+
+// What a multiplying thread gets, once the loaders have given up all that they can.
+SHARED_FUNCTION int wgmma_registers(int warpgroups, int blocks)
+{
+    const int at_launch = 512 / (blocks * (warpgroups + 1)) / 8 * 8;
+    const int each = (at_launch * (warpgroups + 1) - LOADER_REGISTERS) / warpgroups / 8 * 8;
+    return each < 240 ? each : 240;
+}
+
+#endif

@@ -1,0 +1,10 @@
+#ifndef MC_HARDWARE_H
+#define MC_HARDWARE_H
+
+#include "mircuda/device.h"
+#include "ops/plan.h"
+
+// What the cost model needs to know of a device. A described one has no multiprocessors.
+mircuda_status mc_hardware_of(mircuda_device *device, struct mc_hardware *hardware);
+
+#endif

@@ -1,0 +1,15 @@
+#ifndef MC_LINEAR_H
+#define MC_LINEAR_H
+
+#include "mircuda/linear.h"
+#include "ops/gemm.h"
+#include "weights/weights.h"
+
+struct mircuda_linear {
+    mircuda_device *device;
+    struct mircuda_linear_params params; // with the defaults filled in
+    struct mircuda_layout layout;
+    struct mc_gemm gemms[MIRCUDA_MAX_JOINED]; // by part
+};
+
+#endif

@@ -1,0 +1,28 @@
+// Choosing a plan: a fixed menu of kernels, the ways to launch each, and a model of their cost.
+#ifndef MC_PLANNER_H
+#define MC_PLANNER_H
+
+#include "ops/plan.h"
+
+enum { MC_MAX_VARIANTS = 128 };
+
+// The kernels that calls of up to `max_tokens` tokens may use. They depend on the architecture, but
+// not on the card, so they can be built ahead. Returns their number.
+int mc_list_variants(const struct mc_problem *problem, int features, int max_tokens,
+                     struct mc_variant variants[MC_MAX_VARIANTS]);
+
+typedef void mc_plan_visitor(void *context, const struct mc_plan *plan);
+
+// Every plan worth considering for `tokens` tokens.
+void mc_for_each_plan(const struct mc_hardware *hardware, const struct mc_problem *problem,
+                      int tokens, mc_plan_visitor *visit, void *context);
+
+// The predicted microseconds of a call.
+double mc_plan_cost(const struct mc_hardware *hardware, const struct mc_problem *problem,
+                    int tokens, const struct mc_plan *plan);
+
+// The cheapest plan; with `like`, among those that add in its order. False if there is none.
+bool mc_choose_plan(const struct mc_hardware *hardware, const struct mc_problem *problem,
+                    int tokens, const struct mc_plan *like, struct mc_plan *plan);
+
+#endif

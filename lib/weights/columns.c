@@ -1,0 +1,143 @@
+#include "weights/columns.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/error.h"
+#include "runtime/numbers.h"
+
+// The range of columns to pack, and how its groups lie.
+struct census {
+    const struct mc_source *source;
+    const char *index;
+    int first, inputs;
+    int32_t *sizes; // by group
+    int first_group, last_group;
+    bool sorted;
+};
+
+static int group_of(const struct census *census, int column)
+{
+    const int32_t input = census->first + column;
+    int32_t group = input / (int32_t)census->source->matrix.group_size;
+    if (census->index)
+        memcpy(&group, census->index + sizeof group * input, sizeof group);
+    return group;
+}
+
+static void count_groups(struct census *census)
+{
+    census->first_group = census->last_group = group_of(census, 0);
+    census->sorted = true;
+    for (int column = 0; column < census->inputs; column++) {
+        const int group = group_of(census, column);
+        census->sizes[group]++;
+        census->sorted &= group >= census->last_group;
+        census->first_group = MIN(census->first_group, group);
+        census->last_group = MAX(census->last_group, group);
+    }
+}
+
+// Padding before the first group and after the last leaves the columns in one run.
+static bool keeps_order(const struct census *census, int record_group)
+{
+    bool kept = census->sorted;
+    for (int group = census->first_group + 1; group < census->last_group; group++)
+        kept &= census->sizes[group] % record_group == 0;
+    return kept;
+}
+
+static int count_steps(const struct census *census, int record_group)
+{
+    int64_t padded = 0;
+    for (int group = census->first_group; group <= census->last_group; group++)
+        padded += round_up(census->sizes[group], record_group);
+    return (int)ceil_div(padded, RECORD_COLUMNS);
+}
+
+// Small groups cost more scales, and large ones more padding.
+static void choose_group(const struct census *census, struct record_format *format)
+{
+    const double gather_penalty = 1.15;
+    double least = 0;
+    for (struct record_format tried = *format; tried.group >= 16; tried.group /= 2) {
+        const double cost = (double)count_steps(census, tried.group) * record_bytes(tried) *
+                            (keeps_order(census, tried.group) ? 1 : gather_penalty);
+        if (least == 0 || cost < least) {
+            least = cost;
+            *format = tried;
+        }
+    }
+}
+
+static mircuda_status arrange(struct mc_columns *columns, struct census *census)
+{
+    const int record_group = columns->format.group;
+    const bool kept = keeps_order(census, record_group);
+    columns->steps = count_steps(census, record_group);
+    if (kept && census->first_group != census->last_group)
+        columns->lead = -census->sizes[census->first_group] & (record_group - 1);
+    if (!(columns->groups = malloc(mc_columns_groups_bytes(columns))) ||
+        (!kept && !(columns->map = malloc(mc_columns_map_bytes(columns)))))
+        return OUT_OF_MEMORY;
+
+    // From here on `sizes` holds the next free place of each group.
+    memset(columns->groups, -1, mc_columns_groups_bytes(columns));
+    for (int group = census->first_group, slot = 0; group <= census->last_group; group++) {
+        const int end = slot + (int)ceil_div(census->sizes[group], record_group);
+        census->sizes[group] = slot * record_group;
+        while (slot < end)
+            columns->groups[slot++] = group;
+    }
+    if (kept)
+        return MIRCUDA_OK;
+    memset(columns->map, -1, mc_columns_map_bytes(columns));
+    for (int column = 0; column < census->inputs; column++)
+        columns->map[census->sizes[group_of(census, column)]++] = column;
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_columns_init(struct mc_columns *columns, const struct mc_source *source,
+                               const void *index, int first_input, int inputs)
+{
+    *columns = (struct mc_columns){.format = source->format};
+    bool ordered = true;
+    if (index)
+        TRY(mc_check_group_index(source, index, &ordered));
+    struct census census = {source, ordered ? NULL : index, first_input, inputs};
+    if (!(census.sizes = calloc(source->groups, sizeof *census.sizes)))
+        return OUT_OF_MEMORY;
+    count_groups(&census);
+
+    columns->format.group = RECORD_COLUMNS;
+    if (source->groups == 1 && columns->format.offset_type == TYPE_NONE)
+        columns->format.scale_type = TYPE_NONE;
+    choose_group(&census, &columns->format);
+    const mircuda_status status = arrange(columns, &census);
+    free(census.sizes);
+    return status;
+}
+
+void mc_columns_free(struct mc_columns *columns)
+{
+    free(columns->map);
+    free(columns->groups);
+}
+
+bool mc_columns_match(const struct mc_columns *a, const struct mc_columns *b)
+{
+    if (memcmp(&a->format, &b->format, sizeof a->format) != 0 || a->steps != b->steps ||
+        a->lead != b->lead)
+        return false;
+    return a->map && b->map ? !memcmp(a->map, b->map, mc_columns_map_bytes(a)) : a->map == b->map;
+}
+
+size_t mc_columns_map_bytes(const struct mc_columns *columns)
+{
+    return sizeof(int32_t) * columns->steps * RECORD_COLUMNS;
+}
+
+size_t mc_columns_groups_bytes(const struct mc_columns *columns)
+{
+    return mc_columns_map_bytes(columns) / columns->format.group;
+}

@@ -1,0 +1,203 @@
+#include "weights/layout.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/device.h"
+#include "runtime/numbers.h"
+
+static mircuda_status download(mircuda_device *device, void *to, const void *from, size_t bytes,
+                               void *stream)
+{
+    REQUIRE(device && device->context,
+            "device: expected a GPU, as group_index is in device memory");
+    TRY(CU_ON(device, MemcpyAsync, to, from, bytes, stream));
+    return CU_ON(device, StreamSynchronize, stream);
+}
+
+static mircuda_status order_columns(struct mc_member *member, mircuda_device *device,
+                                    const struct mircuda_weights_params *params)
+{
+    const struct mircuda_tensor *index = &member->source.matrix.group_index;
+    void *copy = NULL;
+    mircuda_status status = MIRCUDA_OK;
+    if (index->data && index->on_device) {
+        const size_t bytes = sizeof(int32_t) * member->source.matrix.inputs;
+        status = (copy = malloc(bytes)) ? download(device, copy, index->data, bytes, params->stream)
+                                        : OUT_OF_MEMORY;
+    }
+    if (!status)
+        status = mc_columns_init(&member->columns, &member->source, copy ? copy : index->data,
+                                 (int)params->first_input, (int)params->input_count);
+    free(copy);
+    return status;
+}
+
+static mircuda_status read_matrices(struct mc_packing *packing)
+{
+    struct mircuda_weights_params *params = &packing->params;
+    const struct mircuda_matrix *first = &packing->members[0].source.matrix;
+    REQUIRE(params->matrices[0], "matrices[0]: expected a matrix, got NULL");
+    for (int i = 0; i < MIRCUDA_MAX_JOINED; i++) {
+        if (!params->matrices[i])
+            continue;
+        REQUIRE(i == packing->count, "matrices[%d]: expected a matrix, got NULL", packing->count);
+        struct mc_source *source = &packing->members[packing->count++].source;
+        TRY(mc_source_init(source, params->matrices[i]));
+        REQUIRE(source->matrix.inputs == first->inputs,
+                "matrices[%d]: expected %" PRId64 " inputs like the first, got %" PRId64, i,
+                first->inputs, source->matrix.inputs);
+    }
+    if (params->gated) {
+        REQUIRE(packing->count == 2, "gated: expected 2 matrices, got %d", packing->count);
+        const int64_t up_rows = packing->members[1].source.matrix.row_count;
+        REQUIRE(up_rows == first->row_count,
+                "gated: expected equally many rows, got %" PRId64 " and %" PRId64, first->row_count,
+                up_rows);
+    }
+
+    REQUIRE(params->first_input >= 0 && params->first_input < first->inputs,
+            "first_input: expected 0 to %" PRId64 ", got %" PRId64, first->inputs - 1,
+            params->first_input);
+    const int64_t left = first->inputs - params->first_input;
+    REQUIRE(params->input_count >= 0 && params->input_count <= left,
+            "input_count: expected at most %" PRId64 ", got %" PRId64, left, params->input_count);
+    if (!params->input_count)
+        params->input_count = left;
+    return MIRCUDA_OK;
+}
+
+static void assign_parts(struct mc_packing *packing)
+{
+    mircuda_layout *layout = &packing->layout;
+    for (int i = 0; i < packing->count; i++) {
+        struct mc_member *member = &packing->members[i];
+        const struct mc_columns *columns = &member->columns;
+        if (i == 0 || !mc_columns_match(columns, &member[-1].columns))
+            layout->parts[layout->part_count++] = (struct mc_part){
+                columns->format, columns->steps, columns->lead, .first_row = layout->rows};
+        member->part = (int)layout->part_count - 1;
+        struct mc_part *part = &layout->parts[member->part];
+        member->first_packed_row = layout->gated ? part->rows > 0 : part->rows;
+        part->rows += (int)member->source.matrix.row_count;
+        layout->rows += (int)member->source.matrix.row_count;
+    }
+}
+
+static int64_t reserve(mircuda_layout *layout, int64_t bytes)
+{
+    const int64_t at = layout->bytes;
+    layout->bytes += round_up(bytes, 256);
+    return at;
+}
+
+static void assign_memory(struct mc_packing *packing)
+{
+    mircuda_layout *layout = &packing->layout;
+    for (int i = 0; i < packing->count; i++) {
+        struct mc_member *member = &packing->members[i];
+        struct mc_part *part = &layout->parts[member->part];
+        const int64_t rows = round_up(part->rows, BAND_ROWS), floats = rows * (int)sizeof(float);
+        if (member->first_packed_row == 0) {
+            part->records_at =
+                reserve(layout, rows / TILE_ROWS * part->steps * record_bytes(part->format));
+            if (member->source.bytes[MC_SCALES] && part->format.scale_type == TYPE_NONE)
+                part->row_scales_at = reserve(layout, floats);
+            if (member->columns.map)
+                part->columns_at = reserve(layout, (int64_t)mc_columns_map_bytes(&member->columns));
+        }
+        if (packing->params.first_input) {
+            member->source.bytes[MC_BIAS] = 0;
+            member->source.where.bias.data = NULL;
+        }
+        if (member->source.bytes[MC_BIAS] && !part->biases_at)
+            part->biases_at = reserve(layout, floats);
+    }
+}
+
+mircuda_status mc_packing_init(struct mc_packing *packing, mircuda_device *device,
+                               const struct mircuda_weights_params *params)
+{
+    *packing = (struct mc_packing){0};
+    TRY(READ_PARAMS(packing->params, params));
+    TRY(read_matrices(packing));
+    for (int i = 0; i < packing->count; i++)
+        TRY(order_columns(&packing->members[i], device, &packing->params));
+    mircuda_layout *layout = &packing->layout;
+    layout->inputs = (int)packing->params.input_count;
+    layout->gated = packing->params.gated;
+    layout->column_shard = layout->inputs != packing->members[0].source.matrix.inputs;
+    assign_parts(packing);
+    assign_memory(packing);
+    return MIRCUDA_OK;
+}
+
+void mc_packing_free(struct mc_packing *packing)
+{
+    for (int i = 0; i < packing->count; i++)
+        mc_columns_free(&packing->members[i].columns);
+}
+
+mircuda_status mircuda_layout_create(mircuda_device *device,
+                                     const struct mircuda_weights_params *params,
+                                     mircuda_layout **layout)
+{
+    REQUIRE_GIVEN(layout);
+    *layout = NULL;
+    struct mc_packing packing;
+    const mircuda_status status = mc_packing_init(&packing, device, params);
+    mc_packing_free(&packing);
+    TRY(status);
+    if (!(*layout = malloc(sizeof **layout)))
+        return OUT_OF_MEMORY;
+    **layout = packing.layout;
+    return MIRCUDA_OK;
+}
+
+void mircuda_layout_destroy(mircuda_layout *layout)
+{
+    free(layout);
+}
+
+bool mircuda_layout_equal(const mircuda_layout *a, const mircuda_layout *b)
+{
+    return a && b && !memcmp((const char *)a, (const char *)b, sizeof *a);
+}
+
+size_t mircuda_layout_bytes(const mircuda_layout *layout)
+{
+    return layout ? layout->bytes : 0;
+}
+
+int64_t mircuda_layout_inputs(const mircuda_layout *layout)
+{
+    return layout ? layout->inputs : 0;
+}
+
+int64_t mircuda_layout_outputs(const mircuda_layout *layout)
+{
+    return layout ? layout->rows / (layout->gated ? 2 : 1) : 0;
+}
+
+mircuda_status mc_require_layout(const mircuda_layout *expected, const mircuda_layout *given)
+{
+    if (mircuda_layout_equal(expected, given))
+        return MIRCUDA_OK;
+    REQUIRE(expected->inputs == given->inputs && expected->rows == given->rows,
+            "weights: expected a layout of %d inputs and %d rows, got %d and %d", expected->inputs,
+            expected->rows, given->inputs, given->rows);
+    return FAIL(MIRCUDA_ERROR_ARGUMENT,
+                "weights: expected the same layout, got one that differs in "
+                "format, group, bias, column order or joining");
+}
+
+void mc_spec_format(struct mc_spec *spec, struct record_format format)
+{
+    mc_spec_define(spec, "CODE_TYPE", format.code_type);
+    mc_spec_define(spec, "BITS", format.bits);
+    mc_spec_define(spec, "GROUP", format.group);
+    mc_spec_define(spec, "SCALE_TYPE", format.scale_type);
+    mc_spec_define(spec, "ZERO_BITS", format.zero_bits);
+    mc_spec_define(spec, "FIXED_ZERO", format.fixed_zero);
+    mc_spec_define(spec, "OFFSET_TYPE", format.offset_type);
+}

@@ -1,0 +1,49 @@
+#ifndef MC_LAYOUT_H
+#define MC_LAYOUT_H
+
+#include "jit/spec.h"
+#include "mircuda/weights.h"
+#include "weights/columns.h"
+
+// Rows that share a format and a column order, and so run as one launch.
+struct mc_part {
+    struct record_format format;
+    int steps, lead;
+    int first_row, rows; // counted through all parts
+    // Offsets into the packed memory. The last three are 0 where the part has none.
+    int64_t records_at, row_scales_at, biases_at, columns_at;
+};
+
+// Has no padding, so that layouts compare as bytes.
+struct mircuda_layout {
+    int inputs, rows;
+    int gated; // in one part gate and up rows alternate; two parts are the gate and the up
+    int column_shard;
+    int64_t part_count, bytes;
+    struct mc_part parts[MIRCUDA_MAX_JOINED];
+};
+
+// Checked params: the layout, and how each matrix goes into it.
+struct mc_packing {
+    struct mircuda_weights_params params;
+    struct mircuda_layout layout;
+    int count;
+    struct mc_member {
+        struct mc_source source;
+        struct mc_columns columns;
+        int part, first_packed_row;
+    } members[MIRCUDA_MAX_JOINED];
+};
+
+// Free the packing even after a failure.
+mircuda_status mc_packing_init(struct mc_packing *packing, mircuda_device *device,
+                               const struct mircuda_weights_params *params);
+void mc_packing_free(struct mc_packing *packing);
+
+// Fails with a message that names the difference.
+mircuda_status mc_require_layout(const mircuda_layout *expected, const mircuda_layout *given);
+
+// The constants that record.cuh needs.
+void mc_spec_format(struct mc_spec *spec, struct record_format format);
+
+#endif

@@ -1,0 +1,211 @@
+// Packing on the GPU.
+#include "weights/weights.h"
+
+#include <stdlib.h>
+
+#include "runtime/numbers.h"
+#include "runtime/pool.h"
+#include "runtime/staging.h"
+
+MIRCUDA_EXPORT_STRUCT(pack, pack_args, NULL)
+
+// A member's uploads: its tensors by role, then these.
+enum { GROUPS_UPLOAD = MC_ROLES, MAP_UPLOAD, MEMBER_UPLOADS };
+
+static mircuda_status load_kernels(mircuda_device *device, const mircuda_layout *layout,
+                                   struct pack_kernel kernels[MIRCUDA_MAX_JOINED])
+{
+    for (int i = 0; i < layout->part_count; i++) {
+        struct mc_spec spec;
+        mc_spec_begin(&spec, "pack.cu");
+        mc_spec_format(&spec, layout->parts[i].format);
+        TRY(pack_load(device, mc_spec_finish(&spec), &kernels[i]));
+    }
+    return MIRCUDA_OK;
+}
+
+mircuda_status mircuda_layout_warm(mircuda_device *device, const mircuda_layout *layout)
+{
+    REQUIRE_GIVEN(layout);
+    struct pack_kernel kernels[MIRCUDA_MAX_JOINED];
+    return load_kernels(device, layout, kernels);
+}
+
+static void list_uploads(const struct mc_member *member, struct mc_upload uploads[MEMBER_UPLOADS])
+{
+    for (enum mc_role role = 0; role < MC_ROLES; role++) {
+        const struct mircuda_tensor *tensor = mc_source_tensor(&member->source, role);
+        uploads[role] =
+            (struct mc_upload){tensor->data, tensor->on_device ? 0 : member->source.bytes[role]};
+    }
+    const struct mc_columns *columns = &member->columns;
+    uploads[GROUPS_UPLOAD] = (struct mc_upload){columns->groups, mc_columns_groups_bytes(columns)};
+    uploads[MAP_UPLOAD] =
+        (struct mc_upload){columns->map, columns->map ? mc_columns_map_bytes(columns) : 0};
+}
+
+static mircuda_status pack_member(const mircuda_weights *weights, const struct mc_packing *packing,
+                                  const struct mc_member *member, struct pack_kernel kernel,
+                                  const struct mc_upload uploads[MEMBER_UPLOADS])
+{
+    const mircuda_layout *layout = &weights->layout;
+    const struct mc_part *part = &layout->parts[member->part];
+    void *stream = packing->params.stream, *map = mc_weights_array(weights, part->columns_at);
+    if (map)
+        TRY(CU_ON(weights->device, MemcpyAsync, map, uploads[MAP_UPLOAD].to,
+                  uploads[MAP_UPLOAD].bytes, stream));
+    struct pack_args args = {
+        .source = member->source.where,
+        .first_row = (int)member->source.matrix.first_row,
+        .rows = (int)member->source.matrix.row_count,
+        .first_packed_row = member->first_packed_row,
+        .packed_row_step = layout->gated && layout->part_count == 1 ? 2 : 1,
+        .columns = map,
+        .first_column = (int)packing->params.first_input,
+        .lead = part->lead,
+        .inputs = layout->inputs,
+        .groups = uploads[GROUPS_UPLOAD].to,
+        .steps = part->steps,
+        .records = weights->memory + part->records_at,
+        .row_scales = mc_weights_array(weights, part->row_scales_at),
+        .biases = mc_weights_array(weights, part->biases_at),
+    };
+    for (enum mc_role role = 0; role < MC_ROLES; role++)
+        if (uploads[role].bytes)
+            mc_source_field(&args.source, role)->data = uploads[role].to;
+    const int last_row = args.first_packed_row + (args.rows - 1) * args.packed_row_step;
+    const uint32_t bands = last_row / BAND_ROWS - args.first_packed_row / BAND_ROWS + 1;
+    return pack_launch(
+        kernel,
+        mircuda_launch(.grid = {bands * part->steps}, .block = {BAND_TILES * 32}, .stream = stream),
+        args);
+}
+
+static mircuda_status fill(mircuda_weights *weights, const struct mc_packing *packing)
+{
+    mircuda_device *device = weights->device;
+    void *stream = packing->params.stream;
+    struct pack_kernel kernels[MIRCUDA_MAX_JOINED];
+    TRY(load_kernels(device, &weights->layout, kernels));
+    struct mc_upload uploads[MIRCUDA_MAX_JOINED * MEMBER_UPLOADS];
+    for (int i = 0; i < packing->count; i++)
+        list_uploads(&packing->members[i], &uploads[i * MEMBER_UPLOADS]);
+
+    TRY(mc_staging_begin(device, uploads, packing->count * MEMBER_UPLOADS, stream));
+    mircuda_status status =
+        CU_ON(device, MemsetD8Async, weights->memory, 0, weights->layout.bytes, stream);
+    for (int i = 0; i < packing->count && !status; i++)
+        status = pack_member(weights, packing, &packing->members[i],
+                             kernels[packing->members[i].part], &uploads[i * MEMBER_UPLOADS]);
+    const mircuda_status finished = mc_staging_end(device, stream);
+    weights->adds_residual = packing->params.first_input == 0;
+    return status ? status : finished;
+}
+
+// Packing clears its destination first.
+static mircuda_status require_separate(const mircuda_weights *weights,
+                                       const struct mc_packing *packing)
+{
+    const uintptr_t begin = (uintptr_t)weights->memory, end = begin + weights->layout.bytes;
+    for (int i = 0; i < packing->count * MC_ROLES; i++) {
+        const struct mc_source *source = &packing->members[i / MC_ROLES].source;
+        const struct mircuda_tensor *tensor = mc_source_tensor(source, i % MC_ROLES);
+        const uintptr_t at = (uintptr_t)tensor->data;
+        REQUIRE(!tensor->on_device || at >= end || at + source->bytes[i % MC_ROLES] <= begin,
+                "memory: overlaps a tensor that is to be packed into it");
+    }
+    return MIRCUDA_OK;
+}
+
+static mircuda_status find_memory(mircuda_weights *weights, const struct mc_packing *packing)
+{
+    const struct mircuda_weights_params *params = &packing->params;
+    const size_t bytes = weights->layout.bytes;
+    if (!params->memory) {
+        weights->owns_memory = true;
+        return mc_allocate(weights->device, bytes, params->stream, (void **)&weights->memory);
+    }
+    REQUIRE(params->memory_bytes >= bytes, "memory_bytes: expected at least %zu, got %zu", bytes,
+            params->memory_bytes);
+    REQUIRE(is_aligned(params->memory, 256), "memory: expected alignment to 256 bytes, got %p",
+            params->memory);
+    weights->memory = params->memory;
+    return require_separate(weights, packing);
+}
+
+static mircuda_status create(mircuda_device *device, const struct mc_packing *packing,
+                             mircuda_weights **weights)
+{
+    mircuda_weights *made = malloc(sizeof *made);
+    if (!made)
+        return OUT_OF_MEMORY;
+    *made = (mircuda_weights){.device = mc_device_retain(device), .layout = packing->layout};
+    mircuda_status status = find_memory(made, packing);
+    if (!status)
+        status = fill(made, packing);
+    if (status)
+        mircuda_weights_destroy(made);
+    else
+        *weights = made;
+    return status;
+}
+
+mircuda_status mircuda_weights_create(mircuda_device *device,
+                                      const struct mircuda_weights_params *params,
+                                      mircuda_weights **weights)
+{
+    REQUIRE_GIVEN(weights);
+    *weights = NULL;
+    TRY(mc_require_gpu(device));
+    struct mc_packing packing;
+    mircuda_status status = mc_packing_init(&packing, device, params);
+    if (!status)
+        status = create(device, &packing, weights);
+    mc_packing_free(&packing);
+    return status;
+}
+
+static mircuda_status refill(mircuda_weights *weights, const struct mc_packing *packing)
+{
+    TRY(mc_require_layout(&weights->layout, &packing->layout));
+    TRY(require_separate(weights, packing));
+    return fill(weights, packing);
+}
+
+mircuda_status mircuda_weights_repack(mircuda_weights *weights,
+                                      const struct mircuda_weights_params *params)
+{
+    REQUIRE_GIVEN(weights);
+    struct mc_packing packing;
+    mircuda_status status = mc_packing_init(&packing, weights->device, params);
+    if (!status)
+        status = refill(weights, &packing);
+    mc_packing_free(&packing);
+    return status;
+}
+
+void mircuda_weights_destroy(mircuda_weights *weights)
+{
+    if (!weights)
+        return;
+    if (weights->owns_memory)
+        mc_free(weights->device, weights->memory, NULL);
+    mircuda_device_close(weights->device);
+    free(weights);
+}
+
+const mircuda_layout *mircuda_weights_layout(const mircuda_weights *weights)
+{
+    return weights ? &weights->layout : NULL;
+}
+
+mircuda_status mc_require_weights(const mircuda_weights *weights, const mircuda_device *device,
+                                  const mircuda_layout *layout)
+{
+    TRY(mc_require_gpu(device));
+    REQUIRE_GIVEN(weights);
+    REQUIRE(weights->device->context == device->context,
+            "weights: expected them on GPU %d, got GPU %d", device->info.ordinal,
+            weights->device->info.ordinal);
+    return mc_require_layout(layout, &weights->layout);
+}
