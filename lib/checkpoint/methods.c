@@ -195,9 +195,9 @@ static struct mc_rule target_rule(const char *target, struct mc_scheme scheme)
 {
     if (after(target, "re:"))
         return (struct mc_rule){MC_MATCH_PATTERN, after(target, "re:"), RANK_PATTERN, scheme};
-    if (!strcmp(target, "Embedding"))
+    if (!strcasecmp(target, "Embedding"))
         return (struct mc_rule){MC_MATCH_PATTERN, ".*embed[^.]*$", RANK_CLASS, scheme};
-    if (!strcmp(target, "Linear"))
+    if (!strcasecmp(target, "Linear"))
         return (struct mc_rule){MC_MATCH_ALL, target, RANK_DEFAULT, scheme};
     return (struct mc_rule){MC_MATCH_PATH, target, RANK_PATH, scheme};
 }
@@ -280,6 +280,9 @@ mircuda_status mc_method_read(json_object *settings, enum mc_method usual, struc
                                                                      : (int)usual;
     TRY(mc_json_choice(settings, "quant_method|method", "awq|gptq|marlin|compressed-tensors|fp8",
                        &method));
+    if (method == MC_MLX && !has(settings, "bits"))
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
+                    "expected a quant_method, or MLX's bits; got neither");
     switch (method) {
     case MC_AWQ:
         return read_awq(settings, rules);

@@ -11,7 +11,7 @@
 enum { MAX_PATTERNS = 20000, MAX_PATTERN_BYTES = 32 << 20, MAX_HEAP_KIB = 16 << 10 };
 
 // Backtracking allowed for one module: to one pattern, and to all of them together.
-enum { MAX_PATTERN_STEPS = 1000000, MAX_STEPS = 20000000 };
+enum { MAX_PATTERN_STEPS = 100000, MAX_STEPS = 20000000 };
 
 // json-c's containers hold the rules, each as the user data of an empty value.
 struct stored_rule {
@@ -72,7 +72,7 @@ static const struct mc_rule *path_rule(const struct mc_rules *rules, const char 
 static bool beats(const struct mc_rule *rule, const struct mc_rule *other)
 {
     return !other || (rule->rank != other->rank ? rule->rank < other->rank
-                                                : strcmp(rule->text, other->text) < 0);
+                                                : strcmp(rule->text, other->text) <= 0);
 }
 
 mircuda_status mc_rules_add(struct mc_rules *rules, struct mc_rule rule)

@@ -14,7 +14,8 @@ struct mc_scheme {
 
 enum mc_match { MC_MATCH_PATH, MC_MATCH_PATTERN, MC_MATCH_ALL };
 
-// Of the rules that match a module, the lowest rank wins, and then the first text in byte order.
+// Of the rules that match a module, the lowest rank wins, then the first text in byte order, then
+// the last added.
 struct mc_rule {
     enum mc_match match;
     const char *text; // borrowed; a pattern is anchored at the start only
