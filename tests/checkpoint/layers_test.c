@@ -1,0 +1,332 @@
+// Settings and tensors in, a matrix or a refusal out.
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "checkpoint/fixture.h"
+#include "runtime/numbers.h"
+
+// Unless a row says otherwise, layers have 64 inputs, 16 outputs and groups of 32.
+#define GPTQ "'quant_method':'gptq','bits':4,'group_size':32"
+#define GPTQ_WITH(zeros) "l.qweight:I32:8,16 l.scales:F16:2,16 l.qzeros:I32:2,2=" zeros
+#define GPTQ_LAYER GPTQ_WITH("77777777")
+#define GPTQ_3 "'quant_method':'gptq','bits':3,'group_size':32"
+#define GPTQ_3_LAYER                                                                               \
+    "l.qweight:I32:6,32 l.scales:F16:2,32 l.qzeros:I32:2,3=db6db6db,b6db6db6,6db6db6d"
+#define GPTQ_8_LAYER "l.qweight:I32:16,16 l.scales:F16:2,16 l.qzeros:I32:2,4"
+#define MARLIN_LAYER "l.B:I32:4,128 l.s:F16:2,64"
+
+#define MLX "'bits':4,'group_size':32"
+#define MLX_LAYER "l.weight:U32:16,8 l.scales:BF16:16,2 l.biases:BF16:16,2"
+
+#define FP8 "'quant_method':'fp8'"
+#define FP8_CODES "l.weight:F8_E4M3:16,64"
+
+#define CT "'quant_method':'compressed-tensors','format':'pack-quantized'"
+#define GROUP(targets, weights) "{'targets':[" targets "],'weights':{" weights "}}"
+#define INT(bits) "'type':'int','num_bits':" #bits ",'strategy':'group','group_size':32"
+#define CT_INT4(...) CT ",'config_groups':{'a':" GROUP("'Linear'", INT(4) __VA_ARGS__) "}"
+#define CT_FP8(more)                                                                               \
+    CT ",'config_groups':{'a':{'targets':['Linear'],'format':'float-quantized',"                   \
+       "'weights':{'type':'float','num_bits':8," more "}}}"
+#define CT_CODES "l.weight_packed:I32:16,8 l.weight_scale:BF16:16,2"
+#define CT_LAYER CT_CODES " l.weight_shape:I64:2=10,0,40,0"
+// Two groups, of which only the one with 4 bits fits the layer.
+#define CT_PICK(first, first_bits, second, second_bits)                                            \
+    CT ",'config_groups':{'a':" GROUP(first, INT(first_bits)) ",'b':" GROUP(second,                \
+                                                                            INT(second_bits)) "}"
+
+#define AWQ_READ "awq 4 64x16 32/0 qweight scales qzeros"
+#define GPTQ_READ "gptq 4 64x16 32/0 qweight scales qzeros"
+#define GPTQ_8_READ "gptq 8 64x16 32/0 qweight scales qzeros"
+#define MARLIN_READ "marlin 4 64x64 32/0 B s"
+#define MLX_READ "mlx 4 64x16 32/0 weight scales biases"
+#define CT_READ "compressed-tensors 4 64x16 32/0 weight_packed weight_scale"
+
+// `expected` is the format, bits, KxN, group_size/block_rows and the tensors in the matrix's order.
+static const struct good_layer {
+    const char *settings, *tensors, *expected;
+} accepted[] = {
+    {AWQ, AWQ_LAYER " l.bias:F16:16", AWQ_READ " bias"},
+    {"'version':'GEMM','quant_method':'AWQ','w_bit':4,'bits':null,'q_group_size':32.0", AWQ_LAYER,
+     AWQ_READ},
+    {AWQ, "l.weight:BF16:16,64 l.bias:F32:16", "plain 16 64x16 -1/0 weight bias"},
+    {"", "l.weight:F32:16,64", "plain 32 64x16 -1/0 weight"},
+
+    {GPTQ ",'sym':true", GPTQ_LAYER, GPTQ_READ},
+    {"'wbits':4,'group_size':32,'sym':false", GPTQ_WITH("12345678"), GPTQ_READ},
+    {GPTQ ",'sym':true,'format':'GPTQ_V2','checkpoint_format':'gptq_v2'", GPTQ_WITH("88888888"),
+     "gptq_v2 4 64x16 32/0 qweight scales qzeros"},
+    {GPTQ ",'desc_act':true", GPTQ_LAYER " l.g_idx:I32:64=1,0", GPTQ_READ " g_idx"},
+    {GPTQ ",'desc_act':true,'static_groups':true", GPTQ_LAYER, GPTQ_READ},
+    {GPTQ, GPTQ_LAYER " l.g_idx:I32:61", "gptq 4 61x16 32/0 qweight scales qzeros g_idx"},
+    {GPTQ_3 ",'sym':true,'meta':{'quantizer':['gptqmodel:10.0.0']}", GPTQ_3_LAYER,
+     "gptq 3 64x32 32/0 qweight scales qzeros"},
+    {GPTQ_3 ",'meta':{'quantizer':['optimum:1.23','GPTQModel:6.9.9']}", GPTQ_3_LAYER,
+     "gptq_gptqmodel6 3 64x32 32/0 qweight scales qzeros"},
+    {GPTQ ",'meta':{'quantizer':'gptqmodel:1.0'},'dynamic':{'l':{'bits':3}}", GPTQ_3_LAYER,
+     "gptq_gptqmodel6 3 64x32 32/0 qweight scales qzeros"},
+    {GPTQ ",'dynamic':{'+:l':{'bits':8},'.*':{'bits':2}}", GPTQ_8_LAYER, GPTQ_8_READ},
+    {GPTQ ",'sym':true,'dynamic':{'-:$':{},'':{'bits':8,'sym':false}}", GPTQ_8_LAYER, GPTQ_8_READ},
+
+    {GPTQ ",'checkpoint_format':'marlin'", MARLIN_LAYER, MARLIN_READ},
+    {GPTQ ",'is_marlin_format':true", MARLIN_LAYER, MARLIN_READ},
+    {"'quant_method':'marlin','group_size':32", MARLIN_LAYER, MARLIN_READ},
+
+    {CT_INT4(""), CT_LAYER, CT_READ},
+    {CT_INT4(",'symmetric':false"), CT_LAYER " l.weight_zero_point:I32:2,2",
+     CT_READ " weight_zero_point"},
+    {CT_INT4(",'actorder':'GROUP'"), CT_LAYER " l.weight_g_idx:I32:64=1,0",
+     CT_READ " weight_g_idx"},
+    {CT_INT4(",'actorder':'weight'"), CT_LAYER " l.weight_g_idx:I32:64=ffffffff",
+     CT_READ " weight_g_idx"},
+    {CT ",'config_groups':{'a':" GROUP("'l'", "'num_bits':4,'strategy':'channel'") "}",
+     "l.weight_packed:I32:16,8 l.weight_scale:F16:16,1 l.weight_shape:I32:2=10,3d",
+     "compressed-tensors 4 61x16 -1/0 weight_packed weight_scale"},
+    {CT_PICK("'Linear'", 8, "'re:l'", 4), CT_LAYER, CT_READ},
+    {CT_PICK("'re:l'", 8, "'l'", 4), CT_LAYER, CT_READ},
+    {CT_PICK("'l'", 4, "'re:l','Linear'", 8), CT_LAYER, CT_READ},
+    {CT_PICK("'re:l'", 8, "'re:.*'", 4), CT_LAYER, CT_READ},
+    {CT_PICK("'Linear'", 4, "'Embedding'", 8), CT_LAYER, CT_READ},
+    {CT_FP8("'strategy':'tensor'"), FP8_CODES " l.weight_scale:F32:1 l.input_scale:F32:1",
+     "fp8 8 64x16 -1/-1 weight weight_scale"},
+    {CT_FP8("'strategy':'channel'"), FP8_CODES " l.weight_scale:F32:16,1",
+     "fp8 8 64x16 -1/0 weight weight_scale"},
+    {CT_FP8("'strategy':'block','block_structure':[12,32]"), FP8_CODES " l.weight_scale:F32:2,2",
+     "fp8 8 64x16 32/12 weight weight_scale"},
+
+    {MLX ",'mode':'Affine','l':true", MLX_LAYER " l.bias:BF16:16", MLX_READ " bias"},
+    {MLX ",'l':{'bits':8,'group_size':16},'l.x':false", MLX_LAYER,
+     "mlx 8 32x16 16/0 weight scales biases"},
+
+    {FP8 ",'fmt':'E4M3','weight_block_size':[128,48]", FP8_CODES " l.weight_scale_inv:U8:1,2",
+     "fp8 8 64x16 48/128 weight weight_scale_inv"},
+    {FP8, FP8_CODES " l.weight_scale:F32:", "fp8 8 64x16 -1/-1 weight weight_scale"},
+};
+
+static void describes_each_format(void **state)
+{
+    (void)state;
+    for (const struct good_layer *row = accepted; row < accepted + COUNT_OF(accepted); row++) {
+        write_checkpoint(row->settings, row->tensors);
+        mircuda_checkpoint *checkpoint = open_checkpoint(".");
+        struct mircuda_matrix m = {sizeof m};
+        if (mircuda_checkpoint_matrix(checkpoint, "l", &m))
+            stop_test("%s: %s", row->settings, mircuda_last_error());
+        char text[256];
+        int length = sprintf(text, "%s %d %" PRId64 "x%" PRId64 " %" PRId64 "/%" PRId64,
+                             mircuda_format_name(m.format), m.bits, m.inputs, m.outputs,
+                             m.group_size, m.block_rows);
+        const struct mircuda_tensor tensors[] = {m.codes,   m.scales,      m.zeros,
+                                                 m.offsets, m.group_index, m.bias};
+        for (size_t role = 0; role < COUNT_OF(tensors); role++)
+            if (tensors[role].data)
+                length += sprintf(text + length, " %s", tensors[role].name + strlen("l."));
+        assert_string_equal(text, row->expected);
+        assert_int_equal(mircuda_checkpoint_layer_count(checkpoint),
+                         m.format != MIRCUDA_FORMAT_PLAIN);
+        mircuda_checkpoint_close(checkpoint);
+    }
+}
+
+static const struct bad_layer {
+    const char *settings, *tensors, *words;
+    mircuda_status status; // 0 for MIRCUDA_ERROR_ARGUMENT
+} bad_layers[] = {
+    {AWQ, "l.qzeros:I32:2,2 l.scales:F16:2,16", "l.qweight: expected this tensor"},
+    {AWQ, "l.qweight:I32:64,2 l.scales:F16:2,16", "l.qzeros: expected this tensor"},
+    {AWQ, "l.qweight:I32:64,2 l.qzeros:I32:2,2", "l.scales: expected this tensor"},
+    {GPTQ ",'format':'marlin'", "l.s:F16:2,64", "l.B: expected this tensor"},
+    {MLX, "l.weight:U32:16,8", "l.scales: expected this tensor"},
+    {MLX, "l.weight:U32:16,8 l.scales:BF16:16,2", "l.biases: expected this tensor"},
+    {FP8, FP8_CODES, "l.weight_scale_inv: expected this tensor or l.weight_scale"},
+    {FP8, "l.weight_scale_inv:F32:1,1", "l.weight: expected this tensor"},
+    {CT_INT4(""), CT_CODES, "l.weight_shape: expected this tensor"},
+    {CT_INT4(""), AWQ_LAYER, "l.weight_packed: expected this tensor"},
+    {"", AWQ_LAYER, "no quantization settings"},
+
+    {AWQ, "l.qweight:I32:128 l.qzeros:I32:2,2 l.scales:F16:2,16", "l.qweight: expected a matrix"},
+    {AWQ, AWQ_LAYER " l.g_idx:I32:64", "l.g_idx: the format awq has no"},
+    {GPTQ, GPTQ_8_LAYER, "l.qweight gives 128 inputs and 16 outputs as gptq with 4 bits"},
+    {GPTQ, GPTQ_LAYER " l.g_idx:I32:32", "l.g_idx: expected I32 [64], got I32 [32]"},
+    {GPTQ, GPTQ_LAYER " l.g_idx:I32:64=2", "l.g_idx: expected groups 0 to 1"},
+    {GPTQ ",'desc_act':true", GPTQ_LAYER, "l.g_idx: the settings' desc_act"},
+    {GPTQ ",'sym':true", GPTQ_WITH("88888888"), "l.qzeros: expected 0x77777777"},
+    {GPTQ ",'sym':true,'format':'gptq_v2'", GPTQ_LAYER, "l.qzeros: expected 0x88888888"},
+    {GPTQ ",'dynamic':{'l':{},'-:l':{}}", GPTQ_LAYER, "settings exclude it"},
+    {MLX ",'l':false", MLX_LAYER, "settings exclude it"},
+    {FP8, "l.weight:BF16:16,64 l.weight_scale:F32:1", "l.weight: expected U8 or F8_E4M3"},
+    {FP8, "l.weight:F4:16,64 l.weight_scale:F32:1", "l.weight: the type F4",
+     MIRCUDA_ERROR_UNSUPPORTED},
+
+    {CT_INT4(""), CT_LAYER " l.weight_zero_point:I32:2,2", "symmetric: true, but"},
+    {CT_INT4(",'symmetric':false"), CT_LAYER, "l.weight_zero_point: the settings say"},
+    {CT_INT4(",'actorder':true"), CT_LAYER, "l.weight_g_idx: the settings' desc_act or actorder"},
+    {CT_INT4(""), CT_LAYER " l.weight_g_idx:I32:64=1,0", "l.weight_g_idx: expected groups in"},
+    {CT_INT4(""), CT_CODES " l.weight_shape:I64:2=10,0,80,0", "l.weight_shape gives 128 inputs"},
+    {CT_INT4(""), CT_CODES " l.weight_shape:I64:1", "l.weight_shape: expected I64"},
+    {CT_PICK("'l'", 4, "'Linear'", 4) ",'ignore':['re:.*']", CT_LAYER, "exclude it by \".*\""},
+    {CT_PICK("'l'", 4, "'Linear'", 4) ",'ignore':['l']", CT_LAYER, "exclude it by \"l\""},
+    {CT_PICK("'l.x'", 4, "'re:$'", 4), CT_LAYER, "no entry of config_groups"},
+    {CT_FP8("'strategy':'tensor'"), FP8_CODES " l.weight_scale:F32:1 l.weight_zero_point:U8:1",
+     "l.weight_zero_point: the format fp8 has no"},
+};
+
+static void lists_a_bad_layer_and_refuses_it_by_name(void **state)
+{
+    (void)state;
+    for (const struct bad_layer *row = bad_layers; row < bad_layers + COUNT_OF(bad_layers); row++) {
+        write_checkpoint(row->settings, row->tensors);
+        mircuda_checkpoint *checkpoint = open_checkpoint(".");
+        assert_int_equal(mircuda_checkpoint_layer_count(checkpoint), 1);
+        assert_refused(mircuda_checkpoint_matrix(checkpoint, "l", mircuda_matrix()),
+                       row->status ? row->status : MIRCUDA_ERROR_ARGUMENT, row->words);
+        mircuda_checkpoint_close(checkpoint);
+    }
+}
+
+struct bad_settings {
+    const char *settings, *words;
+};
+
+static const struct bad_settings unsupported[] = {
+    {"'quant_method':'bitsandbytes'", "\"bitsandbytes\" is not supported"},
+    {"'load_in_8bit':true", "quant_method"},
+    {AWQ ",'version':'GEMV'", "version: \"GEMV\""},
+    {AWQ ",'version':'gemm','format':'gemv_fast'", "gemv_fast"},
+    {AWQ ",'backend':'llm-awq'", "llm-awq"},
+    {AWQ ",'zero_point':false", "zero_point"},
+    {"'w_bit':3,'q_group_size':32", "bits: expected 4"},
+    {GPTQ ",'checkpoint_format':'gptq_p'", "gptq_p"},
+    {GPTQ ",'format':'bitblas'", "bitblas"},
+    {GPTQ ",'pack_dtype':'int16'", "pack_dtype: \"int16\""},
+    {GPTQ ",'dynamic':{'x':{'bits':5}}", "x: bits: expected 2, 3, 4 or 8"},
+    {GPTQ ",'format':'marlin','desc_act':true", "desc_act"},
+    {GPTQ ",'format':'marlin','sym':false", "sym"},
+    {MLX ",'mode':'mxfp4'", "mxfp4"},
+    {MLX ",'x':{'mode':'nvfp4'}", "x: mode: \"nvfp4\""},
+    {"'bits':0,'group_size':32", "bits: expected"},
+    {FP8 ",'fmt':'e5m2'", "e5m2"},
+    {CT ",'transform_config':{'a':1}", "transform_config"},
+    {CT ",'sparsity_config':{'format':'sparse-24-bitmask'}", "sparsity_config"},
+    {CT ",'config_groups':{'a':{'format':'int-quantized','weights':{}}}", "int-quantized"},
+    {CT ",'config_groups':{'a':" GROUP("", "'type':'float'") "}", "type: \"float\""},
+    {CT_FP8("'strategy':'tensor_group'"), "tensor_group"},
+    {CT_FP8("'symmetric':false"), "asymmetric"},
+};
+
+static const struct bad_settings malformed[] = {
+    {"'quant_method':'gptq','bits':4", "group_size|groupsize: expected a 32-bit integer"},
+    {"'w_bit':4,'group_size':0", "group_size: expected at least 1"},
+    {"'w_bit':4,'group_size':4294967328", "got 4294967328"},
+    {"'w_bit':4,'group_size':NaN", "expected a JSON int"},
+    {"'w_bit':4.5", "got 4.5"},
+    {"'w_bit':'4'", "got \"4\""},
+    {AWQ ",'w_bit':8", "bits|w_bit: expected one value, got 4 and 8"},
+    {GPTQ ",'format':'gptq','checkpoint_format':'gptq_v2'", "expected one value"},
+    {GPTQ ",'dynamic':{'(':{}}", "regular expression \"(\""},
+    {GPTQ ",'dynamic':[]", "dynamic: expected a JSON object, got array"},
+    {FP8 ",'weight_block_size':[128,0]", "weight_block_size: expected two positive sizes"},
+    {CT_FP8("'strategy':'block'"), "block_structure"},
+};
+
+static void refuses_settings_at_open(void **state)
+{
+    (void)state;
+    for (const struct bad_settings *row = unsupported; row < unsupported + COUNT_OF(unsupported);
+         row++) {
+        write_checkpoint(row->settings, AWQ_LAYER);
+        assert_open_refused(".", MIRCUDA_ERROR_UNSUPPORTED, row->words);
+    }
+    for (const struct bad_settings *row = malformed; row < malformed + COUNT_OF(malformed); row++) {
+        write_checkpoint(row->settings, AWQ_LAYER);
+        assert_open_refused(".", MIRCUDA_ERROR_FILE, row->words);
+    }
+}
+
+static void lists_quantized_matrices_in_order(void **state)
+{
+    (void)state;
+    write_checkpoint(MLX,
+                     "a.weight:U32:16,8 a.scales:F16:16,2 a.t.scales:F16:16,2 B.weight:U32:1,1 "
+                     "norm.weight:F16:16 head.weight:F16:16,64 mixer.s:F32:4 scales:F16:1 "
+                     "experts.weight:U32:4,16,8 experts.scales:F16:4,16,2");
+    mircuda_checkpoint *checkpoint = open_checkpoint(".");
+    assert_int_equal(mircuda_checkpoint_layer_count(checkpoint), 3);
+    const char *names[] = {"B", "a", "a.t"};
+    for (int i = 0; i < 3; i++)
+        assert_string_equal(mircuda_checkpoint_layer_name(checkpoint, i), names[i]);
+    assert_null(mircuda_checkpoint_layer_name(checkpoint, -1));
+    assert_null(mircuda_checkpoint_layer_name(checkpoint, 3));
+
+    const char *refusals[][2] = {
+        {"experts", "rank 3"}, {"norm", "rank 1"}, {"x", "no such linear"}};
+    for (size_t i = 0; i < COUNT_OF(refusals); i++)
+        assert_refused(mircuda_checkpoint_matrix(checkpoint, refusals[i][0], mircuda_matrix()),
+                       MIRCUDA_ERROR_ARGUMENT, refusals[i][1]);
+    assert_refused(mircuda_checkpoint_matrix(checkpoint, "head", &(struct mircuda_matrix){0}),
+                   MIRCUDA_ERROR_ARGUMENT, "struct_size");
+    mircuda_checkpoint_close(checkpoint);
+}
+
+static void gives_up_on_a_runaway_pattern(void **state)
+{
+    (void)state;
+#define LONG_NAME "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa_"
+    write_checkpoint(GPTQ ",'dynamic':{'(a+)+$':{}}", LONG_NAME ".qweight:I32:8,16");
+    mircuda_checkpoint *checkpoint = open_checkpoint(".");
+    assert_refused(mircuda_checkpoint_matrix(checkpoint, LONG_NAME, mircuda_matrix()),
+                   MIRCUDA_ERROR_FILE, "match limit exceeded");
+    mircuda_checkpoint_close(checkpoint);
+}
+
+// Mostly digits, so that many changes get past the JSON parser.
+static void change_a_byte(const char *path, unsigned *seed)
+{
+    static const char bytes[] = "0123456789012345678901234567890123456789-.e,:[]{}\"\\ \xff";
+    struct stat info;
+    FILE *file = fopen(path, "r+b");
+    if (!file || stat(path, &info))
+        stop_test("cannot open %s", path);
+    fseek(file, rand_r(seed) % MIN(info.st_size, 400), SEEK_SET);
+    fputc(bytes[rand_r(seed) % sizeof bytes], file);
+    fclose(file);
+}
+
+static void reads_or_refuses_randomly_changed_files(void **state)
+{
+    (void)state;
+    unsigned seed = 1;
+    int outcomes[MIRCUDA_ERROR_FILE + 1] = {0};
+    for (int i = 0; i < 5000; i++) {
+        const struct good_layer *row = &accepted[i % COUNT_OF(accepted)];
+        write_checkpoint(row->settings, row->tensors);
+        change_a_byte(rand_r(&seed) % 2 ? "config.json" : "model.safetensors", &seed);
+        mircuda_checkpoint *checkpoint;
+        struct mircuda_matrix matrix = {sizeof matrix};
+        mircuda_status status = mircuda_checkpoint_open(".", &checkpoint);
+        if (!status)
+            status = mircuda_checkpoint_matrix(checkpoint, "l", &matrix);
+        if (!status)
+            assert_ok(mircuda_matrix_check(&matrix));
+        mircuda_checkpoint_close(checkpoint);
+        assert_in_range(status, MIRCUDA_OK, MIRCUDA_ERROR_FILE);
+        outcomes[status]++;
+    }
+    for (size_t status = 0; status < COUNT_OF(outcomes); status++)
+        assert_true(outcomes[status] > 0);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        folder_test(describes_each_format),
+        folder_test(lists_a_bad_layer_and_refuses_it_by_name),
+        folder_test(refuses_settings_at_open),
+        folder_test(lists_quantized_matrices_in_order),
+        folder_test(gives_up_on_a_runaway_pattern),
+        folder_test(reads_or_refuses_randomly_changed_files),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
