@@ -1,0 +1,128 @@
+"""Checks and times mircuda and its peers."""
+
+import csv
+import math
+import multiprocessing
+import pkgutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
+
+import torch
+from layers import Int4Layer, Kernel, Peer, Shape, Weights
+from results import OWN_COLUMNS, Results, Timing
+from torch import Tensor
+
+OP = "linear"
+
+# Imported on use, since a peer need not be installed.
+PEERS = {
+    "cublas": "peer_torch:Cublas",
+    "int4pack": "peer_torch:Int4Pack",
+    "humming": "peer_humming:Humming",
+}
+
+COLD_BYTES = 200 << 20  # several times the L2 cache
+MIN_REPLAY_US = 2000  # long enough that launching the graph does not count
+REPLAYS = 7
+
+# Leaves room for peers that pass partial sums through bf16. A wrong layout errs by about 1.
+MAX_RELATIVE_ERROR = 2e-2
+
+
+def cold_copies(weights: Weights) -> list[Weights]:
+    count = math.ceil(COLD_BYTES / sum(tensor.nbytes for tensor in weights.values()))
+    return [{name: tensor.clone() for name, tensor in weights.items()} for _ in range(count)]
+
+
+def checked_error(output: Tensor, expected: Tensor) -> float:
+    error = float(torch.dist(output.float(), expected) / torch.linalg.norm(expected))
+    if not error <= MAX_RELATIVE_ERROR:
+        raise ValueError(f"expected a relative error within {MAX_RELATIVE_ERROR}, got {error:.3g}")
+    return error
+
+
+def replay_us(kernel: Kernel, inputs: Tensor, calls: Sequence[Weights]) -> float:
+    """The median time of a graph that calls the kernel once on each of the weights."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for weights in calls:
+            kernel(inputs, weights)
+    # Replays are queued back to back, and the one before the first event warms up.
+    events = []
+    for _ in range(REPLAYS + 1):
+        graph.replay()
+        events.append(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
+        events[-1].record()
+    torch.cuda.synchronize()
+    milliseconds: list[float] = [start.elapsed_time(end) for start, end in pairwise(events)]
+    return 1000 * statistics.median(milliseconds)
+
+
+def call_us(kernel: Kernel, inputs: Tensor, copies: list[Weights]) -> float:
+    total = replay_us(kernel, inputs, copies)
+    rounds = math.ceil(MIN_REPLAY_US / total)
+    if rounds > 1:
+        total = replay_us(kernel, inputs, copies * rounds)
+    return total / (len(copies) * rounds)
+
+
+def time_layer(peer: Peer, layer: Int4Layer, token_counts: Sequence[int]) -> Results:
+    results = Results()
+    shape = layer.shape
+    copies = cold_copies(peer.pack(layer))
+    for tokens in token_counts:
+        inputs = layer.random_input(tokens)
+        expected = layer.reference(inputs)
+        for column, kernel in peer.kernels(shape, tokens).items():
+            case = f"{column} at {shape}, tokens {tokens}"
+            with results.attempt(case):
+                error = checked_error(kernel(inputs, copies[0]), expected)
+                us = call_us(kernel, inputs, copies)
+                print(f"{case}: {us:.2f} us, error {error:.1e}", file=sys.stderr)
+                results.timings.append(
+                    Timing(OP, str(shape), tokens, column, us, peer.version, error)
+                )
+    return results
+
+
+def time_peer_here(name: str, shapes: Sequence[Shape], token_counts: Sequence[int]) -> Results:
+    start = time.monotonic()
+    peer: Peer = pkgutil.resolve_name(PEERS[name])()
+    device = torch.device("cuda", torch.cuda.current_device())
+    peer.compile(shapes, token_counts)
+    print(f"{name}: ready after {time.monotonic() - start:.1f} s", file=sys.stderr)
+
+    results = Results()
+    for shape in shapes:
+        with results.attempt(f"{name} at {shape}"):
+            torch.manual_seed(0)
+            results.extend(time_layer(peer, Int4Layer.random(shape, device), token_counts))
+    return results
+
+
+def time_peer(name: str, shapes: Sequence[Shape], token_counts: Sequence[int]) -> Results:
+    """Gives the peer a process of its own, since a faulting kernel ruins the CUDA context.
+
+    Forking saves importing PyTorch again, and works as long as this process never uses CUDA.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(time_peer_here, name, shapes, token_counts).result()
+
+
+def time_mircuda(program: str, shapes: Sequence[Shape], token_counts: Sequence[int]) -> Results:
+    command = [program, "bench", OP, "--tokens", ",".join(map(str, token_counts)), "--csv"]
+    for shape in shapes:
+        command += ["--shape", str(shape)]
+    process = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    results = Results()
+    for row in csv.DictReader(process.stdout.splitlines()):
+        case = (OP, row["shape"], int(row["tokens"]))
+        results.timings += [Timing(*case, name, float(row[f"{name}_us"])) for name in OWN_COLUMNS]
+    if process.returncode != 0:
+        results.failures.append(f"mircuda: {program} exited with status {process.returncode}")
+    return results
