@@ -1,0 +1,48 @@
+// Timing by the method of docs/performance.md.
+#ifndef COMMAND_BENCH_H
+#define COMMAND_BENCH_H
+
+#include "trial/trial.h"
+
+struct bench_result {
+    double plain_us, chained_us, floor_us;
+    double error; // relative L2; NaN if the check failed, which has then been reported
+};
+
+int command_bench(int argc, char **argv);
+
+// GPU 0, opened once with dependent launch and once without.
+enum bench_mode { PLAIN, CHAINED, BENCH_MODES };
+struct bench_gpu {
+    mircuda_device *devices[BENCH_MODES];
+    void *stream;
+};
+mircuda_status bench_gpu_open(struct bench_gpu *gpu); // close it after a failure too
+void bench_gpu_close(struct bench_gpu *gpu);
+
+// How many copies of this many bytes keep each of them cold.
+int bench_copies(size_t bytes);
+
+// The least time in which the card can move the bytes and do the 16-bit operations.
+double bench_floor_us(const struct bench_gpu *gpu, double bytes, double operations);
+
+struct bench_work {
+    mircuda_status (*enqueue)(void *user, int call); // on the GPU's stream
+    void *user;
+    int copies; // that the calls rotate through
+    double floor_us;
+};
+
+// Captures calls back to back in one graph, and gives the median replay over their number.
+mircuda_status bench_time(const struct bench_gpu *gpu, const struct bench_work *work, double *us);
+
+// Checks and times a layer at each token count. `source` is in host memory.
+mircuda_status bench_linear(const struct bench_gpu *gpu,
+                            const struct mircuda_weights_params *source,
+                            struct mircuda_linear_params options, const int64_t *tokens, int count,
+                            struct bench_result *results);
+
+mircuda_status bench_linear_once(const struct mircuda_matrix *matrix, mircuda_dtype dtype,
+                                 int64_t tokens, struct bench_result *result);
+
+#endif
