@@ -11,6 +11,7 @@ test_env = {
 
 subdir('support')
 subdir('mock')
+subdir('api')
 subdir('runtime')
 subdir('jit')
 subdir('checkpoint')

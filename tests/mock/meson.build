@@ -13,6 +13,9 @@ mock_dep = declare_dependency(include_directories: test_includes, link_with: moc
 # The user's own library path may be what leads to NVRTC.
 library_path = run_command('printenv', 'LD_LIBRARY_PATH', check: false).stdout().strip()
 mock_env = test_env + {
+  'MIRCUDA_CACHE_ONLY': '0',
+  'MIRCUDA_NO_CHAINING': '0',
+  'MIRCUDA_PORTABLE': '0',
   'LD_LIBRARY_PATH': meson.current_build_dir() + (library_path == '' ? '' : ':' + library_path),
 }
 
