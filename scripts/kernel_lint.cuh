@@ -1,0 +1,72 @@
+// What NVRTC and the host give a kernel, so that clang-tidy can parse one without the toolkit.
+#pragma clang system_header
+
+// One spec that suits every kernel: an asymmetric int4 layer on Hopper, with all fusions.
+#define MIRCUDA_ARCH 90
+#define SPEC_CODE_TYPE TYPE_INTEGER
+#define SPEC_BITS 4
+#define SPEC_GROUP 128
+#define SPEC_SCALE_TYPE TYPE_BF16
+#define SPEC_ZERO_BITS 4
+#define SPEC_FIXED_ZERO 0
+#define SPEC_OFFSET_TYPE TYPE_BF16
+#define SPEC_INPUT_TYPE TYPE_BF16
+#define SPEC_OPERAND_TYPE TYPE_BF16
+#define SPEC_OUTPUT_TYPE TYPE_BF16
+#define SPEC_GATHER 1
+#define SPEC_NORM 1
+#define SPEC_FUSED 1
+#define SPEC_GATING GATING_PAIRED
+#define SPEC_ACTIVATION ACTIVATION_SILU
+#define SPEC_RESIDUAL 1
+#define SPEC_SCALE_SUMS 1
+#define SPEC_SUM_GROUP 128
+#define SPEC_TOKENS 8
+#define SPEC_TILES 2
+#define SPEC_WARPGROUPS 2
+#define SPEC_BLOCKS 1
+#define SPEC_BATCH 4
+#define WGMMA_INSTRUCTION ""
+#define WGMMA_SUMS(d) "+f"(d[0][0]), "+f"(d[0][1]), "+f"(d[0][2]), "+f"(d[0][3])
+
+#define __host__ __attribute__((host))
+#define __device__ __attribute__((device))
+#define __global__ __attribute__((global))
+#define __shared__ __attribute__((shared))
+#define __forceinline__ inline
+#define __grid_constant__
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
+
+// clang-format off
+struct float2 { float x, y; };
+struct float4 { float x, y, z, w; };
+struct uint2 { unsigned x, y; };
+struct uint3 { unsigned x, y, z; };
+struct uint4 { unsigned x, y, z, w; };
+// clang-format on
+extern const __device__ uint3 threadIdx, blockIdx, blockDim, gridDim;
+
+#pragma clang force_cuda_host_device begin
+template <class A, class B>
+auto min(A a, B b) -> decltype(a + b);
+template <class A, class B>
+auto max(A a, B b) -> decltype(a + b);
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane);
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int lanes);
+template <class T, class Value>
+T atomicMax(T *, Value);
+template <class T, class Value>
+T atomicOr(T *, Value);
+void __syncwarp();
+unsigned long __cvta_generic_to_shared(const void *);
+unsigned __byte_perm(unsigned, unsigned, unsigned);
+unsigned __funnelshift_r(unsigned, unsigned, unsigned);
+unsigned __float_as_uint(float);
+float __uint_as_float(unsigned);
+float __expf(float), rsqrtf(float);
+float __fdividef(float, float), __fmul_rn(float, float);
+float fmaf(float, float, float);
+#pragma clang force_cuda_host_device end

@@ -1,0 +1,61 @@
+# shellcheck shell=bash
+# Sourced by the other scripts. Nothing here uses the network unless something is missing.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# require_packages PACKAGE CHECK...: installs each Debian package whose shell check fails.
+require_packages() {
+    local missing=() sudo=()
+    while (($#)); do
+        eval "$2" &>/dev/null || missing+=("$1")
+        shift 2
+    done
+    ((${#missing[@]})) || return 0
+    if ! command -v apt-get >/dev/null; then
+        echo "Install your system's counterparts of these Debian packages: ${missing[*]}" >&2
+        exit 1
+    fi
+    echo "Installing ${missing[*]}"
+    ((EUID == 0)) || sudo=(sudo)
+    "${sudo[@]}" apt-get update -qq
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --no-install-recommends "${missing[@]}"
+}
+
+configure() {
+    require_packages \
+        build-essential 'command -v cc && command -v c++' \
+        meson 'command -v meson' \
+        ninja-build 'command -v ninja' \
+        python3 'command -v python3' \
+        pkg-config 'command -v pkg-config' \
+        libcmocka-dev 'pkg-config cmocka' \
+        libjson-c-dev 'pkg-config json-c' \
+        libpcre2-dev 'pkg-config libpcre2-8' \
+        libxxhash-dev 'pkg-config libxxhash'
+    # The library passes over this folder for as long as it does not exist.
+    local options=(-Dtests=enabled "-Dnvrtc_dir=$PWD/.deps/nvrtc")
+    if [[ -f build/build.ninja ]]; then
+        meson configure build "${options[@]}"
+    else
+        meson setup build "${options[@]}"
+    fi
+}
+
+provide_nvrtc() {
+    local wheel
+    wheel=$(python3 scripts/missing_nvrtc.py build/lib/libmircuda.so)
+    [[ $wheel ]] || return 0
+    echo "Fetching $wheel into .deps/"
+    require_packages python3-pip 'python3 -m pip --version' ca-certificates 'test -d /etc/ssl/certs'
+    rm -rf .deps/nvrtc .deps/wheel
+    python3 -m pip install --no-deps --only-binary=:all: --target .deps/wheel "$wheel"
+    ln -sr .deps/wheel/nvidia/*/lib .deps/nvrtc
+}
+
+# build [TARGET...]
+build() {
+    configure
+    ninja -C build "$@"
+    provide_nvrtc
+}
