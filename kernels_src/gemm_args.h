@@ -8,6 +8,7 @@ enum {
     INPUT_ROW_PADDING = 16, // bytes that spread the tokens in shared memory over the banks
     MAX_FUSED_TOKENS = 4,   // that a matrix kernel transforms by itself
     MAX_MMA_WARPS = 16,
+    MAX_SPLIT = 8,
     MAX_INPUT_STAGES = 4, // of gemm_mma.cu
     STAGE_INPUT_THREADS = 256,
 };
@@ -42,6 +43,7 @@ struct gemm_tiling {
     int row_blocks, token_blocks;
     int split; // blocks of a cluster, which share K
     int experiment;
+    int rank_steps, longer_ranks; // each block has this many steps, and the first few one more
     int weight_stages, input_stages;
     int input_at, inbox_at, barriers_at; // the weights are at 0; an inbox there must wait for them
     int inbox_units, inbox_reciprocal;   // per block, and 2^16 over that, rounded up
@@ -49,7 +51,8 @@ struct gemm_tiling {
     // gemm_mma.cu alone
     int warp_bytes;
     int chunk_rounds; // rounds of the K warps per stage of input
-    int input_rows, input_row_bits;
+    int input_rows;
+    int copier_bits; // 2^this many tokens are copied side by side
 };
 
 struct gemm_args {

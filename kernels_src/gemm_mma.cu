@@ -7,13 +7,12 @@ constexpr int TILES = SPEC_TILES, OCTETS = SPEC_TOKENS / OCTET;
 constexpr bool FUSED = SPEC_FUSED;
 
 struct RecordSource {
-    const u8 *upcoming;
-    int distance, rounds;
+    const u8 *first;
+    int rounds;
 
-    DEVICE const u8 *next()
+    DEVICE const u8 *operator[](u32 round) const
     {
-        upcoming += distance;
-        return upcoming - distance;
+        return first + (u64)round * (Warp::k_warps * BAND_STEP_BYTES);
     }
 };
 
@@ -37,8 +36,13 @@ DEVICE void add_across_warps(const Unit (&totals)[TILES][OCTETS], const gemm_til
     NO_UNROLL
     for (int unit = warp.along_k; unit < UNITS; unit += warp.k_warps) {
         Unit sum[1];
-        add_copies(sum[0], first + unit * UNIT_BYTES, tiling.warp_bytes, live ? warp.k_warps : 0);
+        sum[0][0] = sum[0][1] = sum[0][2] = sum[0][3] = 0;
+        if (live)
+            add_copies<Warp::k_warps>(sum[0], first + unit * UNIT_BYTES, tiling.warp_bytes,
+                                      Warp::k_warps);
         emit(unit, sum);
+        if (UNITS <= Warp::k_warps)
+            break;
     }
 }
 
@@ -48,7 +52,7 @@ extern "C" __global__ void gemm_mma(gemm_args args)
     const Warp warp;
     const BlockPlace place(tiling, cluster_index());
     const ClusterSum<OCTETS> cluster = {tiling, cluster_rank(), warp.row_warps * TILES * OCTETS};
-    const StepRange range(args.steps, cluster.rank, tiling.split);
+    const StepRange range(tiling, cluster.rank);
     const int block_tile = place.row_block * warp.row_warps * TILES;
     const int tile = block_tile + warp.along_rows * TILES;
     const int first_token = place.token_block * OCTETS * OCTET;
@@ -58,17 +62,19 @@ extern "C" __global__ void gemm_mma(gemm_args args)
     // Weights do not depend on the previous kernel, so the ring fills while that still runs.
     const int my_steps = range.end - range.begin - warp.along_k;
     const bool spare = (tiling.experiment & 2) && place.row_block >= tiling.row_blocks;
-    RecordSource source = {args.records + record_offset(spare ? warp.along_rows * TILES : tile,
-                                                        range.begin + warp.along_k, args.steps),
-                           warp.k_warps * BAND_STEP_BYTES,
-                           tile * TILE_ROWS < args.output.rows || spare
-                               ? (int)((u32)(my_steps + warp.k_warps - 1) / warp.k_warps)
-                               : 0};
-    if (cluster.needed() && warp.thread == 0)
-        cluster.init();
+    const RecordSource source = {args.records +
+                                     record_offset(spare ? warp.along_rows * TILES : tile,
+                                                   range.begin + warp.along_k, args.steps),
+
+                                 tile * TILE_ROWS < args.output.rows || spare
+                                     ? (int)((u32)(my_steps + warp.k_warps - 1) / warp.k_warps)
+                                     : 0};
+
     WeightRing<TILES> ring(tiling, warp);
     ring.fill(source);
-    if (cluster.needed())
+    if (SPLIT && warp.thread == 0)
+        cluster.init(), publish_barriers();
+    if (SPLIT)
         cluster.open_inbox();
     if (warp.along_k == 0 && warp.lane < TILES)
         epilogue.prefetch_row((tile + warp.lane) * TILE_ROWS);
@@ -91,7 +97,7 @@ extern "C" __global__ void gemm_mma(gemm_args args)
         [&] {
             if (!(tiling.experiment & 4))
                 let_next_kernel_start();
-            if (cluster.needed())
+            if (SPLIT)
                 cluster.wait_for_inboxes();
         },
         [&](u32 address) {
@@ -108,19 +114,19 @@ extern "C" __global__ void gemm_mma(gemm_args args)
     if (tiling.experiment & 4)
         let_next_kernel_start();
 
-    if (OCTETS > 2 && warp.k_warps == 1 && !cluster.needed()) {
+    if (OCTETS > 2 && warp.k_warps == 1 && !SPLIT) {
         UNROLL
         for (int i = 0; i < TILES; i++)
             epilogue.finish(multiplier.totals[i], tile + i, first_token, warp.lane);
         return;
     }
     add_across_warps(multiplier.totals, tiling, warp, tokens, [&](int unit, Unit(&sum)[1]) {
-        if (cluster.needed())
+        if (SPLIT)
             cluster.send(warp.along_rows * TILES * OCTETS + unit, sum[0], warp.lane);
         else
             epilogue.finish(sum, tile + unit / OCTETS, first_token + unit % OCTETS * OCTET,
                             warp.lane);
     });
-    if (cluster.needed())
+    if (SPLIT)
         cluster.finish(epilogue, block_tile, first_token, warp.index, warp.count, warp.lane);
 }

@@ -9,8 +9,11 @@ DEVICE void for_each_place(const gemm_tiling &tiling, Visit visit)
 {
     const u32 places = tiling.row_blocks * tiling.token_blocks;
     NO_UNROLL
-    for (u32 index = cluster_index(); index < places; index += gridDim.x)
+    for (u32 index = cluster_index(); index < places; index += gridDim.x) {
         visit(BlockPlace(tiling, index));
+        if (SPLIT)
+            break;
+    }
 }
 
 extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREADS, SPEC_BLOCKS)
@@ -20,30 +23,31 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     const gemm_tiling &tiling = args.tiling;
     const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
     const ClusterSum<OCTETS> cluster = {tiling, cluster_rank(), BLOCK_TILES * OCTETS};
-    const StepRange range(args.steps, cluster.rank, tiling.split);
+    const StepRange range(tiling, cluster.rank);
     WeightRing weight_ring(0, tiling.weight_stages, cluster.filled()[1]);
     InputRing input_ring(tiling.input_at, tiling.input_stages,
                          cluster.filled()[1 + 2 * tiling.weight_stages]);
-    if (warp == WARPS) {
+    if (warp == 0)
         weight_ring.init(lane);
+    else if (warp == 1)
         input_ring.init(lane);
-        if (lane == 0)
-            cluster.init(), prefetch_tensor_map(all.input_map);
-        publish_barriers();
-    }
+    else if (SPLIT && warp == 2 && lane == 0)
+        cluster.init();
+    publish_barriers();
     __syncthreads();
     // An inbox that lies over the rings opens only when they are drained.
     const bool opens_late = tiling.inbox_at == 0 && warp < WARPS;
-    if (cluster.needed() && !opens_late)
+    if (SPLIT && !opens_late)
         cluster.open_inbox();
 
     if (warp >= WARPS) {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
-        if (warp == WARPS && lane == 0) {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(+LOADER_REGISTERS));
+        if (warp == WARPS && elect_one()) {
             for_each_place(tiling, [&](BlockPlace place) {
                 load_weights(weight_ring, args, place.row_block * BLOCK_BANDS, range);
             });
-        } else if (warp == WARPS + 1 && lane == 0) {
+        } else if (warp == WARPS + 1 && elect_one()) {
+            prefetch_tensor_map(all.input_map);
             wait_for_previous_kernel();
             if (!(tiling.experiment & 4))
                 let_next_kernel_start();
@@ -54,7 +58,7 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
                 let_next_kernel_start();
         }
         __syncwarp();
-        if (cluster.needed())
+        if (SPLIT)
             cluster.wait_for_inboxes();
         return;
     }
@@ -75,7 +79,7 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
             multiplier.multiply_step(weight_ring, input_ring, my_tile);
         multiplier.drain(input_ring);
 
-        if (!cluster.needed()) {
+        if (!SPLIT) {
             UNROLL
             for (int i = 0; i < TILES; i++)
                 epilogue.finish(multiplier.totals[i], block_tile + my_tile + i * BAND_TILES,

@@ -8,8 +8,10 @@
 
 // The warps of a block form a grid: threadIdx.y shares K, and threadIdx.z the rows.
 struct Warp {
-    int lane = threadIdx.x, along_k = uniform(threadIdx.y), along_rows = uniform(threadIdx.z);
-    int k_warps = blockDim.y, row_warps = blockDim.z;
+    static constexpr int k_warps = SPEC_K_WARPS;
+    int lane = threadIdx.x % 32,
+        along_k = k_warps > 1 ? (u32)uniform(threadIdx.y) % MAX_MMA_WARPS : 0;
+    int along_rows = (u32)uniform(threadIdx.z) % MAX_MMA_WARPS, row_warps = blockDim.z;
     int index = along_rows * k_warps + along_k, count = k_warps * row_warps;
     int thread = index * 32 + lane, threads = count * 32;
 };
@@ -24,14 +26,13 @@ class WeightRing
     const Barrier filled;
     RingCursor cursor;
 
+    // By one lane where there are bulk copies, and else by all.
     DEVICE void load(int stage, const u8 *from) const
     {
         const u32 to = shared_address(memory) + stage * STAGE_BYTES;
         if constexpr (HAS_CLUSTERS) {
-            if (lane == 0) {
-                filled[stage].arrive_expecting(STAGE_BYTES);
-                copy_bulk(to, from, STAGE_BYTES, filled[stage], policy);
-            }
+            filled[stage].arrive_expecting(STAGE_BYTES);
+            copy_bulk(to, from, STAGE_BYTES, filled[stage], policy);
         } else {
             UNROLL
             for (int at = 0; at < STAGE_BYTES; at += 32 * 16)
@@ -50,19 +51,27 @@ class WeightRing
               Barrier{shared_address(shared_memory) + tiling.barriers_at}[1 + warp.index * stages]),
           memory(shared_memory + warp.index * tiling.warp_bytes)
     {
-        if (lane < stages)
-            filled[lane].init(HAS_CLUSTERS ? 1 : 32);
-        publish_barriers();
-        __syncwarp();
     }
 
-    // A Source has the number of `rounds`, and gives the records of each one in turn.
+    // A Source has a number of `rounds`, and the address of each one's records.
     template <class Source>
-    DEVICE void fill(Source &source) const
+    DEVICE void fill(const Source &source) const
     {
-        NO_UNROLL
-        for (int stage = 0; stage < min(stages, source.rounds); stage++)
-            load(stage, source.next());
+        const int ahead = min(stages, source.rounds);
+        if constexpr (!HAS_CLUSTERS) {
+            if (lane < ahead)
+                filled[lane].init(32);
+            __syncwarp();
+        }
+        if (!HAS_CLUSTERS || elect_one()) {
+            NO_UNROLL
+            for (int stage = 0; stage < ahead; stage++) {
+                if constexpr (HAS_CLUSTERS)
+                    filled[stage].init(1), publish_barriers();
+                load(stage, source[stage]);
+            }
+        }
+        __syncwarp();
     }
 
     DEVICE const u8 *wait() const
@@ -73,11 +82,11 @@ class WeightRing
 
     // Once every lane has read the stage of `round`.
     template <class Source>
-    DEVICE void refill(Source &source, int round)
+    DEVICE void refill(const Source &source, int round)
     {
         __syncwarp();
-        if (round + stages < source.rounds)
-            load(cursor.stage, source.next());
+        if (round + stages < source.rounds && (!HAS_CLUSTERS || elect_one()))
+            load(cursor.stage, source[round + stages]);
         cursor.advance(stages);
     }
 };
@@ -95,25 +104,35 @@ class InputRing
     const int tokens, term_columns;
     int stage = 0;
 
+    // Sixteen threads copy one step of one token. These are where this thread starts, and its hops.
+    const int copiers = warp.threads / 16, copier = warp.thread / 16;
+    const int token_hop = 1 << tiling.copier_bits, my_token = copier & (token_hop - 1);
+    const int column_hop = (copiers >> tiling.copier_bits) * RECORD_COLUMNS;
+    const int my_column = (copier >> tiling.copier_bits) * RECORD_COLUMNS + warp.lane % 16 * 8;
+    u32 my_place;
+    const u8 *my_source;
+
     DEVICE void copy(int chunk, int to_stage) const
     {
-        const int first_step = range.begin + chunk * chunk_steps;
-        const int pieces = min(chunk_steps, range.end - first_step) * (1 << tiling.input_row_bits);
-        const u32 to = shared_address(shared_memory) + tiling.input_at + to_stage * stage_bytes;
-        // Sixteen threads take one step of one token.
+        const int begin = (range.begin + chunk * chunk_steps) * RECORD_COLUMNS - input.lead;
+        const int end =
+            min(begin + chunk_steps * RECORD_COLUMNS, range.end * RECORD_COLUMNS - input.lead);
+        u32 place = my_place + to_stage * stage_bytes;
         NO_UNROLL
-        for (int piece = warp.thread / 16; piece < pieces; piece += warp.threads / 16) {
-            const int token = piece & ((1 << tiling.input_row_bits) - 1);
-            const int column =
-                (piece >> tiling.input_row_bits) * RECORD_COLUMNS + warp.lane % 16 * 8;
-            const int source = first_step * RECORD_COLUMNS + column - input.lead;
-            const bool present = (u32)source < (u32)input.width;
-            const u8 *from = first_token + (token * input.stride + (present ? source : 0)) * 2;
-            UNROLL
-            for (int term = 0; term < INPUT_TERMS; term++)
-                if (token < tokens)
-                    copy_16<THROUGH_L1>(to + term * term_bytes + token * row_bytes + column * 2,
-                                        from + term * term_columns * 2, present);
+        for (int column = begin + my_column; column < end; column += column_hop) {
+            const bool present = (u32)column < (u32)input.width;
+            const u8 *from = my_source + (present ? 2 * (u32)column : 0);
+            u32 to = place;
+            NO_UNROLL
+            for (int token = my_token; token < tokens; token += token_hop) {
+                UNROLL
+                for (int term = 0; term < INPUT_TERMS; term++)
+                    copy_16<THROUGH_L1>(to + term * term_bytes, from + term * term_columns * 2,
+                                        present);
+                from += token_hop * input.stride * 2;
+                to += token_hop * row_bytes;
+            }
+            place += column_hop * 2;
         }
         commit_copies();
     }
@@ -129,6 +148,11 @@ class InputRing
           first_token((const u8 *)first_token), tokens(tokens),
           term_columns(args.steps * RECORD_COLUMNS)
     {
+        my_place =
+            shared_address(shared_memory) + tiling.input_at + my_token * row_bytes + my_column * 2;
+        my_source = this->first_token + my_token * input.stride * 2;
+        if constexpr (!FUSED)
+            settle(my_place), settle(my_source);
     }
 
     // Calls use(address, rounds) for each chunk, once it is in shared memory. `meanwhile` runs
@@ -159,8 +183,9 @@ class InputRing
             }
         } else {
             const int stages = tiling.input_stages;
+            copy(0, 0);
             NO_UNROLL
-            for (int chunk = 0; chunk < stages; chunk++)
+            for (int chunk = 1; chunk < stages; chunk++)
                 copy(chunk, chunk);
             meanwhile();
             for (int chunk = 0; range.begin + chunk * chunk_steps < range.end; chunk++) {

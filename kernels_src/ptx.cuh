@@ -26,6 +26,26 @@ DEVICE int uniform(int value)
     return __shfl_sync(~0u, value, 0);
 }
 
+// True in one lane. Unlike a comparison, this tells the compiler that the lane is alone.
+DEVICE bool elect_one()
+{
+    u32 elected = threadIdx.x % 32 == 0;
+    if constexpr (HAS_CLUSTERS)
+        asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+// Has a value computed by here, and not later, where it would lengthen the critical path.
+DEVICE void settle(u32 &value)
+{
+    asm volatile("" : "+r"(value));
+}
+
+DEVICE void settle(const u8 *&value)
+{
+    asm volatile("" : "+l"(value));
+}
+
 // Dependent launch. Before the wait a kernel may read nothing but packed weights and write nothing.
 // It lets the next kernel start only afterwards, so that no more than two are ever in flight.
 DEVICE void wait_for_previous_kernel()
@@ -87,10 +107,8 @@ struct Barrier {
 // Makes initialized barriers visible to the copy engine and to the cluster.
 DEVICE void publish_barriers()
 {
-    if constexpr (HAS_CLUSTERS) {
+    if constexpr (HAS_CLUSTERS)
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    }
 }
 
 // Copies 16 bytes asynchronously, or writes zeros if they are not `present`.

@@ -33,9 +33,9 @@ constexpr int LANE_WORDS = 2 * BITS;
 constexpr int WORD_UNITS = PLAIN ? 1 : 8 / BITS, UNIT_WORDS = 2 * FRAGMENTS / WORD_UNITS;
 constexpr int USED_BITS = PLAIN ? 8 : WORD_UNITS * BITS, SPARE_BITS = 8 - USED_BITS;
 
-DEVICE i64 record_offset(int tile, int step, int steps)
+DEVICE u64 record_offset(u32 tile, u32 step, u32 steps)
 {
-    return ((i64)(tile / BAND_TILES) * steps + step) * BAND_STEP_BYTES +
+    return ((u64)(tile / BAND_TILES) * steps + step) * BAND_STEP_BYTES +
            tile % BAND_TILES * RECORD_BYTES;
 }
 

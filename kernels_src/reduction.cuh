@@ -17,20 +17,17 @@ DEVICE void add_group(Unit &total, const Unit &partial, float2 scale, float2 off
 }
 
 // Adds `count` copies of a lane's part of a unit, `distance` bytes apart in shared memory.
+template <int MOST>
 DEVICE void add_copies(Unit &sum, const u8 *first, int distance, int count)
 {
-    sum[0] = sum[1] = sum[2] = sum[3] = 0;
-    const auto add = [&](int copy) {
-        const float4 part = *(const float4 *)(first + copy * distance);
-        sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
-    };
-    int copy = 0;
-    NO_UNROLL
-    for (; copy + 4 <= count; copy += 4)
-        add(copy), add(copy + 1), add(copy + 2), add(copy + 3);
-    NO_UNROLL
-    for (; copy < count; copy++)
-        add(copy);
+    UNROLL
+    for (int copy = 0; copy < MOST; copy++) {
+        const float4 part = copy < count ? *(const float4 *)(first + copy * distance) : float4{};
+        const Unit parts = {part.x, part.y, part.z, part.w};
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            sum[i] = copy ? sum[i] + parts[i] : parts[i];
+    }
 }
 
 // The blocks of a cluster share K. Each owns some of the units, and all send it their sums for
@@ -40,7 +37,6 @@ struct ClusterSum {
     const gemm_tiling &tiling;
     int rank, units;
 
-    DEVICE bool needed() const { return HAS_CLUSTERS && tiling.split > 1; }
     DEVICE Barrier filled() const { return {shared_address(shared_memory) + tiling.barriers_at}; }
     DEVICE int owned() const
     {
@@ -87,8 +83,9 @@ struct ClusterSum {
         NO_UNROLL
         for (int slot = warp; slot < owned(); slot += warps) {
             Unit sum[1];
-            add_copies(sum[0], shared_memory + tiling.inbox_at + slot * UNIT_BYTES + lane * 16,
-                       tiling.inbox_units * UNIT_BYTES, tiling.split);
+            add_copies<MAX_SPLIT>(sum[0],
+                                  shared_memory + tiling.inbox_at + slot * UNIT_BYTES + lane * 16,
+                                  tiling.inbox_units * UNIT_BYTES, tiling.split);
             const int unit = rank * tiling.inbox_units + slot;
             epilogue.finish(sum, first_tile + unit / OCTETS, first_token + unit % OCTETS * OCTET,
                             lane);

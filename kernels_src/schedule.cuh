@@ -4,6 +4,8 @@
 #include "gemm_args.h"
 #include "ptx.cuh"
 
+constexpr bool SPLIT = SPEC_SPLIT; // the blocks of a cluster share K
+
 // A place in a ring of stages, and the parity of the barrier phase that belongs to this lap.
 struct RingCursor {
     int stage = 0, parity = 0;
@@ -19,9 +21,9 @@ struct RingCursor {
 struct StepRange {
     int begin, end;
 
-    DEVICE StepRange(int steps, int rank, int split)
-        : begin(split > 1 ? (u32)steps * rank / split : 0),
-          end(split > 1 ? (u32)steps * (rank + 1) / split : steps)
+    DEVICE StepRange(const gemm_tiling &tiling, int rank)
+        : begin(SPLIT ? rank * tiling.rank_steps + min(rank, tiling.longer_ranks) : 0),
+          end(begin + tiling.rank_steps + (SPLIT && rank < tiling.longer_ranks))
     {
     }
 };
@@ -47,7 +49,7 @@ struct BlockPlace {
 DEVICE int cluster_rank()
 {
     int rank = 0;
-    if constexpr (HAS_CLUSTERS)
+    if constexpr (SPLIT)
         asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
     return rank;
 }
@@ -55,7 +57,7 @@ DEVICE int cluster_rank()
 DEVICE u32 cluster_index()
 {
     u32 index = blockIdx.x;
-    if constexpr (HAS_CLUSTERS)
+    if constexpr (SPLIT)
         asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
     return index;
 }

@@ -46,8 +46,10 @@ mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_probl
     mc_spec_define(&spec, "TOKENS", variant->tokens);
     mc_spec_define(&spec, "TILES", variant->tiles);
     mc_spec_define(&spec, "SCALE_SUMS", variant->scale_sums);
+    mc_spec_define(&spec, "SPLIT", variant->splits);
     if (!variant->warpgroups) {
         mc_spec_define(&spec, "FUSED", variant->fused);
+        mc_spec_define(&spec, "K_WARPS", variant->k_warps ? variant->k_warps : 1);
         spec.params.max_registers = mc_variant_registers(problem, variant);
         return gemm_mma_load(device, mc_spec_finish(&spec), &kernel->mma);
     }

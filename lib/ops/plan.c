@@ -102,8 +102,9 @@ static bool fit_mma(const struct mc_problem *problem, int tokens, int room, stru
     const int inbox_bytes = share_units(tiling, choice->row_warps * variant->tiles * octets);
 
     tiling->input_rows = octets <= 2 ? MIN(tokens, variant->tokens) : variant->tokens;
-    while (1 << tiling->input_row_bits < tiling->input_rows)
-        tiling->input_row_bits++;
+    while (1 << tiling->copier_bits < tiling->input_rows &&
+           2 * warps % (2 << tiling->copier_bits) == 0)
+        tiling->copier_bits++;
     const int rows = mc_input_terms(problem) * tiling->input_rows;
     const int rounds = (int)ceil_div(ceil_div(problem->steps, choice->split), choice->k_warps);
     const int round_bytes = rows * choice->k_warps * RECORD_COLUMNS * 2;
@@ -165,9 +166,13 @@ bool mc_fit_plan(const struct mc_hardware *hardware, const struct mc_problem *pr
     const struct mc_variant *variant = &choice->variant;
     *plan = (struct mc_plan){
         .choice = *choice,
-        .tiling.split = choice->split,
+        .tiling = {.split = choice->split,
+                   .rank_steps = problem->steps / choice->split,
+                   .longer_ranks = problem->steps % choice->split},
         .staged = mc_transforms_input(problem) && !variant->fused,
     };
+    plan->choice.variant.k_warps = variant->warpgroups ? 0 : choice->k_warps;
+    plan->choice.variant.splits = choice->split > 1;
     const int room = budget(hardware, choice->residents);
     const int static_bytes = variant->fused ? STATIC_BYTES : 0;
     if (choice->split > problem->steps ||

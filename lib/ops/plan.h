@@ -8,14 +8,12 @@
 #include "gemm_args.h"
 #include "record_format.h"
 
-enum { MC_MAX_SPLIT = 8 };
-
 struct mc_hardware {
     int features; // as in mircuda_device
     int multiprocessors;
     int block_bytes; // of shared memory; a multiprocessor has 1 KiB more
     double bytes_per_us;
-    int clusters[MC_MAX_SPLIT + 1]; // by size: how many fit, at one block per multiprocessor
+    int clusters[MAX_SPLIT + 1]; // by size: how many fit, at one block per multiprocessor
 };
 
 struct mc_problem {
@@ -48,6 +46,7 @@ struct mc_variant {
     int blocks; // wgmma: how many fit in a multiprocessor's registers
     int scale_sums, fused;
     int batch;
+    int k_warps, splits;
 };
 
 // The registers that a multiplying thread is given, or 0 if the variant would spill.

@@ -116,8 +116,7 @@ def time_peer(name: str, shapes: Sequence[Shape], token_counts: Sequence[int]) -
 
 def time_mircuda(program: str, shapes: Sequence[Shape], token_counts: Sequence[int]) -> Results:
     command = [program, "bench", OP, "--tokens", ",".join(map(str, token_counts)), "--csv"]
-    for shape in shapes:
-        command += ["--shape", str(shape)]
+    command += ["--shape", ",".join(map(str, shapes))]
     process = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     results = Results()
     for row in csv.DictReader(process.stdout.splitlines()):
