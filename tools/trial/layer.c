@@ -68,7 +68,9 @@ mircuda_status trial_open(struct trial *trial, mircuda_device *device,
                                 .first_input = layer->first_input,
                                 .input_count = layer->input_count, .stream = trial->stream);
     for (int i = 0; i < MIRCUDA_MAX_JOINED && layer->recipes[i].format; i++) {
-        trial->generated[i] = random_matrix(&layer->recipes[i]);
+        struct random_recipe recipe = layer->recipes[i];
+        recipe.seed = random_bits(recipe.seed, i); // equal recipes must not give equal members
+        trial->generated[i] = random_matrix(&recipe);
         trial->source.matrices[i] = &trial->generated[i];
     }
 

@@ -1,0 +1,118 @@
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "command/command.h"
+#include "trial/trial.h"
+
+static const int64_t token_counts[] = {1, 4, 17, 100};
+enum { COUNTS = sizeof token_counts / sizeof *token_counts };
+
+struct subject {
+    mircuda_device *device;
+    const mircuda_checkpoint *checkpoint; // NULL for the built-in cases
+    mircuda_dtype dtype;                  // none keeps each built-in case's own
+};
+
+struct outcome {
+    struct trial_label name;
+    struct trial_verdict opened, verdicts[COUNTS];
+};
+
+static struct outcome check_layer(const struct subject *subject, int64_t index)
+{
+    struct outcome outcome = {.opened.passed = true};
+    struct mircuda_matrix matrix = {sizeof matrix};
+    struct trial_case layer = {.matrix = &matrix};
+    if (!subject->checkpoint)
+        layer = trial_catalog((int)index);
+    if (subject->dtype)
+        layer.options.input_dtype = subject->dtype;
+    layer.options.max_tokens = token_counts[COUNTS - 1];
+
+    mircuda_status status = MIRCUDA_OK;
+    if (subject->checkpoint) {
+        const char *name = mircuda_checkpoint_layer_name(subject->checkpoint, index);
+        snprintf(outcome.name.text, sizeof outcome.name.text, "%s", name);
+        status = mircuda_checkpoint_matrix(subject->checkpoint, name, &matrix);
+    } else {
+        outcome.name = trial_label(&layer, NULL);
+    }
+    struct trial trial = {0};
+    if (status || (status = trial_open(&trial, subject->device, &layer)))
+        outcome.opened = trial_failure(status);
+    for (int i = 0; !status && i < COUNTS; i++)
+        outcome.verdicts[i] =
+            trial_check(&trial, &(struct trial_call){.tokens = token_counts[i], .seed = index + i});
+    trial_close(&trial);
+    return outcome;
+}
+
+static bool report(const struct outcome *outcome)
+{
+    const char *name = outcome->name.text;
+    if (!outcome->opened.passed) {
+        complain("%s: %s", name, outcome->opened.text);
+        return false;
+    }
+    bool passed = true;
+    progress_clear();
+    for (int i = 0; i < COUNTS; i++) {
+        printf("%9.2e ", outcome->verdicts[i].error);
+        passed &= outcome->verdicts[i].passed;
+    }
+    printf(" %-6s  %s\n", passed ? "ok" : "FAILED", name);
+    fflush(stdout);
+    for (int i = 0; i < COUNTS; i++)
+        if (!outcome->verdicts[i].passed)
+            complain("%s at %" PRId64 " tokens: %s", name, token_counts[i],
+                     outcome->verdicts[i].text);
+    return passed;
+}
+
+static int check_all(const struct subject *subject)
+{
+    const int64_t count = subject->checkpoint ? mircuda_checkpoint_layer_count(subject->checkpoint)
+                                              : trial_catalog_count;
+    printf("Relative L2 error against the f64 reference on %s, by token count\n",
+           mircuda_device_get_info(subject->device)->name);
+    for (int i = 0; i < COUNTS; i++)
+        printf("%9" PRId64 " ", token_counts[i]);
+    putchar('\n');
+    progress("preparing the kernels");
+    int64_t failed = 0;
+#pragma omp parallel for ordered schedule(dynamic)
+    for (int64_t i = 0; i < count; i++) {
+        const struct outcome outcome = check_layer(subject, i);
+#pragma omp ordered
+        {
+            failed += !report(&outcome);
+            progress("checked %" PRId64 " of %" PRId64 " layers", i + 1, count);
+        }
+    }
+    progress_clear();
+    if (failed)
+        return input_error("%" PRId64 " of %" PRId64 " layers failed", failed, count);
+    printf("%" PRId64 " of %" PRId64 " layers passed\n", count, count);
+    return EXIT_OK;
+}
+
+int command_check(int argc, char **argv)
+{
+    const char *path = NULL, *dtype = NULL;
+    struct subject subject = {0};
+    if (parse_arguments(argc, argv,
+                        (struct argument[]){{"DIR", &path}, {"--dtype", &dtype}, {0}}) ||
+        parse_dtype(dtype, &subject.dtype))
+        return EXIT_USAGE;
+    mircuda_checkpoint *checkpoint = NULL;
+    int status = path ? open_model(path, &checkpoint, &subject.dtype) : EXIT_OK;
+    if (status)
+        return status;
+    subject.checkpoint = checkpoint;
+    status = exit_status(mircuda_device_open(NULL, &subject.device));
+    if (!status)
+        status = check_all(&subject);
+    mircuda_device_close(subject.device);
+    mircuda_checkpoint_close(checkpoint);
+    return status;
+}

@@ -1,0 +1,105 @@
+#include "command/save.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "command/command.h"
+
+typedef void file_writer(FILE *file, const void *content);
+
+static bool write_and_close(int descriptor, mode_t mode, file_writer *writer, const void *content)
+{
+    FILE *file = fchmod(descriptor, mode) ? NULL : fdopen(descriptor, "wb");
+    if (!file) {
+        close(descriptor);
+        return false;
+    }
+    writer(file, content);
+    const bool written = !fflush(file) && !ferror(file) && !fsync(descriptor);
+    return !fclose(file) && written;
+}
+
+static int save_file(const char *path, file_writer *writer, const void *content)
+{
+    // The new file takes the place and the permissions of the old one, behind any link.
+    char resolved[PATH_MAX], temporary[PATH_MAX + sizeof ".XXXXXX"];
+    const char *target = realpath(path, resolved) ? resolved : path;
+    const mode_t mask = umask(0);
+    umask(mask);
+    struct stat old = {.st_mode = 0666 & ~mask};
+    if (!stat(target, &old) && !S_ISREG(old.st_mode))
+        return input_error("cannot write %s: it is not a regular file", path);
+
+    snprintf(temporary, sizeof temporary, "%s.XXXXXX", target);
+    const int descriptor = mkstemp(temporary);
+    if (descriptor >= 0 && write_and_close(descriptor, old.st_mode & 0777, writer, content) &&
+        !rename(temporary, target))
+        return EXIT_OK;
+    complain("cannot write %s: %s", path, strerror(errno));
+    if (descriptor >= 0)
+        unlink(temporary);
+    return EXIT_BAD_INPUT;
+}
+
+struct tensor_list {
+    const struct mircuda_tensor *tensors;
+    int count;
+};
+
+static void write_tensors(FILE *file, const void *content)
+{
+    const struct tensor_list *list = content;
+    uint64_t header_bytes = 0;
+    fwrite(&header_bytes, sizeof header_bytes, 1, file);
+    size_t offset = 0;
+    for (int i = 0; i < list->count; i++) {
+        const struct mircuda_tensor *tensor = &list->tensors[i];
+        header_bytes += fprintf(file, "%c\"%s\":{\"dtype\":\"%s\",\"shape\":[", i ? ',' : '{',
+                                tensor->name, mircuda_dtype_name(tensor->dtype));
+        for (int axis = 0; axis < tensor->rank; axis++)
+            header_bytes += fprintf(file, "%s%" PRId64, axis ? "," : "", tensor->shape[axis]);
+        header_bytes += fprintf(file, "],\"data_offsets\":[%zu,%zu]}%s", offset,
+                                offset + tensor->bytes, i + 1 < list->count ? "" : "}");
+        offset += tensor->bytes;
+    }
+    header_bytes += fprintf(file, "%*s", (int)(-header_bytes % 8), ""); // aligns the data
+    for (int i = 0; i < list->count; i++)
+        fwrite(list->tensors[i].data, 1, list->tensors[i].bytes, file);
+    fseek(file, 0, SEEK_SET);
+    fwrite(&header_bytes, sizeof header_bytes, 1, file);
+}
+
+int save_tensors(const char *path, const struct mircuda_tensor *tensors, int count)
+{
+    return save_file(path, write_tensors, &(struct tensor_list){tensors, count});
+}
+
+static void write_awq_config(FILE *file, const void *content)
+{
+    const struct mircuda_matrix *matrix = content;
+    fprintf(file,
+            "{\"torch_dtype\": \"float16\", \"quantization_config\": {\"quant_method\": \"awq\", "
+            "\"version\": \"gemm\", \"zero_point\": true, \"bits\": %d, \"group_size\": %" PRId64
+            "}}\n",
+            matrix->bits, matrix->group_size);
+}
+
+int save_awq_checkpoint(const char *folder, const struct mircuda_matrix *matrix)
+{
+    struct mircuda_tensor tensors[] = {matrix->codes, matrix->zeros, matrix->scales, matrix->bias};
+    const char *const names[] = {"layer.qweight", "layer.qzeros", "layer.scales", "layer.bias"};
+    const int count = matrix->bias.data ? 4 : 3;
+    for (int i = 0; i < count; i++)
+        tensors[i].name = names[i];
+    char config[PATH_MAX], model[PATH_MAX];
+    snprintf(config, sizeof config, "%s/config.json", folder);
+    snprintf(model, sizeof model, "%s/model.safetensors", folder);
+    const int status = save_file(config, write_awq_config, matrix);
+    return status ? status : save_tensors(model, tensors, count);
+}

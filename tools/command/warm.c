@@ -1,0 +1,143 @@
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "command/command.h"
+#include "reference/elements.h"
+
+struct warming {
+    struct mircuda_linear_params options;
+    mircuda_layout **layouts; // all different
+    int64_t count;
+};
+
+static int parse_architecture(const char *text, int32_t *architecture)
+{
+    if (!text)
+        return EXIT_OK;
+    char *end;
+    const long number = strtol(text + (strncmp(text, "sm_", 3) ? 0 : 3), &end, 10);
+    if (number < 80 || number > 999 || (*end && strcmp(end, "a") != 0))
+        return usage_error("--arch: expected sm_80 or later, such as sm_90a, got \"%s\"", text);
+    *architecture = (int32_t)number;
+    return EXIT_OK;
+}
+
+static mircuda_status add_layer(struct warming *warming, const mircuda_checkpoint *checkpoint,
+                                const char *name)
+{
+    struct mircuda_matrix matrix = {sizeof matrix};
+    mircuda_layout *layout;
+    mircuda_status status = mircuda_checkpoint_matrix(checkpoint, name, &matrix);
+    if (!status)
+        status =
+            mircuda_layout_create(NULL, mircuda_weights_params(.matrices = {&matrix}), &layout);
+    if (status)
+        return status;
+    for (int64_t i = 0; i < warming->count; i++)
+        if (mircuda_layout_equal(layout, warming->layouts[i])) {
+            mircuda_layout_destroy(layout);
+            return MIRCUDA_OK;
+        }
+    warming->layouts[warming->count++] = layout;
+    return MIRCUDA_OK;
+}
+
+mircuda_status warm_layout(mircuda_device *device, const struct mircuda_linear_params *options)
+{
+    mircuda_linear *linear = NULL;
+    mircuda_status status = mircuda_layout_warm(device, options->layout);
+    if (!status)
+        status = mircuda_linear_create(device, options, &linear);
+    mircuda_linear_destroy(linear);
+    return status;
+}
+
+static int prepare_all(const struct warming *warming, const struct mircuda_device_params *params,
+                       struct mircuda_jit_counters *counters)
+{
+    mircuda_device *device;
+    int status = exit_status(mircuda_device_open(params, &device));
+    if (status)
+        return status;
+    progress("compiling for %" PRId64 " layouts", warming->count);
+    int64_t done = 0;
+    atomic_bool stopped = false;
+#pragma omp parallel for schedule(dynamic)
+    for (int64_t i = 0; i < warming->count; i++) {
+        struct mircuda_linear_params options = warming->options;
+        options.layout = warming->layouts[i];
+        const mircuda_status prepared = stopped ? MIRCUDA_OK : warm_layout(device, &options);
+#pragma omp critical
+        if (!status) {
+            progress("compiled %" PRId64 " of %" PRId64 " layouts", ++done, warming->count);
+            status = exit_status(prepared);
+            stopped = status != EXIT_OK;
+        }
+    }
+    progress_clear();
+    if (!status)
+        status = exit_status(mircuda_jit_get_counters(device, counters));
+    mircuda_device_close(device);
+    return status;
+}
+
+static int warm(const struct warming *warming, struct mircuda_device_params *params)
+{
+    struct mircuda_device_info gpu = {sizeof gpu};
+    if (!params->architecture && mircuda_device_query(0, &gpu)) {
+        complain("there is no GPU here, so this compiles for sm_90a; --arch names another");
+        params->architecture = 90;
+    }
+    struct mircuda_jit_counters counters;
+    const int status = prepare_all(warming, params, &counters);
+    if (status)
+        return status;
+    // The library shrugs off a cache that it cannot write, but here the cache is the whole point.
+    params->cache_only = true;
+    if (counters.disk_errors && prepare_all(warming, params, &(struct mircuda_jit_counters){0}))
+        return input_error("the kernels did not reach the cache; set MIRCUDA_CACHE_DIR to a folder "
+                           "that can be written");
+    printf("%" PRId64 " kernels for %" PRId64 " layouts in %s on sm_%d: %" PRId64
+           " compiled, %" PRId64 " already cached\n",
+           counters.entries, warming->count, mircuda_dtype_name(warming->options.input_dtype),
+           params->architecture ? params->architecture : gpu.architecture, counters.misses,
+           counters.disk_hits);
+    return EXIT_OK;
+}
+
+int command_warm(int argc, char **argv)
+{
+    const char *path = NULL, *architecture = NULL, *dtype = NULL, *max_tokens = NULL;
+    const struct argument arguments[] = {{"DIR", &path, true},
+                                         {"--arch", &architecture},
+                                         {"--dtype", &dtype},
+                                         {"--max-tokens", &max_tokens},
+                                         {0}};
+    struct mircuda_device_params device = {sizeof device};
+    struct warming warming = {.options.struct_size = sizeof warming.options};
+    if (parse_arguments(argc, argv, arguments) ||
+        parse_architecture(architecture, &device.architecture) ||
+        parse_dtype(dtype, &warming.options.input_dtype) ||
+        parse_count("--max-tokens", max_tokens, 1 << 30, &warming.options.max_tokens))
+        return EXIT_USAGE;
+    mircuda_checkpoint *checkpoint;
+    int status = open_model(path, &checkpoint, &warming.options.input_dtype);
+    if (status)
+        return status;
+
+    const int64_t layers = mircuda_checkpoint_layer_count(checkpoint);
+    warming.layouts = allocate(layers, sizeof *warming.layouts);
+    for (int64_t i = 0; !status && i < layers; i++)
+        status = exit_status(
+            add_layer(&warming, checkpoint, mircuda_checkpoint_layer_name(checkpoint, i)));
+    if (!status)
+        status = warm(&warming, &device);
+    for (int64_t i = 0; i < warming.count; i++)
+        mircuda_layout_destroy(warming.layouts[i]);
+    free(warming.layouts);
+    mircuda_checkpoint_close(checkpoint);
+    return status;
+}
