@@ -1,0 +1,161 @@
+// The command as its users meet it. The mock driver stands in for the real one, with no GPU unless
+// a test asks for one. It runs no kernel, so there every result is wrong.
+#include "command/fixture.h"
+
+#define WITH_GPU "MOCK_CUDA_GPUS=1 "
+#define OWN_CACHE "MIRCUDA_CACHE_DIR=cache "
+
+static const struct mircuda_tensor two_tokens = {.dtype = MIRCUDA_F16, .rank = 2, .shape = {2, K}};
+
+static void help_and_version_succeed(void **state)
+{
+    (void)state;
+    expect(MIRCUDA "--help", 0, "warm DIR");
+    expect(MIRCUDA "apply --help", 0, "usage: mircuda apply DIR LAYER");
+    expect(MIRCUDA "--version", 0, mircuda_version());
+    expect(MIRCUDA "--version >/dev/full", 1, "cannot write to standard output");
+}
+
+static void bad_usage_gives_2(void **state)
+{
+    (void)state;
+    expect(MIRCUDA, 2, "usage: mircuda COMMAND");
+    expect(MIRCUDA "fly", 2, "unknown command \"fly\"");
+    expect(MIRCUDA "inspect", 2, "DIR is missing");
+    expect(MIRCUDA "inspect model more", 2, "unexpected argument \"more\"");
+    expect(MIRCUDA "info --fast", 2, "unknown option --fast");
+    expect(MIRCUDA "info -xy", 2, "unknown option -x");
+    expect(MIRCUDA "apply model layer --input a", 2, "--output is missing");
+    expect(MIRCUDA "apply model layer --input", 2, "--input: expected a value");
+    expect(MIRCUDA "check --dtype f8", 2, "expected bf16, f16 or f32, got \"f8\"");
+    expect(MIRCUDA "warm model --arch sm_75", 2, "--arch: expected sm_80 or later");
+    expect(MIRCUDA "warm model --max-tokens 1x", 2, "--max-tokens: expected a number");
+    expect(MIRCUDA "cache burn", 2, "usage: mircuda cache info|clear");
+    expect(MIRCUDA "bench linear --shape 64", 2, "--shape");
+}
+
+static void work_for_a_missing_gpu_gives_3(void **state)
+{
+    (void)state;
+    write_input(two_tokens);
+    expect(APPLY, 3, "GPU");
+    assert_int_not_equal(access("output.safetensors", F_OK), 0);
+    expect(MIRCUDA "check", 3, "GPU");
+    expect(MIRCUDA "check model", 3, "GPU");
+    expect(MIRCUDA "bench linear --shape 128x64 --tokens 1", 3, "GPU");
+}
+
+static void info_says_what_is_there_and_what_is_not(void **state)
+{
+    (void)state;
+    expect(MIRCUDA "info", 0, "none: ");
+    expect(WITH_GPU MIRCUDA "info", 0, "sm_90, 132 multiprocessors");
+    expect(WITH_GPU "MOCK_CUDA_ARCH=75 " MIRCUDA "info", 0, "needs 8.0 or later");
+    expect("MIRCUDA_NVRTC=absent " MIRCUDA "info", 0, "NVRTC    none: ");
+}
+
+static void inspect_lists_layers_and_names_a_bad_one(void **state)
+{
+    (void)state;
+    expect(MIRCUDA "inspect model | tr -s ' '", 0, "layer awq 4 128 256x72 + bias\n1 quantized");
+    expect(MIRCUDA "inspect absent", 1, "absent");
+    expect("sed -i s/128/64/ model/config.json && " MIRCUDA "inspect model", 1, "layer.scales");
+    expect(MIRCUDA "warm model --arch sm_80", 1, "layer.scales");
+    expect(WITH_GPU MIRCUDA "check model", 1, "layer.scales");
+}
+
+static void apply_runs_the_reference(void **state)
+{
+    (void)state;
+    apply_to_all_inputs(true);
+}
+
+static void a_failed_apply_leaves_the_output_as_it_was(void **state)
+{
+    (void)state;
+    expect("mkdir out && echo earlier >out/kept && ln -s out/kept output.safetensors", 0, "");
+    expect(APPLY "--reference", 1, "input.safetensors");
+    write_input(
+        (struct mircuda_tensor){.name = "x", .dtype = MIRCUDA_F16, .rank = 1, .shape = {K}});
+    expect(APPLY "--reference", 1, "input");
+    write_input((struct mircuda_tensor){.dtype = MIRCUDA_I16, .rank = 1, .shape = {K}});
+    expect(APPLY "--reference", 1, "input: expected BF16, F16 or F32, got I16");
+    write_input((struct mircuda_tensor){.dtype = MIRCUDA_F16});
+    expect(APPLY "--reference", 1, "got a scalar");
+    write_input((struct mircuda_tensor){.dtype = MIRCUDA_F16, .rank = 2, .shape = {K, 5}});
+    expect(APPLY "--reference", 1, "input: expected a last dimension of 256, got 5");
+
+    write_input((struct mircuda_tensor){.dtype = MIRCUDA_F16, .rank = 2, .shape = {40, K}});
+    expect(MIRCUDA "apply model other --input input.safetensors --output output.safetensors", 1,
+           "other");
+    expect(APPLY, 3, "GPU");
+    // A limit on the size of files stands in for a full disk.
+    expect("trap '' XFSZ; ulimit -f 2; " APPLY "--reference", 1, "cannot write output.safetensors");
+    assert_string_equal(text_of("out/kept"), "earlier\n");
+    expect("ls -A out", 0, "");
+    assert_string_equal(text_of("stdout"), "kept\n");
+}
+
+static void apply_replaces_only_a_regular_file(void **state)
+{
+    (void)state;
+    write_input(two_tokens);
+    expect(APPLY "--reference --output absent/output", 1, "cannot write absent/output");
+    expect("mkfifo pipe && " APPLY "--reference --output pipe", 1, "not a regular file");
+    expect("touch real && chmod 640 real && ln -s real output.safetensors", 0, "");
+    expect(APPLY "--reference && test -L output.safetensors && stat -c %a real", 0, "640");
+    check_output(true);
+}
+
+static void check_fails_on_wrong_results(void **state)
+{
+    (void)state;
+    expect(WITH_GPU MIRCUDA "check model", 1, "layer at 17 tokens: ");
+    assert_non_null(strstr(text_of("stdout"), "FAILED"));
+    write_input(two_tokens);
+    expect(MIRCUDA "check input.safetensors", 1, "expected quantized layers, found none");
+}
+
+static void warm_fills_the_cache_for_a_machine_without_a_compiler(void **state)
+{
+    (void)state;
+    write_input(two_tokens);
+    expect(OWN_CACHE WITH_GPU "MIRCUDA_CACHE_ONLY=1 " APPLY, 1, "mircuda warm");
+    expect(OWN_CACHE MIRCUDA "warm model --arch sm_90a --max-tokens 2", 0, "F16 on sm_90");
+    expect(OWN_CACHE MIRCUDA "warm model --max-tokens 2", 0, ": 0 compiled");
+    expect(OWN_CACHE WITH_GPU MIRCUDA "warm model --max-tokens 2", 0, ": 0 compiled");
+    expect(OWN_CACHE WITH_GPU "MIRCUDA_NVRTC=absent " APPLY, 0, "");
+
+    expect(OWN_CACHE MIRCUDA "cache info", 0, "cache: ");
+    assert_null(strstr(text_of("stdout"), ": 0 kernels"));
+    expect(OWN_CACHE MIRCUDA "cache clear", 0, ": 0 kernels");
+    expect("MIRCUDA_CACHE_DIR=input.safetensors " MIRCUDA "warm model --arch 80 --max-tokens 1", 1,
+           "did not reach the cache");
+}
+
+static void the_demo_says_what_it_skipped_and_cleans_up(void **state)
+{
+    (void)state;
+    expect("mkdir temporary && TMPDIR=temporary " MIRCUDA "demo && rmdir temporary", 0,
+           "Skipped: running the layer on a GPU");
+    expect("TMPDIR=absent " MIRCUDA "demo", 1, "cannot make absent/");
+}
+
+int main(void)
+{
+    setenv("MOCK_CUDA_GPUS", "0", true);
+    const struct CMUnitTest tests[] = {
+        model_test(help_and_version_succeed),
+        model_test(bad_usage_gives_2),
+        model_test(work_for_a_missing_gpu_gives_3),
+        model_test(info_says_what_is_there_and_what_is_not),
+        model_test(inspect_lists_layers_and_names_a_bad_one),
+        model_test(apply_runs_the_reference),
+        model_test(a_failed_apply_leaves_the_output_as_it_was),
+        model_test(apply_replaces_only_a_regular_file),
+        model_test(check_fails_on_wrong_results),
+        model_test(warm_fills_the_cache_for_a_machine_without_a_compiler),
+        model_test(the_demo_says_what_it_skipped_and_cleans_up),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,25 @@
+#include "command/fixture.h"
+#include "support/gpu.h"
+
+static void apply_runs_on_the_gpu(void **state)
+{
+    (void)state;
+    require_gpu();
+    apply_to_all_inputs(false);
+}
+
+static void check_passes_a_checkpoint(void **state)
+{
+    (void)state;
+    require_gpu();
+    expect(MIRCUDA "check model", 0, "1 of 1 layers passed");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        model_test(apply_runs_on_the_gpu),
+        model_test(check_passes_a_checkpoint),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,136 @@
+#include "ops/jobs.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+
+#include "support/gpu.h"
+
+static mircuda_device *devices[2]; // by `portable`
+static atomic_int failures;
+
+static void print_line(const struct job *job, const char *kind, const char *text)
+{
+    fprintf(stderr, "%s %d%s: %s: %s\n", kind, job->index, job->portable ? " portable" : "",
+            trial_label(&job->layer, job->run.call.weights ? &job->run.asked : NULL).text, text);
+}
+
+static void announce(const struct job *job, const char *step)
+{
+    if (getenv("MIRCUDA_TEST_VERBOSE"))
+        print_line(job, "case", step);
+}
+
+void job_fail(const struct job *job, const char *format, ...)
+{
+    char text[1024];
+    va_list values;
+    va_start(values, format);
+    vsnprintf(text, sizeof text, format, values);
+    va_end(values);
+    print_line(job, "FAILED case", text);
+    failures++;
+}
+
+void run_jobs(void (*body)(struct job *job), int count)
+{
+    require_gpu();
+    for (int portable = 0; portable < 2; portable++)
+        if (!devices[portable])
+            assert_ok(mircuda_device_open(mircuda_device_params(.portable = portable),
+                                          &devices[portable]));
+    failures = 0;
+    atomic_int lost = 0;
+#pragma omp parallel for schedule(dynamic)
+    for (int i = 0; i < 2 * count; i++) {
+        struct job job = {.index = i / 2, .portable = i % 2, .device = devices[i % 2]};
+        // After a fault in a kernel every call fails, and further lines would bury the first.
+        int64_t free_bytes;
+        if (mircuda_device_free_bytes(job.device, &free_bytes))
+            lost++;
+        else
+            body(&job);
+        trial_end(&job.run);
+        trial_close(&job.trial);
+    }
+    if (failures || lost)
+        stop_test("%d failures, listed on standard error; %d of %d cases found the GPU unusable",
+                  (int)failures, (int)lost, 2 * count);
+}
+
+int close_devices(void **state)
+{
+    (void)state;
+    mircuda_device_close(devices[0]);
+    mircuda_device_close(devices[1]);
+    return 0;
+}
+
+bool job_passed(const struct job *job, struct trial_verdict verdict)
+{
+    if (!verdict.passed)
+        job_fail(job, "%s", verdict.text);
+    return verdict.passed;
+}
+
+bool job_ok(const struct job *job, mircuda_status status)
+{
+    return !status || job_passed(job, trial_failure(status));
+}
+
+bool job_open(struct job *job, struct trial_case layer, int64_t max_tokens)
+{
+    struct trial_run run = job_take_run(job);
+    trial_end(&run);
+    trial_close(&job->trial);
+    job->layer = layer;
+    job->layer.options.max_tokens = max_tokens;
+    announce(job, "packing and preparing");
+    return job_ok(job, trial_open(&job->trial, job->device, &job->layer));
+}
+
+bool job_begin(struct job *job, struct trial_call call)
+{
+    trial_end(&job->run);
+    const bool begun = job_ok(job, trial_begin(&job->trial, &call, &job->run));
+    announce(job, "running");
+    return begun;
+}
+
+bool job_launch(struct job *job)
+{
+    return job_ok(job, mircuda_linear_run(job->trial.linear, &job->run.call));
+}
+
+bool job_judge(struct job *job)
+{
+    return job_passed(job, trial_judge(&job->trial, &job->run));
+}
+
+bool job_check(struct job *job, struct trial_call call)
+{
+    return job_begin(job, call) && job_launch(job) && job_judge(job);
+}
+
+struct trial_run job_take_run(struct job *job)
+{
+    const struct trial_run run = job->run;
+    job->run = (struct trial_run){0};
+    return run;
+}
+
+bool same_row(const struct guarded *a, int64_t row_a, const struct guarded *b, int64_t row_b)
+{
+    return !memcmp(guarded_row(a, row_a), guarded_row(b, row_b), guarded_row_bytes(a));
+}
+
+struct random_recipe common_matrix(int64_t inputs, int64_t outputs, enum random_order order)
+{
+    return (struct random_recipe){
+        MIRCUDA_FORMAT_GPTQ_V2, 4, inputs, outputs, 128, MIRCUDA_F16, MIRCUDA_F16, order};
+}
+
+struct trial_case common_layer(int64_t inputs, int64_t outputs)
+{
+    return (struct trial_case){.recipes = {common_matrix(inputs, outputs, ORDER_NONE)},
+                               .options.input_dtype = MIRCUDA_BF16};
+}

@@ -1,0 +1,58 @@
+// Runs a test's cases on a pool of threads, each case on the default device and on the portable
+// one. A failure prints one line, and the other cases go on.
+//
+// MIRCUDA_TEST_VERBOSE=1 prints each step before it starts. With OMP_NUM_THREADS=1 the last line
+// then names a case that hangs or faults.
+#ifndef TEST_JOBS_H
+#define TEST_JOBS_H
+
+#include "support/testing.h"
+#include "trial/trial.h"
+
+#define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
+
+// The pool closes the trial and ends the run, so a body may return at any point.
+struct job {
+    int index;
+    bool portable;
+    mircuda_device *device;
+    struct trial_case layer;
+    struct trial trial;
+    struct trial_run run;
+};
+
+// Fails the test if any job did. Bodies must not use cmocka's assertions.
+void run_jobs(void (*body)(struct job *job), int count);
+int close_devices(void **state); // the group's teardown
+
+// Defines a cmocka test whose body runs for each `job->index` below `count`.
+#define GPU_TEST(name, count)                                                                      \
+    static void name##_job(struct job *job);                                                       \
+    static void name(void **state)                                                                 \
+    {                                                                                              \
+        (void)state;                                                                               \
+        run_jobs(name##_job, count);                                                               \
+    }                                                                                              \
+    static void name##_job(struct job *job)
+
+__attribute__((format(printf, 2, 3))) void job_fail(const struct job *job, const char *format, ...);
+
+// These report a failure and return false. A new layer or call replaces the job's earlier one.
+bool job_ok(const struct job *job, mircuda_status status);
+bool job_passed(const struct job *job, struct trial_verdict verdict);
+bool job_open(struct job *job, struct trial_case layer, int64_t max_tokens);
+bool job_begin(struct job *job, struct trial_call call);
+bool job_launch(struct job *job);
+bool job_judge(struct job *job);
+bool job_check(struct job *job, struct trial_call call); // begin, launch and judge
+
+// Moves the job's run, with the output that it last downloaded, to the caller, who must end it.
+struct trial_run job_take_run(struct job *job);
+bool same_row(const struct guarded *a, int64_t row_a, const struct guarded *b, int64_t row_b);
+
+// Compiling takes most of the time, so tests that are not about formats all use this one: 4 bits,
+// groups of 128, F16 scales and a bias. It takes any shape.
+struct random_recipe common_matrix(int64_t inputs, int64_t outputs, enum random_order order);
+struct trial_case common_layer(int64_t inputs, int64_t outputs); // under BF16 activations
+
+#endif

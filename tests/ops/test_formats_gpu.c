@@ -1,0 +1,75 @@
+// Every format and awkward shape, through packing and the linear layer.
+#include "ops/jobs.h"
+
+GPU_TEST(every_format_matches_the_reference, trial_catalog_count)
+{
+    static const int64_t token_counts[] = {1, 4, 16, 17, 30};
+    for (int pass = 0; pass < 2; pass++) {
+        struct trial_case layer = trial_catalog(job->index);
+        if (pass) {
+            // The row range starts inside a packed word, a Marlin tile or an FP8 block.
+            struct random_recipe *recipe = &layer.recipes[0];
+            recipe->first_row = 3;
+            recipe->row_count = recipe->outputs - 5;
+            recipe->extremes = layer.from_device = layer.own_memory = true;
+        }
+        if (!job_open(job, layer, token_counts[LENGTH(token_counts) - 1]))
+            continue;
+        for (int i = 0; i < LENGTH(token_counts); i++)
+            job_check(job, (struct trial_call){token_counts[i], .seed = i, .unit_scale = true});
+    }
+}
+
+static const struct {
+    int64_t inputs, outputs, group_size;
+} shapes[] = {
+    {1, 1, 128},      {7, 3, 128},       {127, 15, 128},   {129, 17, 128},    {136, 63, 128},
+    {255, 65, 128},   {257, 129, 128},   {1000, 1, 128},   {8, 1000, 128},    {7392, 360, 128},
+    {896, 4864, 128}, {10944, 176, 128}, {1280, 200, 256}, {2880, 1440, 128}, {160, 72, 32},
+    {96, 72, 32},     {600, 40, 48},     {333, 70, 5},     {50, 33, 1},       {700, 24, 200},
+};
+
+GPU_TEST(any_shape_and_group_size_works, LENGTH(shapes))
+{
+    static const int64_t token_counts[] = {1, 3, 17, 50};
+    struct trial_case layer = common_layer(shapes[job->index].inputs, shapes[job->index].outputs);
+    layer.recipes[0].group_size = shapes[job->index].group_size;
+    layer.from_device = layer.own_memory = true;
+    if (job_open(job, layer, token_counts[LENGTH(token_counts) - 1]))
+        for (int i = 0; i < LENGTH(token_counts); i++)
+            job_check(job, (struct trial_call){token_counts[i], .seed = i});
+}
+
+static const int64_t model_shapes[][2] = {{4096, 4096}, {14336, 4096}, {4096, 28672}, {2048, 512}};
+
+GPU_TEST(layers_of_real_size_work_at_every_tile, LENGTH(model_shapes))
+{
+    static const int64_t token_counts[] = {1, 8, 9, 16, 32, 33, 64, 100, 129, 256, 600};
+    const int64_t *shape = model_shapes[job->index];
+    if (job_open(job, common_layer(shape[0], shape[1]), token_counts[LENGTH(token_counts) - 1]))
+        for (int i = 0; i < LENGTH(token_counts); i++)
+            job_check(job, (struct trial_call){token_counts[i], .seed = i});
+}
+
+// The tensor cores' own sums are too coarse for this, above all in one long group.
+GPU_TEST(f32_stays_exact_over_many_inputs, 2)
+{
+    const struct trial_case layer = {.recipes = {{MIRCUDA_FORMAT_BOOSTR_AWQ_FLOAT_ZEROS, 4, 14336,
+                                                  512, job->index ? -1 : 128, MIRCUDA_F32}},
+                                     .options.input_dtype = MIRCUDA_F32};
+    static const int64_t token_counts[] = {1, 5, 30};
+    if (job_open(job, layer, token_counts[LENGTH(token_counts) - 1]))
+        for (int i = 0; i < LENGTH(token_counts); i++)
+            job_check(job, (struct trial_call){token_counts[i], .unit_scale = true});
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_format_matches_the_reference),
+        cmocka_unit_test(any_shape_and_group_size_works),
+        cmocka_unit_test(layers_of_real_size_work_at_every_tile),
+        cmocka_unit_test(f32_stays_exact_over_many_inputs),
+    };
+    return cmocka_run_group_tests(tests, NULL, close_devices);
+}
