@@ -23,6 +23,8 @@
 #define SPEC_SUM_GROUP 128
 #define SPEC_TOKENS 8
 #define SPEC_TILES 2
+#define SPEC_K_WARPS 2
+#define SPEC_SPLIT 2
 #define SPEC_WARPGROUPS 2
 #define SPEC_BLOCKS 1
 #define SPEC_BATCH 4

@@ -34,11 +34,11 @@ configure() {
         libpcre2-dev 'pkg-config libpcre2-8' \
         libxxhash-dev 'pkg-config libxxhash'
     # The library passes over this folder for as long as it does not exist.
-    local options=(-Dtests=enabled "-Dnvrtc_dir=$PWD/.deps/nvrtc")
-    if [[ -f build/build.ninja ]]; then
-        meson configure build "${options[@]}"
-    else
-        meson setup build "${options[@]}"
+    local nvrtc_dir=$PWD/.deps/nvrtc
+    if [[ ! -f build/build.ninja ]]; then
+        meson setup build -Dtests=enabled "-Dnvrtc_dir=$nvrtc_dir"
+    elif [[ $(meson introspect --buildoptions build) != *"$nvrtc_dir"* ]]; then
+        meson configure build -Dtests=enabled "-Dnvrtc_dir=$nvrtc_dir"
     fi
 }
 
@@ -53,9 +53,9 @@ provide_nvrtc() {
     ln -sr .deps/wheel/nvidia/*/lib .deps/nvrtc
 }
 
-# build [TARGET...]
+# build [TARGET...]: everything, unless Meson targets are named.
 build() {
     configure
-    ninja -C build "$@"
+    meson compile -C build "$@"
     provide_nvrtc
 }
