@@ -8,118 +8,168 @@
 #include "gemm_args.h"
 
 constexpr int OUTPUT_TYPE = SPEC_OUTPUT_TYPE, GATING = SPEC_GATING, ACTIVATION = SPEC_ACTIVATION;
+constexpr int OUTPUT_BYTES = type_bits(OUTPUT_TYPE) / 8;
 constexpr bool RESIDUAL = SPEC_RESIDUAL;
 
 using Weights = Converter<SPEC_OPERAND_TYPE>;
 using Unit = float[4];
 
-DEVICE float activate(float gate)
+// A group's exact sums join the totals. `input_sums` are the two tokens' sums over the group.
+DEVICE void add_group(Unit &total, const Unit &partial, float2 scale, float2 offset,
+                      float2 input_sums)
 {
-    // The tanh form of GELU is also gate * sigmoid(something).
-    const float logit =
-        ACTIVATION == ACTIVATION_SILU
-            ? gate
-            : gate * fmaf(gate * gate, 2 * 0.7978845608f * 0.044715f, 2 * 0.7978845608f);
-    return __fdividef(gate, 1 + __expf(-logit));
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+        total[i] = fmaf(partial[i], i / 2 ? scale.y : scale.x, total[i]);
+        if constexpr (OFFSET_TYPE != TYPE_NONE)
+            total[i] =
+                fmaf(i % 2 ? input_sums.y : input_sums.x, i / 2 ? offset.y : offset.x, total[i]);
+    }
 }
 
-// Finishes the outputs of the tokens before `token_end`.
-struct Epilogue {
+DEVICE void add_from_shared(Unit &sums, const u8 *from)
+{
+    const float4 part = *(const float4 *)from;
+    sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+}
+
+// Intrinsics, so that no variant of a kernel contracts the product with what follows.
+DEVICE float apply_gate(float gate, float up)
+{
+    // The tanh form of GELU is also gate * sigmoid(something).
+    constexpr float GELU = 2 * 0.7978845608f;
+    const float logit =
+        ACTIVATION == ACTIVATION_SILU ? gate : gate * fmaf(gate * gate, GELU * 0.044715f, GELU);
+    return __fmul_rn(__fdividef(gate, 1 + __expf(-logit)), up);
+}
+
+// One lane's outputs in one tile. Making it reads only packed weights, so may precede the wait.
+class Epilogue
+{
+    static constexpr int LANE_TOKENS = SPEC_TOKENS == 1 ? 1 : 2; // of an octet
     const gemm_output &output;
-    int token_end;
+    const int row, first_token;
+    int tokens; // from this lane's first on; none if its rows do not exist
+    const u8 *first_output;
+    float2 scale = {Weights::FACTOR, Weights::FACTOR}, bias = {};
 
-    // These rows' numbers belong to the packed weights, so may be fetched before the wait.
-    DEVICE void prefetch_row(int row) const
-    {
-        if (output.row_scales && row < output.rows)
-            prefetch(output.row_scales + row);
-        if (output.biases && row < output.rows)
-            prefetch(output.biases + row);
-    }
+    static DEVICE int column_of(int row) { return GATING == GATING_PAIRED ? row / 2 : row; }
+    DEVICE bool has_second() const { return GATING != GATING_PAIRED && row + 1 < output.rows; }
 
-    template <int OCTETS>
-    DEVICE void finish(Unit (&sums)[OCTETS], int tile, int first_token, int lane) const
+    template <int TYPE, bool IN_PAIRS>
+    DEVICE float2 load(const void *array, i64 stride, int token) const
     {
-        const int row = tile * TILE_ROWS + lane / 4 * 2;
-        if (row >= output.rows)
-            return;
-        if (GATING == GATING_PAIRED || (output.in_pairs && row + 1 < output.rows))
-            finish_rows<true>(sums, row, first_token + lane % 4 * 2);
+        const i64 at = (first_token + token) * stride + column_of(row);
+        if constexpr (IN_PAIRS)
+            return load_two<TYPE>(array, at);
         else
-            finish_rows<false>(sums, row, first_token + lane % 4 * 2);
+            return {load_number<TYPE>(array, at),
+                    has_second() ? load_number<TYPE>(array, at + 1) : 0};
     }
 
-  private:
-    template <int TYPE, bool WHOLE>
-    DEVICE float2 load(const void *array, i64 at, int row) const
+    template <bool IN_PAIRS>
+    DEVICE void store(int token, float low, float high) const
     {
-        if constexpr (GATING == GATING_PAIRED)
-            return {load_number<TYPE>(array, at + row / 2), 0};
-        else if constexpr (WHOLE)
-            return load_two<TYPE>(array, at + row);
-        else
-            return {load_number<TYPE>(array, at + row),
-                    row + 1 < output.rows ? load_number<TYPE>(array, at + row + 1) : 0};
-    }
-
-    template <bool WHOLE>
-    DEVICE void store(i64 at, int row, float low, float high) const
-    {
-        if constexpr (GATING == GATING_PAIRED) {
-            store_number<OUTPUT_TYPE>(output.data, at + row / 2, low);
-        } else if constexpr (WHOLE) {
-            store_two<OUTPUT_TYPE>(output.data, at + row, low, high);
+        void *to = (void *)(first_output + token * output.stride * OUTPUT_BYTES);
+        __builtin_assume(__isGlobal(to));
+        if constexpr (IN_PAIRS) {
+            store_two<OUTPUT_TYPE>(to, 0, low, high);
         } else {
-            store_number<OUTPUT_TYPE>(output.data, at + row, low);
-            if (row + 1 < output.rows)
-                store_number<OUTPUT_TYPE>(output.data, at + row + 1, high);
+            store_number<OUTPUT_TYPE>(to, 0, low);
+            if (has_second())
+                store_number<OUTPUT_TYPE>(to, 1, high);
         }
     }
 
     // The output may be the residual, so no load can pass a store. Batches keep many in flight.
-    template <bool WHOLE, int OCTETS>
-    DEVICE void finish_rows(Unit (&sums)[OCTETS], int row, int first_token) const
+    template <bool IN_PAIRS, int OCTETS>
+    DEVICE void finish_all(const Unit (&sums)[OCTETS]) const
     {
-        constexpr int BATCH = 8;
-        float2 scale =
-            output.row_scales ? load_two<TYPE_F32>(output.row_scales, row) : float2{1, 1};
-        scale = {scale.x * Weights::FACTOR, scale.y * Weights::FACTOR};
-        const float2 bias = output.biases ? load_two<TYPE_F32>(output.biases, row) : float2{};
-        const int tokens = token_end - first_token;
-        const i64 at = first_token * output.stride, added_at = first_token * output.residual_stride;
+        constexpr int BATCH = 4;
         UNROLL
-        for (int begin = 0; begin < 2 * OCTETS; begin += BATCH) {
-            float2 added[BATCH] = {}, gates[BATCH] = {};
+        for (int first = 0; first < OCTETS; first += BATCH) {
+            Extras extras[BATCH];
             UNROLL
-            for (int i = 0; i < BATCH; i++) {
-                const int token = (begin + i) / 2 * OCTET + i % 2;
-                if (begin + i >= 2 * OCTETS || token >= tokens)
-                    continue;
-                if (RESIDUAL && output.residual)
-                    added[i] = load<OUTPUT_TYPE, WHOLE>(
-                        output.residual, added_at + token * output.residual_stride, row);
-                if constexpr (GATING == GATING_STORED)
-                    gates[i] = load<TYPE_F32, false>(output.gates,
-                                                     (i64)(first_token + token) * output.rows, row);
-            }
+            for (int i = 0; i < BATCH && first + i < OCTETS; i++)
+                extras[i] = fetch<IN_PAIRS>(first + i);
             UNROLL
-            for (int i = 0; i < BATCH && begin + i < 2 * OCTETS; i++) {
-                const Unit &unit = sums[(begin + i) / 2];
-                float low = fmaf(unit[i % 2], scale.x, bias.x);
-                float high = fmaf(unit[2 + i % 2], scale.y, bias.y);
-                // Intrinsics, so that no variant of a kernel contracts these differently.
-                if constexpr (GATING == GATING_PAIRED)
-                    low = __fmul_rn(activate(low), high);
-                if constexpr (GATING == GATING_STORED) {
-                    low = __fmul_rn(activate(gates[i].x), low);
-                    high = __fmul_rn(activate(gates[i].y), high);
-                }
-                if constexpr (RESIDUAL)
-                    low += added[i].x, high += added[i].y;
-                const int token = (begin + i) / 2 * OCTET + i % 2;
-                if (token < tokens)
-                    store<WHOLE>(at + token * output.stride, row, low, high);
-            }
+            for (int i = 0; i < BATCH && first + i < OCTETS; i++)
+                finish_octet<IN_PAIRS>(sums[first + i], extras[i], first + i);
         }
+    }
+
+  public:
+    // What an octet needs from earlier kernels, for the lane's two tokens.
+    struct Extras {
+        float2 added[2], gates[2];
+    };
+
+    DEVICE Epilogue(const gemm_output &output, int tile, int octet_token, int token_end, int lane)
+        : output(output), row(tile * TILE_ROWS + lane / 4 * 2),
+          first_token(octet_token + lane % 4 * 2),
+          tokens(row < output.rows ? token_end - first_token : 0),
+          first_output((const u8 *)output.data +
+                       (first_token * output.stride + column_of(row)) * OUTPUT_BYTES)
+    {
+        if (output.row_scales && tokens > 0) {
+            const float2 stored = load_two<TYPE_F32>(output.row_scales, row);
+            scale = {scale.x * stored.x, scale.y * stored.y};
+        }
+        if (output.biases && tokens > 0)
+            bias = load_two<TYPE_F32>(output.biases, row);
+    }
+
+    DEVICE void settle_addresses() { settle(first_output), settle((u32 &)tokens); }
+
+    // For a kernel that cannot spare the registers to make its epilogue early.
+    static DEVICE void prefetch_tile(const gemm_output &output, int tile)
+    {
+        if (output.row_scales && tile * TILE_ROWS < output.rows)
+            prefetch(output.row_scales + tile * TILE_ROWS);
+        if (output.biases && tile * TILE_ROWS < output.rows)
+            prefetch(output.biases + tile * TILE_ROWS);
+    }
+
+    template <bool IN_PAIRS = false>
+    DEVICE Extras fetch(int octet) const
+    {
+        Extras extras = {};
+        UNROLL
+        for (int i = 0; i < LANE_TOKENS; i++) {
+            const int token = octet * OCTET + i;
+            if (RESIDUAL && output.residual && token < tokens)
+                extras.added[i] =
+                    load<OUTPUT_TYPE, IN_PAIRS>(output.residual, output.residual_stride, token);
+            if (GATING == GATING_STORED && token < tokens)
+                extras.gates[i] = load<TYPE_F32, false>(output.gates, output.rows, token);
+        }
+        return extras;
+    }
+
+    template <bool IN_PAIRS = false>
+    DEVICE void finish_octet(const Unit &sums, const Extras &extras, int octet) const
+    {
+        UNROLL
+        for (int i = 0; i < LANE_TOKENS; i++) {
+            float low = fmaf(sums[i], scale.x, bias.x), high = fmaf(sums[2 + i], scale.y, bias.y);
+            if constexpr (GATING == GATING_PAIRED)
+                low = apply_gate(low, high);
+            if constexpr (GATING == GATING_STORED)
+                low = apply_gate(extras.gates[i].x, low),
+                high = apply_gate(extras.gates[i].y, high);
+            if constexpr (RESIDUAL)
+                low += extras.added[i].x, high += extras.added[i].y;
+            if (octet * OCTET + i < tokens)
+                store<IN_PAIRS>(octet * OCTET + i, low, high);
+        }
+    }
+
+    template <int OCTETS>
+    DEVICE void finish(const Unit (&sums)[OCTETS]) const
+    {
+        if (output.in_pairs && has_second())
+            finish_all<true>(sums);
+        else
+            finish_all<false>(sums);
     }
 };

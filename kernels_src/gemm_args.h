@@ -3,13 +3,11 @@
 #define MC_GEMM_ARGS_H
 
 enum {
-    OCTET = 8,              // tokens that one mma.sync multiplies
-    UNIT_BYTES = 512,       // a tile's f32 sums for an octet
-    INPUT_ROW_PADDING = 16, // bytes that spread the tokens in shared memory over the banks
-    MAX_FUSED_TOKENS = 4,   // that a matrix kernel transforms by itself
-    MAX_MMA_WARPS = 16,
+    OCTET = 8,             // tokens that one mma.sync multiplies
+    UNIT_BYTES = 512,      // a tile's f32 sums for an octet
+    INPUT_ROW_BYTES = 272, // a step of a token, padded so that tokens fall into different banks
+
     MAX_SPLIT = 8,
-    MAX_INPUT_STAGES = 4, // of gemm_mma.cu
     STAGE_INPUT_THREADS = 256,
 };
 
@@ -41,18 +39,18 @@ struct gemm_output {
 // How the host has cut the work, and laid out shared memory.
 struct gemm_tiling {
     int row_blocks, token_blocks;
-    int split; // blocks of a cluster, which share K
+    int share_steps,
+        longer_shares; // all who share K get this many steps, and the first few one more
+    int weight_stages;
+    int input_at, barriers_at; // the weights are at 0
     int experiment;
-    int rank_steps, longer_ranks; // each block has this many steps, and the first few one more
-    int weight_stages, input_stages;
-    int input_at, inbox_at, barriers_at; // the weights are at 0; an inbox there must wait for them
-    int inbox_units, inbox_reciprocal;   // per block, and 2^16 over that, rounded up
 
-    // gemm_mma.cu alone
-    int warp_bytes;
-    int chunk_rounds; // rounds of the K warps per stage of input
-    int input_rows;
-    int copier_bits; // 2^this many tokens are copied side by side
+    int warp_bytes; // mma.sync alone
+
+    // wgmma alone
+    int input_stages;
+    int split;    // blocks of a cluster
+    int inbox_at; // 0 where it lies over the rings
 };
 
 struct gemm_args {

@@ -11,6 +11,8 @@ constexpr int INPUT_BYTES = type_bits(INPUT_TYPE) / 8;
 constexpr bool GATHER = SPEC_GATHER; // columns are mapped or unaligned, so are read one by one
 constexpr bool NORM = SPEC_NORM;
 
+using Terms = u32[INPUT_TERMS][4];
+
 struct Eight {
     float2 pairs[4];
 };
@@ -55,13 +57,13 @@ class Columns
     }
 };
 
-// Transforms up to MAX tokens, `stride` bytes apart, with all threads of a block.
+// Transforms up to MAX tokens.
 template <int MAX>
 class Transformer
 {
     const gemm_input &input;
     const u8 *first_token;
-    const i64 stride;
+
     const int tokens;
     float norm_factors[MAX];
 
@@ -69,16 +71,41 @@ class Transformer
     {
         UNROLL
         for (int token = 0; token < MAX; token++)
-            values[token] = token < tokens ? columns.read(first_token + token * stride) : Eight{};
+            values[token] = token < tokens
+                                ? columns.read(first_token + token * input.stride * INPUT_BYTES)
+                                : Eight{};
     }
 
   public:
-    // `room` holds MAX floats for each warp.
-    DEVICE Transformer(const gemm_input &input, const void *first_token, i64 stride, int tokens,
-                       int thread, int threads, float *room)
-        : input(input), first_token((const u8 *)first_token), stride(stride), tokens(tokens)
+    DEVICE Transformer(const gemm_input &input, const void *first_token, int tokens)
+        : input(input), first_token((const u8 *)first_token), tokens(tokens)
+    {
+    }
+
+    // The map is part of the packed weights, so this may precede the wait.
+    DEVICE void prefetch_map(int first) const
+    {
+        if (GATHER && input.columns)
+            prefetch(input.columns + first);
+    }
+
+    DEVICE void prefetch_columns(int first) const
+    {
+        prefetch_map(first);
+        UNROLL
+        for (int token = 0; token < MAX; token++)
+            if (!GATHER && !NORM && token < tokens && first < input.width)
+                prefetch(first_token + (token * input.stride + first) * INPUT_BYTES);
+    }
+
+    // Finds what the norm needs, with all threads of the block.
+    template <int WARPS>
+    DEVICE void measure()
     {
         if constexpr (NORM) {
+            constexpr int threads = WARPS * 32;
+            const int thread = threadIdx.x;
+            __shared__ float room[WARPS * MAX];
             float squares[MAX] = {};
             for (int first = 8 * thread; first < input.width; first += 8 * threads) {
                 Eight values[MAX];
@@ -99,7 +126,7 @@ class Transformer
             UNROLL
             for (int token = 0; token < MAX; token++) {
                 const int lane = thread % 32;
-                const float sum = warp_sum(lane < threads / 32 ? room[lane * MAX + token] : 0);
+                const float sum = warp_sum(lane < WARPS ? room[lane * MAX + token] : 0);
                 norm_factors[token] = rsqrtf(sum / input.width + input.norm_epsilon);
             }
         }
@@ -118,7 +145,7 @@ class Transformer
         for (int token = 0; token < MAX; token++) {
             if (token >= tokens)
                 break;
-            u32 terms[INPUT_TERMS][4];
+            Terms terms;
             float sum = 0;
             UNROLL
             for (int i = 0; i < 4; i++) {
@@ -138,7 +165,7 @@ class Transformer
 };
 
 // Stores the terms `distance` bytes apart.
-DEVICE void store_terms(u8 *to, i64 distance, const u32 (&terms)[INPUT_TERMS][4])
+DEVICE void store_terms(u8 *to, i64 distance, const Terms &terms)
 {
     UNROLL
     for (int term = 0; term < INPUT_TERMS; term++)

@@ -1,4 +1,5 @@
 kernel_sources = files(
+  'cluster_sum.cuh',
   'converter.cuh',
   'dequantize.cu',
   'dequantize_args.h',
@@ -15,7 +16,6 @@ kernel_sources = files(
   'ptx.cuh',
   'record.cuh',
   'record_format.h',
-  'reduction.cuh',
   'schedule.cuh',
   'stage_input.cu',
   'types.h',

@@ -1,23 +1,29 @@
-// How operands reach the mma.sync kernel: each warp streams its own weights, and the block shares
-// the activations.
+// How operands reach mma.sync. A team is ROW_WARPS warps with the same steps of K: each of them
+// streams its own weights, and they share the activations.
 #pragma once
 
 #include "input.cuh"
 #include "record.cuh"
 #include "schedule.cuh"
 
-// The warps of a block form a grid: threadIdx.y shares K, and threadIdx.z the rows.
+constexpr int TOKENS = SPEC_TOKENS, OCTETS = (TOKENS + OCTET - 1) / OCTET, TILES = SPEC_TILES;
+constexpr int ROW_WARPS = SPEC_ROW_WARPS, TEAMS = SPEC_TEAMS, WARPS = ROW_WARPS * TEAMS;
+constexpr bool FUSED = SPEC_FUSED; // the kernel transforms its input by itself
+
 struct Warp {
-    static constexpr int k_warps = SPEC_K_WARPS;
-    int lane = threadIdx.x % 32,
-        along_k = k_warps > 1 ? (u32)uniform(threadIdx.y) % MAX_MMA_WARPS : 0;
-    int along_rows = (u32)uniform(threadIdx.z) % MAX_MMA_WARPS, row_warps = blockDim.z;
-    int index = along_rows * k_warps + along_k, count = k_warps * row_warps;
-    int thread = index * 32 + lane, threads = count * 32;
+    int lane = threadIdx.x % 32, index = (u32)uniform(threadIdx.x / 32) % WARPS;
+    int team = (u32)index / ROW_WARPS, member = (u32)index % ROW_WARPS;
+
+    DEVICE void sync_team() const
+    {
+        if constexpr (ROW_WARPS == 1)
+            __syncwarp();
+        else
+            asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(ROW_WARPS * 32) : "memory");
+    }
 };
 
 // A warp's private ring. A stage is one step of TILES neighbouring tiles.
-template <int TILES>
 class WeightRing
 {
     static constexpr int STAGE_BYTES = TILES * RECORD_BYTES;
@@ -25,12 +31,14 @@ class WeightRing
     const u64 policy;
     const Barrier filled;
     RingCursor cursor;
+    const u8 *upcoming;
+    int unrequested;
 
     // By one lane where there are bulk copies, and else by all.
     DEVICE void load(int stage, const u8 *from) const
     {
         const u32 to = shared_address(memory) + stage * STAGE_BYTES;
-        if constexpr (HAS_CLUSTERS) {
+        if constexpr (IS_HOPPER_OR_LATER) {
             filled[stage].arrive_expecting(STAGE_BYTES);
             copy_bulk(to, from, STAGE_BYTES, filled[stage], policy);
         } else {
@@ -45,33 +53,32 @@ class WeightRing
   public:
     u8 *const memory;
 
-    DEVICE WeightRing(const gemm_tiling &tiling, const Warp &warp)
-        : stages(tiling.weight_stages), lane(warp.lane), policy(weight_policy(tiling)),
-          filled(
-              Barrier{shared_address(shared_memory) + tiling.barriers_at}[1 + warp.index * stages]),
+    DEVICE WeightRing(const gemm_tiling &tiling, const Warp &warp, u64 policy)
+        : stages(tiling.weight_stages), lane(warp.lane), policy(policy),
+          filled(Barrier{shared_address(shared_memory) + tiling.barriers_at}[warp.index * stages]),
           memory(shared_memory + warp.index * tiling.warp_bytes)
     {
-    }
-
-    // A Source has a number of `rounds`, and the address of each one's records.
-    template <class Source>
-    DEVICE void fill(const Source &source) const
-    {
-        const int ahead = min(stages, source.rounds);
-        if constexpr (!HAS_CLUSTERS) {
-            if (lane < ahead)
-                filled[lane].init(32);
-            __syncwarp();
-        }
-        if (!HAS_CLUSTERS || elect_one()) {
+        if (elect_one()) {
             NO_UNROLL
-            for (int stage = 0; stage < ahead; stage++) {
-                if constexpr (HAS_CLUSTERS)
-                    filled[stage].init(1), publish_barriers();
-                load(stage, source[stage]);
-            }
+            for (int stage = 0; stage < stages; stage++)
+                filled[stage].init(IS_HOPPER_OR_LATER ? 1 : 32);
+            publish_barriers();
         }
         __syncwarp();
+    }
+
+    // Begins to stream `steps` steps. The ring must be empty.
+    DEVICE void start(const u8 *records, int steps)
+    {
+        const int ahead = min(stages, steps);
+        if (!IS_HOPPER_OR_LATER || elect_one()) {
+            RingCursor to = cursor;
+            NO_UNROLL
+            for (int step = 0; step < ahead; step++, to.advance(stages))
+                load(to.stage, records + step * BAND_STEP_BYTES);
+        }
+        upcoming = records + ahead * BAND_STEP_BYTES;
+        unrequested = steps - ahead;
     }
 
     DEVICE const u8 *wait() const
@@ -80,123 +87,158 @@ class WeightRing
         return memory + cursor.stage * STAGE_BYTES;
     }
 
-    // Once every lane has read the stage of `round`.
-    template <class Source>
-    DEVICE void refill(const Source &source, int round)
+    // Once the whole warp has read the stage.
+    DEVICE void release()
     {
-        __syncwarp();
-        if (round + stages < source.rounds && (!HAS_CLUSTERS || elect_one()))
-            load(cursor.stage, source[round + stages]);
+        if (unrequested-- > 0 && (!IS_HOPPER_OR_LATER || elect_one()))
+            load(cursor.stage, upcoming);
+        upcoming += BAND_STEP_BYTES;
         cursor.advance(stages);
     }
 };
 
-// The block's activations, a chunk of steps at a time, as [stage][term][token][column]. Ordinary
-// ones are copied ahead through a ring; FUSED ones are transformed into a single stage.
-template <bool FUSED, bool THROUGH_L1>
-class InputRing
+// A team's activations, as [stage][term][token][column], a step to a stage.
+class InputStages
 {
-    const gemm_tiling &tiling;
+  protected:
+    static constexpr int STAGES = SPEC_INPUT_STAGES, TERM_BYTES = TOKENS * INPUT_ROW_BYTES;
+    static constexpr int STAGE_BYTES = INPUT_TERMS * TERM_BYTES;
     const gemm_input &input;
     const Warp &warp;
-    const StepRange range;
-    const u8 *const first_token;
-    const int tokens, term_columns;
-    int stage = 0;
+    const int tokens, at;
 
-    // Sixteen threads copy one step of one token. These are where this thread starts, and its hops.
-    const int copiers = warp.threads / 16, copier = warp.thread / 16;
-    const int token_hop = 1 << tiling.copier_bits, my_token = copier & (token_hop - 1);
-    const int column_hop = (copiers >> tiling.copier_bits) * RECORD_COLUMNS;
-    const int my_column = (copier >> tiling.copier_bits) * RECORD_COLUMNS + warp.lane % 16 * 8;
-    u32 my_place;
-    const u8 *my_source;
-
-    DEVICE void copy(int chunk, int to_stage) const
+    DEVICE InputStages(const gemm_args &args, const Warp &warp, int tokens)
+        : input(args.input), warp(warp), tokens(tokens),
+          at(args.tiling.input_at + warp.team * STAGES * STAGE_BYTES)
     {
-        const int begin = (range.begin + chunk * chunk_steps) * RECORD_COLUMNS - input.lead;
-        const int end =
-            min(begin + chunk_steps * RECORD_COLUMNS, range.end * RECORD_COLUMNS - input.lead);
-        u32 place = my_place + to_stage * stage_bytes;
-        NO_UNROLL
-        for (int column = begin + my_column; column < end; column += column_hop) {
-            const bool present = (u32)column < (u32)input.width;
-            const u8 *from = my_source + (present ? 2 * (u32)column : 0);
-            u32 to = place;
-            NO_UNROLL
-            for (int token = my_token; token < tokens; token += token_hop) {
+    }
+
+  public:
+    // The address that this lane gives to load_matrices(), less the stage's. Rows past the last
+    // token hold anything, or repeat others; their sums are never used.
+    DEVICE u32 matrix_row(int octet, int term) const
+    {
+        const int token = octet * OCTET + warp.lane % 8;
+        return shared_address(shared_memory) + at + term * TERM_BYTES +
+               token % TOKENS * INPUT_ROW_BYTES + warp.lane / 8 * 16;
+    }
+};
+
+// Input that needs no more than a copy runs ahead through a ring. Sixteen lanes copy one token.
+class CopiedInput : public InputStages
+{
+    static constexpr int COPIERS = 2 * ROW_WARPS;
+    // A team learns that all have left a stage only at the next step's barrier.
+    static constexpr int AHEAD = ROW_WARPS == 1 ? STAGES : STAGES - 1;
+    const int copier = 2 * warp.member + warp.lane / 16, term_columns;
+    u32 place = shared_address(shared_memory) + at + copier * INPUT_ROW_BYTES + warp.lane % 16 * 16;
+    const u8 *source;
+    int column, unrequested, stage = 0;
+
+    DEVICE void copy_next(int to_stage)
+    {
+        const bool present = (u32)column < (u32)input.width;
+        const u8 *from = source + (present ? 2 * (u32)column : 0);
+        if (unrequested-- > 0) {
+            UNROLL
+            for (int token = 0; token < TOKENS;
+                 token += COPIERS, from += COPIERS * input.stride * 2) {
                 UNROLL
                 for (int term = 0; term < INPUT_TERMS; term++)
-                    copy_16<THROUGH_L1>(to + term * term_bytes, from + term * term_columns * 2,
-                                        present);
-                from += token_hop * input.stride * 2;
-                to += token_hop * row_bytes;
+                    if (token + copier < tokens)
+                        copy_16<ROW_WARPS == 1>(place + to_stage * STAGE_BYTES + term * TERM_BYTES +
+                                                    token * INPUT_ROW_BYTES,
+                                                from + term * term_columns * 2, present);
             }
-            place += column_hop * 2;
         }
+        column += RECORD_COLUMNS;
         commit_copies();
     }
 
   public:
-    const int chunk_steps = tiling.chunk_rounds * warp.k_warps;
-    const int row_bytes = chunk_steps * RECORD_COLUMNS * 2 + INPUT_ROW_PADDING;
-    const int term_bytes = tiling.input_rows * row_bytes, stage_bytes = INPUT_TERMS * term_bytes;
-
-    DEVICE InputRing(const gemm_args &args, const Warp &warp, StepRange range,
-                     const void *first_token, int tokens)
-        : tiling(args.tiling), input(args.input), warp(warp), range(range),
-          first_token((const u8 *)first_token), tokens(tokens),
-          term_columns(args.steps * RECORD_COLUMNS)
+    DEVICE CopiedInput(const gemm_args &args, const Warp &warp, StepRange range, i64 first_token,
+                       int tokens)
+        : InputStages(args, warp, tokens), term_columns(args.steps * RECORD_COLUMNS),
+          source((const u8 *)input.data + (first_token + copier) * input.stride * 2),
+          column(range.begin * RECORD_COLUMNS + warp.lane % 16 * 8 - input.lead),
+          unrequested(range.count)
     {
-        my_place =
-            shared_address(shared_memory) + tiling.input_at + my_token * row_bytes + my_column * 2;
-        my_source = this->first_token + my_token * input.stride * 2;
-        if constexpr (!FUSED)
-            settle(my_place), settle(my_source);
+        settle(place), settle(source), settle((u32 &)column);
     }
 
-    // Calls use(address, rounds) for each chunk, once it is in shared memory. `meanwhile` runs
-    // while the first one travels.
-    template <class Meanwhile, class Use>
-    DEVICE void for_each_chunk(Meanwhile meanwhile, Use use)
+    DEVICE void start()
     {
-        const u32 ring = shared_address(shared_memory) + tiling.input_at;
-        if constexpr (FUSED) {
-            __shared__ float room[MAX_MMA_WARPS * MAX_FUSED_TOKENS];
-            meanwhile();
-            const Transformer<MAX_FUSED_TOKENS> transformer(input, first_token,
-                                                            input.stride * INPUT_BYTES, tokens,
-                                                            warp.thread, warp.threads, room);
-            for (int step = range.begin; step < range.end; step += chunk_steps) {
-                const int columns = min(chunk_steps, range.end - step) * RECORD_COLUMNS;
-                if (step != range.begin)
-                    __syncthreads();
-                for (int column = warp.thread * 8; column < columns; column += warp.threads * 8)
-                    transformer.transform(step * RECORD_COLUMNS + column,
-                                          [&](int token, const u32(&terms)[INPUT_TERMS][4], float) {
-                                              store_terms(shared_memory + tiling.input_at +
-                                                              token * row_bytes + column * 2,
-                                                          term_bytes, terms);
-                                          });
-                __syncthreads();
-                use(ring);
-            }
-        } else {
-            const int stages = tiling.input_stages;
-            copy(0, 0);
-            NO_UNROLL
-            for (int chunk = 1; chunk < stages; chunk++)
-                copy(chunk, chunk);
-            meanwhile();
-            for (int chunk = 0; range.begin + chunk * chunk_steps < range.end; chunk++) {
-                wait_for_copies(stages - (chunk ? 2 : 1));
-                __syncthreads();
-                // Every warp has now left the chunk before, so its stage is free.
-                if (chunk)
-                    copy(chunk - 1 + stages, (stage ? stage : stages) - 1);
-                use(ring + stage * stage_bytes);
-                stage = stage + 1 == stages ? 0 : stage + 1;
-            }
-        }
+        UNROLL
+        for (int i = 0; i < AHEAD; i++)
+            copy_next(i);
+    }
+
+    // Returns the stage's offset.
+    DEVICE int wait()
+    {
+        wait_for_copies<AHEAD - 1>();
+        warp.sync_team();
+        if constexpr (ROW_WARPS > 1)
+            copy_next((stage ? stage : STAGES) - 1);
+        return stage * STAGE_BYTES;
+    }
+
+    // Once the whole warp has read the stage.
+    DEVICE void release()
+    {
+        if constexpr (ROW_WARPS == 1)
+            copy_next(stage);
+        stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
 };
+
+// Any other input is transformed by the warp that uses it, two steps at a time.
+class TransformedInput : public InputStages
+{
+    Transformer<FUSED ? TOKENS : 1> transformer;
+    int column, unrequested, stage = 0;
+
+  public:
+    DEVICE TransformedInput(const gemm_args &args, const Warp &warp, StepRange range,
+                            i64 first_token, int tokens)
+        : InputStages(args, warp, tokens),
+          transformer(input, (const u8 *)input.data + first_token * input.stride * INPUT_BYTES,
+                      tokens),
+          column(range.begin * RECORD_COLUMNS + warp.lane * 8), unrequested(range.count)
+    {
+        static_assert(!FUSED || (STAGES == 2 && ROW_WARPS == 1));
+        if (warp.lane / 16 < unrequested)
+            transformer.prefetch_map(column);
+    }
+
+    // With all threads of the block.
+    DEVICE void start() { transformer.measure<WARPS>(); }
+
+    DEVICE int wait()
+    {
+        if (stage == 0) {
+            u8 *place = shared_memory + at + warp.lane / 16 * STAGE_BYTES + warp.lane % 16 * 16;
+            if (warp.lane / 16 + 2 < unrequested)
+                transformer.prefetch_columns(column + 2 * RECORD_COLUMNS);
+            if (warp.lane / 16 < unrequested)
+                transformer.transform(column, [&](int token, const Terms &terms, float) {
+                    store_terms(place + token * INPUT_ROW_BYTES, TERM_BYTES, terms);
+                });
+            column += 2 * RECORD_COLUMNS, unrequested -= 2;
+            __syncwarp();
+        }
+        return stage * STAGE_BYTES;
+    }
+
+    DEVICE void release() { stage ^= 1; }
+};
+
+template <bool TRANSFORMED>
+struct InputFor {
+    using Type = CopiedInput;
+};
+template <>
+struct InputFor<true> {
+    using Type = TransformedInput;
+};
+using InputRing = InputFor<FUSED>::Type;

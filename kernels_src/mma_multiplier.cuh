@@ -1,8 +1,8 @@
 // One warp's sums for TILES tiles by OCTETS octets of tokens, on mma.sync.
 #pragma once
 
-#include "input.cuh"
-#include "reduction.cuh"
+#include "epilogue.cuh"
+#include "mma_loaders.cuh"
 
 DEVICE void mma(Unit &sums, const u32 (&weights)[4], u32 input_low, u32 input_high)
 {
@@ -19,18 +19,18 @@ DEVICE void mma(Unit &sums, const u32 (&weights)[4], u32 input_low, u32 input_hi
 }
 
 // With SCALE_SUMS, exact codes are multiplied and each group's sums are scaled afterwards.
-template <int TILES, int OCTETS, bool SCALE_SUMS>
 class MmaMultiplier
 {
+    static constexpr bool SCALE_SUMS = SPEC_SCALE_SUMS;
     using Operands = u32[TILES][Weights::TERMS][4];
-    using Inputs = u32[INPUT_TERMS][4];
+
     Weights weights[TILES];
 
     // Per octet: the tiles' sums over the current group, and then the input's own sum.
     using Partials = Unit[TILES + 1];
 
     DEVICE void multiply_fragment(int fragment, int octet, const Operands &operands,
-                                  const Inputs &inputs, Partials &partials)
+                                  const Terms &inputs, Partials &partials)
     {
         constexpr u32 ONE = pair_constant<OPERAND_TYPE>(1);
         const int half = fragment % 2 * 2, group = fragment * 16 / GROUP;
@@ -55,40 +55,79 @@ class MmaMultiplier
             partials[i / 4][i % 4] = 0;
     }
 
-  public:
-    Unit totals[TILES][OCTETS] = {};
-
-    DEVICE void load(const u8 *records, int lane)
+    DEVICE void multiply_step(WeightRing &weight_ring, InputRing &input, int lane)
     {
+        const u8 *records = weight_ring.wait();
         UNROLL
         for (int tile = 0; tile < TILES; tile++)
             weights[tile].load(records + tile * RECORD_BYTES, lane);
-    }
-
-    // input_of(octet) is this lane's address for load_matrices() at the step's first column.
-    template <class InputOf>
-    DEVICE void multiply(InputOf input_of, int term_bytes)
-    {
         Partials partials[OCTETS] = {};
+        const int stage = input.wait();
         UNROLL
-        for (int fragment = 0; fragment < FRAGMENTS; fragment += 2) {
+        for (int first = 0; first < FRAGMENTS; first += 2) {
             Operands operands[2];
             UNROLL
             for (int i = 0; i < 2 * TILES * Weights::TERMS; i++) {
                 const int second = i % 2, tile = i / 2 % TILES, term = i / 2 / TILES;
-                weights[tile].template convert<!SCALE_SUMS>(operands[second][tile][term],
-                                                            fragment + second, term);
+                weights[tile].convert<!SCALE_SUMS>(operands[second][tile][term], first + second,
+                                                   term);
             }
             UNROLL
             for (int octet = 0; octet < OCTETS; octet++) {
-                Inputs inputs;
+                Terms inputs;
                 UNROLL
                 for (int term = 0; term < INPUT_TERMS; term++)
-                    load_matrices(inputs[term],
-                                  input_of(octet) + term * term_bytes + fragment * 32);
-                multiply_fragment(fragment, octet, operands[0], inputs, partials[octet]);
-                multiply_fragment(fragment + 1, octet, operands[1], inputs, partials[octet]);
+                    load_matrices(inputs[term], input.matrix_row(octet, term) + stage + first * 32);
+                multiply_fragment(first, octet, operands[0], inputs, partials[octet]);
+                multiply_fragment(first + 1, octet, operands[1], inputs, partials[octet]);
             }
         }
+        __syncwarp();
+        weight_ring.release();
+        input.release();
+    }
+
+  public:
+    Unit totals[TILES][OCTETS] = {};
+
+    DEVICE void multiply(WeightRing &weight_ring, InputRing &input, int steps, int lane)
+    {
+        NO_UNROLL
+        for (int step = 0; step < steps; step++)
+            multiply_step(weight_ring, input, lane);
+    }
+};
+
+// Adds the teams' sums in order. The warps of team t get units t, t + TEAMS and so on, counted
+// through their tiles, octets first.
+class TeamSum
+{
+    const u8 *first_team;
+    const int team_bytes;
+
+  public:
+    static constexpr int UNITS = TILES * OCTETS;
+
+    // With all threads of the block. Each warp's ring is drained, and holds its sums from now on.
+    DEVICE TeamSum(const Unit (&totals)[TILES][OCTETS], const gemm_tiling &tiling, const Warp &warp,
+                   bool live)
+        : first_team(shared_memory + warp.member * tiling.warp_bytes + warp.lane * 16),
+          team_bytes(ROW_WARPS * tiling.warp_bytes)
+    {
+        UNROLL
+        for (int unit = 0; unit < UNITS; unit++) {
+            const Unit &sums = totals[unit / OCTETS][unit % OCTETS];
+            if (live)
+                *(float4 *)(first_team + warp.team * team_bytes +
+                            unit * UNIT_BYTES) = {sums[0], sums[1], sums[2], sums[3]};
+        }
+        __syncthreads();
+    }
+
+    DEVICE void add(Unit &sums, int unit) const
+    {
+        UNROLL
+        for (int team = 0; team < TEAMS; team++)
+            add_from_shared(sums, first_team + team * team_bytes + unit * UNIT_BYTES);
     }
 };

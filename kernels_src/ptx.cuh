@@ -11,7 +11,7 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-constexpr bool HAS_CLUSTERS = MIRCUDA_ARCH >= 90; // also bulk copies and dependent launch
+constexpr bool IS_HOPPER_OR_LATER = MIRCUDA_ARCH >= 90; // has bulk copies and dependent launch
 
 extern __shared__ __align__(1024) u8 shared_memory[];
 
@@ -30,7 +30,7 @@ DEVICE int uniform(int value)
 DEVICE bool elect_one()
 {
     u32 elected = threadIdx.x % 32 == 0;
-    if constexpr (HAS_CLUSTERS)
+    if constexpr (IS_HOPPER_OR_LATER)
         asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
     return elected;
 }
@@ -39,6 +39,11 @@ DEVICE bool elect_one()
 DEVICE void settle(u32 &value)
 {
     asm volatile("" : "+r"(value));
+}
+
+DEVICE void settle(u32 (&values)[4])
+{
+    asm volatile("" : "+r"(values[0]), "+r"(values[1]), "+r"(values[2]), "+r"(values[3]));
 }
 
 DEVICE void settle(const u8 *&value)
@@ -50,13 +55,13 @@ DEVICE void settle(const u8 *&value)
 // It lets the next kernel start only afterwards, so that no more than two are ever in flight.
 DEVICE void wait_for_previous_kernel()
 {
-    if constexpr (HAS_CLUSTERS)
+    if constexpr (IS_HOPPER_OR_LATER)
         asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 DEVICE void let_next_kernel_start()
 {
-    if constexpr (HAS_CLUSTERS)
+    if constexpr (IS_HOPPER_OR_LATER)
         asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
@@ -107,7 +112,7 @@ struct Barrier {
 // Makes initialized barriers visible to the copy engine and to the cluster.
 DEVICE void publish_barriers()
 {
-    if constexpr (HAS_CLUSTERS)
+    if constexpr (IS_HOPPER_OR_LATER)
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
@@ -131,17 +136,10 @@ DEVICE void commit_copies()
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-// Waits until at most `pending` committed groups, and never more than 3, are under way.
-DEVICE void wait_for_copies(int pending)
+template <int PENDING_GROUPS>
+DEVICE void wait_for_copies()
 {
-    if (pending <= 0)
-        asm volatile("cp.async.wait_group 0;" ::: "memory");
-    else if (pending == 1)
-        asm volatile("cp.async.wait_group 1;" ::: "memory");
-    else if (pending == 2)
-        asm volatile("cp.async.wait_group 2;" ::: "memory");
-    else
-        asm volatile("cp.async.wait_group 3;" ::: "memory");
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING_GROUPS) : "memory");
 }
 
 // L2 policies, as `createpolicy` encodes them for all of the data.
@@ -166,6 +164,21 @@ DEVICE void copy_box(u32 to, const void *tensor_map, int column, int row, Barrie
 DEVICE void prefetch_tensor_map(const void *tensor_map)
 {
     asm volatile("prefetch.tensormap [%0];" ::"l"(tensor_map));
+}
+
+// Clusters lie along the grid's x.
+DEVICE int cluster_rank()
+{
+    int rank;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+}
+
+DEVICE u32 cluster_index()
+{
+    u32 index;
+    asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+    return index;
 }
 
 // Orders no memory by itself.

@@ -15,14 +15,14 @@ DEVICE const void *cache_token(const u8 *token, int width)
     commit_copies();
     for (int at = whole + threadIdx.x * 2; at < bytes; at += STAGE_INPUT_THREADS * 2)
         *(u16 *)(shared_memory + at) = *(const u16 *)(token + at);
-    wait_for_copies(0);
+    wait_for_copies<0>();
     __syncthreads();
     return shared_memory;
 }
 
 extern "C" __global__ void __launch_bounds__(STAGE_INPUT_THREADS) stage_input(stage_input_args args)
 {
-    __shared__ float room[STAGE_INPUT_THREADS / 32];
+
     const gemm_input &input = args.input;
     const i64 token = blockIdx.x, columns = (i64)args.steps * RECORD_COLUMNS;
     const int start = (blockIdx.y * STAGE_INPUT_THREADS + threadIdx.x) * 8;
@@ -34,10 +34,11 @@ extern "C" __global__ void __launch_bounds__(STAGE_INPUT_THREADS) stage_input(st
     const void *row = (const u8 *)input.data + token * input.stride * INPUT_BYTES;
     if (GATHER && args.cached)
         row = cache_token((const u8 *)row, input.width);
-    const Transformer<1> transformer(input, row, 0, 1, threadIdx.x, STAGE_INPUT_THREADS, room);
+    Transformer<1> transformer(input, row, 1);
+    transformer.measure<STAGE_INPUT_THREADS / 32>();
     u8 *staged = (u8 *)args.staged + token * INPUT_TERMS * columns * 2;
     for (int first = start; first < columns; first += gridDim.y * STAGE_INPUT_THREADS * 8)
-        transformer.transform(first, [&](int, const u32(&terms)[INPUT_TERMS][4], float sum) {
+        transformer.transform(first, [&](int, const Terms &terms, float sum) {
             store_terms(staged + first * 2, columns * 2, terms);
             if constexpr (SUM_GROUP > 0) {
                 const u32 record_lanes = 0xffffu << (threadIdx.x & 16);

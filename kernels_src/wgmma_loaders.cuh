@@ -8,7 +8,9 @@
 #include "wgmma_shape.h"
 
 constexpr int TOKENS = SPEC_TOKENS, TILES = SPEC_TILES, WARPGROUPS = SPEC_WARPGROUPS;
-constexpr int BLOCK_BANDS = WARPGROUPS * TILES, OCTETS = TOKENS / OCTET;
+constexpr int TEAMS = SPEC_TEAMS; // of warpgroups, which take the steps along K in turn
+constexpr int TEAM_WARPGROUPS = WARPGROUPS / TEAMS;
+constexpr int BLOCK_BANDS = TEAM_WARPGROUPS * TILES, OCTETS = TOKENS / OCTET;
 constexpr bool SCALE_SUMS = SPEC_SCALE_SUMS;
 constexpr bool HAS_FACTORS = SCALE_SUMS && OFFSET_TYPE != TYPE_NONE;
 
@@ -16,6 +18,8 @@ constexpr int STAGE_COLUMNS = wgmma_stage_columns(TOKENS, INPUT_TERMS);
 constexpr int STAGE_BOXES = STAGE_COLUMNS / BOX_COLUMNS, BOX_BYTES = TOKENS * BOX_ROW_BYTES;
 constexpr int FACTORS_AT = INPUT_TERMS * STAGE_BOXES * BOX_BYTES;
 constexpr int STAGE_FACTORS = HAS_FACTORS ? wgmma_stage_factors(STAGE_COLUMNS, GROUP) : 0;
+
+static_assert(TEAMS == 1 || STAGE_COLUMNS == RECORD_COLUMNS);
 
 template <int STAGE_BYTES>
 class StageRing
@@ -25,15 +29,16 @@ class StageRing
     RingCursor cursor;
 
   public:
-    DEVICE StageRing(int at, int stages, Barrier first)
-        : at(at), stages(stages), filled(first), emptied(first[stages])
+    // `stages` is a multiple of TEAMS, so that a stage always serves the same team.
+    DEVICE StageRing(int at, int stages, Barrier first, int team)
+        : at(at), stages(stages), filled(first), emptied(first[stages]), cursor{team}
     {
     }
 
     DEVICE void init(int lane) const
     {
         if (lane < stages)
-            filled[lane].init(1), emptied[lane].init(WARPGROUPS * 4);
+            filled[lane].init(1), emptied[lane].init(TEAM_WARPGROUPS * 4);
     }
 
     // The loader's side: calls copy(address, barrier) once the next stage is free.
@@ -51,7 +56,7 @@ class StageRing
     {
         const int stage = cursor.stage;
         filled[stage].wait(cursor.parity);
-        cursor.advance(stages);
+        cursor.advance(stages, TEAMS);
         return stage;
     }
     DEVICE const u8 *memory(int stage) const { return shared_memory + at + stage * STAGE_BYTES; }
@@ -72,7 +77,7 @@ DEVICE void load_weights(WeightRing &ring, const gemm_args &args, int first_band
     const i64 band_bytes = (i64)args.steps * BAND_STEP_BYTES;
     const u8 *from = args.records + record_offset(first_band * BAND_TILES, range.begin, args.steps);
     NO_UNROLL
-    for (int step = range.begin; step < range.end; step++, from += BAND_STEP_BYTES)
+    for (int step = 0; step < range.count; step++, from += BAND_STEP_BYTES)
         ring.fill(bands * BAND_STEP_BYTES, [&](u32 to, Barrier landed) {
             NO_UNROLL
             for (int band = 0; band < bands; band++)
@@ -86,8 +91,8 @@ DEVICE void load_input(InputRing &ring, const wgmma_args &args, int first_token,
 {
     const int term_columns = args.gemm.steps * RECORD_COLUMNS;
     NO_UNROLL
-    for (int column = range.begin * RECORD_COLUMNS; column < range.end * RECORD_COLUMNS;
-         column += STAGE_COLUMNS)
+    for (int column = range.begin * RECORD_COLUMNS;
+         column < (range.begin + range.count) * RECORD_COLUMNS; column += STAGE_COLUMNS)
         ring.fill(FACTORS_AT + STAGE_FACTORS * TOKENS * 4, [&](u32 to, Barrier landed) {
             UNROLL
             for (int box = 0; box < INPUT_TERMS * STAGE_BOXES; box++)

@@ -1,7 +1,7 @@
 // One warpgroup's sums for TILES bands by TOKENS tokens, with converted weights in registers.
 #pragma once
 
-#include "reduction.cuh"
+#include "epilogue.cuh"
 #include "wgmma_loaders.cuh"
 
 using Sums = Unit[OCTETS];
@@ -57,8 +57,7 @@ class WgmmaMultiplier
             u32(&operand)[4] = to[i % BATCH][i / BATCH];
             weights.convert<!SCALE_SUMS>(operand, first + i % BATCH, i / BATCH);
             // A conversion that sank below the fence would make ptxas serialize every wgmma.
-            asm volatile(""
-                         : "+r"(operand[0]), "+r"(operand[1]), "+r"(operand[2]), "+r"(operand[3]));
+            settle(operand);
         }
     }
 
@@ -147,6 +146,6 @@ class WgmmaMultiplier
                 pin(totals[tile]);
         }
         __syncwarp();
-        input_ring.release(held_stage, lane == 0);
+        input_ring.release(held_stage, lane == 0 && held_stage >= 0);
     }
 };

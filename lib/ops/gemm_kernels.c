@@ -36,7 +36,7 @@ mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_probl
                                    const struct mc_variant *variant, struct mc_gemm_kernel *kernel)
 {
     struct mc_spec spec;
-    mc_spec_begin(&spec, variant->warpgroups ? "gemm_wgmma.cu" : "gemm_mma.cu");
+    mc_spec_begin(&spec, variant->wgmma ? "gemm_wgmma.cu" : "gemm_mma.cu");
     mc_spec_format(&spec, problem->format);
     define_input(&spec, problem, variant->fused);
     mc_spec_define(&spec, "OUTPUT_TYPE", problem->output_type);
@@ -46,16 +46,18 @@ mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_probl
     mc_spec_define(&spec, "TOKENS", variant->tokens);
     mc_spec_define(&spec, "TILES", variant->tiles);
     mc_spec_define(&spec, "SCALE_SUMS", variant->scale_sums);
-    mc_spec_define(&spec, "SPLIT", variant->splits);
-    if (!variant->warpgroups) {
+    mc_spec_define(&spec, "TEAMS", variant->teams);
+    if (!variant->wgmma) {
         mc_spec_define(&spec, "FUSED", variant->fused);
-        mc_spec_define(&spec, "K_WARPS", variant->k_warps ? variant->k_warps : 1);
+        mc_spec_define(&spec, "ROW_WARPS", variant->members);
+        mc_spec_define(&spec, "INPUT_STAGES", variant->input_stages);
         spec.params.max_registers = mc_variant_registers(problem, variant);
         return gemm_mma_load(device, mc_spec_finish(&spec), &kernel->mma);
     }
-    mc_spec_define(&spec, "WARPGROUPS", variant->warpgroups);
+    mc_spec_define(&spec, "WARPGROUPS", variant->members * variant->teams);
+    mc_spec_define(&spec, "SPLIT", variant->splits);
     mc_spec_define(&spec, "BLOCKS", variant->blocks);
-    mc_spec_define(&spec, "BATCH", variant->batch);
+    mc_spec_define(&spec, "BATCH", mc_wgmma_batch(problem, variant));
     write_wgmma(&spec, variant->tokens, mc_operand_type(problem));
     return gemm_wgmma_load(device, mc_spec_finish(&spec), &kernel->wgmma);
 }
@@ -148,19 +150,20 @@ mircuda_status mc_gemm_launch(const mircuda_device *device, const struct mc_prob
     struct mircuda_launch *launch =
         mircuda_launch(.grid = {blocks}, .cluster = choice->split,
                        .shared_bytes = plan->shared_bytes, .stream = call->stream, .chained = true);
-    if (!variant->warpgroups) {
+    if (!variant->wgmma) {
+        if (variant->tokens <= OCTET) {
+            launch->grid[0] = args.gemm.tiling.row_blocks;
+            launch->grid[1] = args.gemm.tiling.token_blocks;
+        }
         if (plan->tiling.experiment & 2)
-            launch->grid[0] =
-                MAX(blocks, device->info.multiprocessors / choice->split * choice->split);
-        launch->block[0] = 32;
-        launch->block[1] = choice->k_warps;
-        launch->block[2] = choice->row_warps;
+            launch->grid[0] = MAX(launch->grid[0], device->info.multiprocessors);
+        launch->block[0] = 32 * variant->members * variant->teams;
         return gemm_mma_launch(kernel.mma, launch, args.gemm);
     }
-    if (choice->split == 1)
+    if (choice->split * variant->teams == 1)
         launch->grid[0] = MIN(blocks, device->info.multiprocessors *
                                           (plan->tiling.experiment & 2 ? 1 : choice->residents));
-    launch->block[0] = (variant->warpgroups + 1) * WARPGROUP_THREADS;
+    launch->block[0] = (variant->members * variant->teams + 1) * WARPGROUP_THREADS;
     TRY(map_input(device, &args, variant->tokens));
     return gemm_wgmma_launch(kernel.wgmma, launch, args);
 }

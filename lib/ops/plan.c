@@ -55,23 +55,42 @@ int mc_factor_group(const struct mc_problem *problem, int features)
     return needed ? problem->format.group : 0;
 }
 
+// A lane's share of a record.
+static int record_registers(struct record_format format)
+{
+    return 2 * format.bits + (int)ceil_div(record_bytes(format) - record_scales_at(format), 32);
+}
+
+static int sum_registers(const struct mc_variant *variant)
+{
+    return variant->tiles * MAX(variant->tokens, OCTET) / 2 * (variant->scale_sums ? 2 : 1);
+}
+
+int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *variant)
+{
+    const int spare = wgmma_registers(variant->members * variant->teams, variant->blocks) -
+                      sum_registers(variant) - variant->tiles * record_registers(problem->format) -
+                      22;
+    int batch = variant->scale_sums ? MIN(4, problem->format.group / 16) : 4;
+    while (batch && 8 * batch * mc_weight_terms(problem) > spare)
+        batch /= 2;
+    return batch;
+}
+
 int mc_variant_registers(const struct mc_problem *problem, const struct mc_variant *variant)
 {
-    const int record = (int)ceil_div(record_bytes(problem->format), 128) +
-                       (record_zeros_at(problem->format) - record_scales_at(problem->format)) / 32;
-    const int sums = variant->tiles * variant->tokens / 2 * (variant->scale_sums ? 2 : 1);
-    const int terms = mc_weight_terms(problem);
-    if (variant->warpgroups) {
-        const int given = wgmma_registers(variant->warpgroups, variant->blocks);
-        return sums + variant->tiles * record + 8 * variant->batch * terms + 20 <= given ? given
-                                                                                         : 0;
-    }
-    const int needed = sums + variant->tiles * (record + 4 * terms) + (variant->fused ? 48 : 28);
-    static const int classes[] = {64, 80, 128, 168, 255};
-    for (size_t i = 0; i < COUNT_OF(classes); i++)
-        if (needed <= classes[i])
-            return classes[i];
-    return 0;
+    const int members = variant->members * variant->teams;
+    if (variant->wgmma)
+        return mc_wgmma_batch(problem, variant) ? wgmma_registers(members, variant->blocks) : 0;
+    const int needed =
+        sum_registers(variant) +
+        variant->tiles * (record_registers(problem->format) + 4 * mc_weight_terms(problem)) +
+        (variant->fused         ? 36 + 8 * variant->tokens
+         : variant->tokens > 16 ? 48
+                                : 32);
+    // The most that still lets the same number of blocks share a multiprocessor.
+    const int warps = (int)ceil_div(members, 4), blocks = 512 / warps / (int)round_up(needed, 8);
+    return needed <= 255 && blocks ? MIN(512 / warps / blocks / 8 * 8, 255) : 0;
 }
 
 static int budget(const struct mc_hardware *hardware, int residents)
@@ -79,53 +98,37 @@ static int budget(const struct mc_hardware *hardware, int residents)
     return (hardware->block_bytes + RESERVED_BYTES) / residents / 128 * 128 - RESERVED_BYTES;
 }
 
-// Returns the inbox's bytes.
-static int share_units(struct gemm_tiling *tiling, int units)
+static void share_steps(struct gemm_tiling *tiling, int steps, int shares)
 {
-    tiling->inbox_units = (int)ceil_div(units, tiling->split);
-    tiling->inbox_reciprocal = (int)ceil_div(1 << 16, tiling->inbox_units);
-    return tiling->split > 1 ? tiling->inbox_units * tiling->split * UNIT_BYTES : 0;
+    tiling->share_steps = steps / shares;
+    tiling->longer_shares = steps % shares;
 }
 
 static bool fit_mma(const struct mc_problem *problem, int tokens, int room, struct mc_plan *plan)
 {
-    const struct mc_choice *choice = &plan->choice;
-    const struct mc_variant *variant = &choice->variant;
+    const struct mc_variant *variant = &plan->choice.variant;
     struct gemm_tiling *tiling = &plan->tiling;
-    const int warps = choice->row_warps * choice->k_warps, octets = variant->tokens / OCTET;
-    const int registers = mc_variant_registers(problem, variant);
-    if (warps > MAX_MMA_WARPS || ceil_div(warps, 4) * registers > 512 ||
-        (variant->fused && tokens > MAX_FUSED_TOKENS))
+    const int warps = variant->members * variant->teams,
+              octets = (int)ceil_div(variant->tokens, OCTET);
+    if (variant->tokens < OCTET && tokens > variant->tokens)
         return false;
     tiling->row_blocks =
-        (int)ceil_div(problem->rows, choice->row_warps * variant->tiles * TILE_ROWS);
-    const int inbox_bytes = share_units(tiling, choice->row_warps * variant->tiles * octets);
+        (int)ceil_div(problem->rows, variant->members * variant->tiles * TILE_ROWS);
+    share_steps(tiling, problem->steps, variant->teams);
 
-    tiling->input_rows = octets <= 2 ? MIN(tokens, variant->tokens) : variant->tokens;
-    while (1 << tiling->copier_bits < tiling->input_rows &&
-           2 * warps % (2 << tiling->copier_bits) == 0)
-        tiling->copier_bits++;
-    const int rows = mc_input_terms(problem) * tiling->input_rows;
-    const int rounds = (int)ceil_div(ceil_div(problem->steps, choice->split), choice->k_warps);
-    const int round_bytes = rows * choice->k_warps * RECORD_COLUMNS * 2;
-    const int chunks = (int)ceil_div(rounds, MAX(choice->chunk_bytes / round_bytes, 1));
-    tiling->chunk_rounds = (int)ceil_div(rounds, chunks);
-    tiling->input_stages = variant->fused ? 1 : MIN(chunks, choice->input_stages);
-    const int input_bytes =
-        tiling->input_stages * (tiling->chunk_rounds * round_bytes + rows * INPUT_ROW_PADDING);
+    const int input_bytes = variant->teams * variant->input_stages * mc_input_terms(problem) *
+                            variant->tokens * INPUT_ROW_BYTES;
 
-    room -= input_bytes + inbox_bytes + BARRIER_BYTES + (variant->fused ? STATIC_BYTES : 0);
+    const int steps = (int)ceil_div(problem->steps, variant->teams);
     const int stage_bytes = variant->tiles * record_bytes(problem->format);
-    tiling->weight_stages =
-        MIN(MIN(choice->weight_stages, rounds), room / warps / (stage_bytes + BARRIER_BYTES));
-    const bool stores_directly = octets > 2 && choice->k_warps == 1 && choice->split == 1;
+    tiling->weight_stages = MIN(MIN(plan->choice.weight_stages, steps),
+                                (room - input_bytes) / warps / (stage_bytes + BARRIER_BYTES));
     tiling->warp_bytes = MAX(tiling->weight_stages * stage_bytes,
-                             stores_directly ? 0 : variant->tiles * octets * UNIT_BYTES);
+                             variant->teams > 1 ? variant->tiles * octets * UNIT_BYTES : 0);
     tiling->input_at = warps * tiling->warp_bytes;
-    tiling->inbox_at = tiling->input_at + input_bytes;
-    tiling->barriers_at = tiling->inbox_at + inbox_bytes;
-    plan->shared_bytes = tiling->barriers_at + (1 + warps * tiling->weight_stages) * BARRIER_BYTES;
-    return tiling->weight_stages >= MIN(rounds, 2);
+    tiling->barriers_at = tiling->input_at + input_bytes;
+    plan->shared_bytes = tiling->barriers_at + warps * tiling->weight_stages * BARRIER_BYTES;
+    return tiling->weight_stages >= MIN(steps, 2);
 }
 
 static bool fit_wgmma(const struct mc_problem *problem, int tokens, int room, struct mc_plan *plan)
@@ -133,51 +136,49 @@ static bool fit_wgmma(const struct mc_problem *problem, int tokens, int room, st
     const struct mc_choice *choice = &plan->choice;
     const struct mc_variant *variant = &choice->variant;
     struct gemm_tiling *tiling = &plan->tiling;
-    const int tiles = variant->warpgroups * variant->tiles * BAND_TILES;
+    const int tiles = variant->members * variant->tiles * BAND_TILES, teams = variant->teams;
     const int terms = mc_input_terms(problem), factor_group = mc_factor_group(problem, 90);
-    tiling->row_blocks = (int)ceil_div(problem->rows, tiles * TILE_ROWS);
-    const int inbox_bytes = share_units(tiling, tiles * variant->tokens / OCTET);
-    const int own_inbox_bytes = choice->late_inbox ? 0 : inbox_bytes;
-    plan->staged |= factor_group != 0;
-
-    // Without a split, a block may go on to another place.
-    const bool one_place =
-        choice->split > 1 || (tokens <= variant->tokens && tiling->row_blocks < 64);
-    const int steps = one_place ? (int)ceil_div(problem->steps, choice->split) : MAX_STAGES;
     const int halves = RECORD_COLUMNS / wgmma_stage_columns(variant->tokens, terms);
-    tiling->input_stages = MIN(choice->input_stages, MAX(steps * halves, 2));
+    if (teams > 1 && halves > 1)
+        return false;
+    plan->staged |= factor_group != 0;
+    tiling->row_blocks = (int)ceil_div(problem->rows, tiles * TILE_ROWS);
+    tiling->split = choice->split;
+    share_steps(tiling, problem->steps, choice->split);
+    const int senders = choice->split * teams - 1;
+    const int inbox_bytes = (int)ceil_div(tiles / variant->tiles, choice->split) * senders *
+                            variant->tiles * variant->tokens / OCTET * UNIT_BYTES;
+
+    // A block that shares K with nobody may go on to another place.
+    const bool one_place = senders || (tokens <= variant->tokens && tiling->row_blocks < 64);
+    const int turns = one_place ? (int)ceil_div(problem->steps, choice->split * teams) : MAX_STAGES;
+    const int input_turns = MIN(choice->input_stages / teams, turns * halves);
+    tiling->input_stages = input_turns * teams;
     const int input_bytes =
         tiling->input_stages * wgmma_stage_bytes(variant->tokens, terms, factor_group);
     const int barrier_bytes = (1 + 2 * (tiling->input_stages + MAX_STAGES)) * BARRIER_BYTES;
     const int stage_bytes = tiles * record_bytes(problem->format);
-    room -= input_bytes + own_inbox_bytes + barrier_bytes;
-    tiling->weight_stages =
-        MIN(MIN(choice->weight_stages, MIN(steps, MAX_STAGES)), room / 1024 * 1024 / stage_bytes);
+    room -= input_bytes + (choice->late_inbox ? 0 : inbox_bytes) + barrier_bytes;
+    const int weight_turns =
+        MIN(turns, MIN(choice->weight_stages, room / 1024 * 1024 / stage_bytes) / teams);
+    tiling->weight_stages = weight_turns * teams;
     tiling->input_at = (int)round_up(tiling->weight_stages * stage_bytes, 1024);
     tiling->inbox_at = choice->late_inbox ? 0 : tiling->input_at + input_bytes;
     tiling->barriers_at = MAX(tiling->input_at + input_bytes, tiling->inbox_at + inbox_bytes);
     plan->shared_bytes = tiling->barriers_at + barrier_bytes;
-    return tiling->weight_stages >= MIN(steps, 2);
+    return weight_turns >= MIN(turns, 2) && input_turns >= MIN(turns * halves, 2);
 }
 
 bool mc_fit_plan(const struct mc_hardware *hardware, const struct mc_problem *problem, int tokens,
                  const struct mc_choice *choice, struct mc_plan *plan)
 {
     const struct mc_variant *variant = &choice->variant;
-    *plan = (struct mc_plan){
-        .choice = *choice,
-        .tiling = {.split = choice->split,
-                   .rank_steps = problem->steps / choice->split,
-                   .longer_ranks = problem->steps % choice->split},
-        .staged = mc_transforms_input(problem) && !variant->fused,
-    };
-    plan->choice.variant.k_warps = variant->warpgroups ? 0 : choice->k_warps;
+    *plan = (struct mc_plan){*choice, .staged = mc_transforms_input(problem) && !variant->fused};
     plan->choice.variant.splits = choice->split > 1;
-    const int room = budget(hardware, choice->residents);
-    const int static_bytes = variant->fused ? STATIC_BYTES : 0;
+    const int room = budget(hardware, choice->residents) - (variant->fused ? STATIC_BYTES : 0);
     if (choice->split > problem->steps ||
-        !(variant->warpgroups ? fit_wgmma : fit_mma)(problem, tokens, room, plan) ||
-        plan->shared_bytes + static_bytes > room)
+        !(variant->wgmma ? fit_wgmma : fit_mma)(problem, tokens, room, plan) ||
+        plan->shared_bytes > room)
         return false;
     // Padding keeps further blocks out, which would otherwise pile onto the first free places.
     plan->shared_bytes = MAX(plan->shared_bytes, budget(hardware, choice->residents + 1) + 256);

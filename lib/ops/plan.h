@@ -41,25 +41,27 @@ int mc_factor_group(const struct mc_problem *problem, int features);
 
 // What a kernel is compiled for, besides the problem's types.
 struct mc_variant {
-    int warpgroups; // 0 for the mma.sync kernel
-    int tokens, tiles;
-    int blocks; // wgmma: how many fit in a multiprocessor's registers
-    int scale_sums, fused;
-    int batch;
-    int k_warps, splits;
+    int wgmma;
+    int tokens, tiles; // per warp
+    int members;       // warps, or with wgmma warpgroups, that share the activations: a team
+    int teams;         // that share K
+    int scale_sums;
+    int fused, input_stages; // mma.sync alone
+    int blocks;              // wgmma: how many fit in a multiprocessor's registers
+    int splits;              // wgmma: the blocks of a cluster share K
 };
+
+int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *variant);
 
 // The registers that a multiplying thread is given, or 0 if the variant would spill.
 int mc_variant_registers(const struct mc_problem *problem, const struct mc_variant *variant);
 
 struct mc_choice {
     struct mc_variant variant;
-    int row_warps, k_warps; // mma.sync only
     int split;
     int residents;                   // blocks that share a multiprocessor's shared memory
     int weight_stages, input_stages; // at most
-    int chunk_bytes;                 // mma.sync: of a stage of input, roughly
-    bool late_inbox;                 // wgmma: over the rings
+    bool late_inbox;                 // over the rings
 };
 
 struct mc_plan {
