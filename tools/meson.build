@@ -4,11 +4,14 @@ subdir('reference')
 subdir('trial')
 
 # The tests of the command write their checkpoints with these two.
-command_helpers = files('command/command.c', 'command/save.c')
+command_dep = declare_dependency(
+  dependencies: trial_dep,
+  link_with: static_library('command', 'command/command.c', 'command/save.c',
+                            dependencies: reference_dep),
+)
 
 mircuda_command = executable(
   'mircuda',
-  command_helpers,
   files(
     'command/apply.c',
     'command/bench.c',
@@ -21,5 +24,5 @@ mircuda_command = executable(
     'command/main.c',
     'command/warm.c',
   ),
-  dependencies: trial_dep,
+  dependencies: command_dep,
 )

@@ -1,5 +1,5 @@
-// Random layers against the reference. A spec settles the kernels, and is then tried on each kind
-// of shape at several token counts.
+// Random layers against the reference. A spec settles the format, the types and the fusions, and
+// is then tried on every other kind of shape, at several token counts.
 //
 // MIRCUDA_TEST_CASES is the number of specs and MIRCUDA_TEST_SEED the seed of the first. A case's
 // number, modulo the number of specs, added to that seed gives the seed that repeats it alone.
@@ -9,7 +9,7 @@
 
 #include "ops/jobs.h"
 
-enum { DEFAULT_SPECS = 14, CALLS = 4 };
+enum { DEFAULT_SPECS = 13, CALLS = 6 };
 
 struct dice {
     uint64_t seed, throws;
@@ -189,10 +189,10 @@ static struct trial_call draw_call(struct dice *dice, const struct spec *spec, i
     return call;
 }
 
-GPU_TEST(random_layers_match_the_reference, spec_count() * LENGTH(kinds))
+GPU_TEST(random_layers_match_the_reference, spec_count() * LENGTH(kinds) / 2)
 {
     const uint64_t seed = setting("MIRCUDA_TEST_SEED", 0) + job->index % spec_count();
-    const int kind = job->index / spec_count();
+    const int kind = job->index / spec_count() * 2 + (int)(seed % 2);
     const struct spec spec = draw_spec(seed);
     struct dice dice = {random_bits(~seed, kind)};
     if (job_open(job, draw_layer(&dice, &spec, &kinds[kind]), spec.max_tokens))

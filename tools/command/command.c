@@ -16,7 +16,8 @@ void progress_clear(void)
         fputs("\r\033[K", stderr);
 }
 
-static void print_line(const char *start, const char *format, va_list values, const char *end)
+__attribute__((nonnull(2))) static void print_line(const char *start, const char *format,
+                                                   va_list values, const char *end)
 {
     flockfile(stderr);
     progress_clear();
