@@ -23,7 +23,9 @@
 #define SPEC_SUM_GROUP 128
 #define SPEC_TOKENS 8
 #define SPEC_TILES 2
-#define SPEC_K_WARPS 2
+#define SPEC_TEAMS 2
+#define SPEC_ROW_WARPS 1
+#define SPEC_INPUT_STAGES 2
 #define SPEC_SPLIT 2
 #define SPEC_WARPGROUPS 2
 #define SPEC_BLOCKS 1
@@ -63,6 +65,7 @@ T atomicMax(T *, Value);
 template <class T, class Value>
 T atomicOr(T *, Value);
 void __syncwarp();
+__attribute__((const)) bool __isGlobal(const void *);
 unsigned long __cvta_generic_to_shared(const void *);
 unsigned __byte_perm(unsigned, unsigned, unsigned);
 unsigned __funnelshift_r(unsigned, unsigned, unsigned);
