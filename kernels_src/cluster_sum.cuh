@@ -1,0 +1,62 @@
+// Adding up the sums of the teams and blocks that share K, always in the same order.
+//
+// The warps with the same rows have one owner, in team 0 of one block. The others send it their
+// sums and leave, so no block waits for more than its own inbox.
+#pragma once
+
+#include "wgmma_multiplier.cuh"
+
+constexpr bool SPLIT = SPEC_SPLIT; // the blocks of a cluster share K
+constexpr bool SHARES_K = SPLIT || TEAMS > 1;
+
+class ClusterSum
+{
+    static constexpr int TEAM_WARPS = TEAM_WARPGROUPS * 4, WARP_BYTES = TILES * OCTETS * UNIT_BYTES;
+    const gemm_tiling &tiling;
+    const int split = SPLIT ? tiling.split : 1, senders = split * TEAMS - 1;
+    const Barrier filled = {shared_address(shared_memory) + tiling.barriers_at};
+    int owner, inbox, place;
+
+  public:
+    const int rank = SPLIT ? cluster_rank() : 0;
+
+    DEVICE ClusterSum(const gemm_tiling &tiling, int team, int member, int lane) : tiling(tiling)
+    {
+        owner = (u32)member % split;
+        inbox = tiling.inbox_at + (u32)member / split * senders * WARP_BYTES + lane * 16;
+        const int sender = rank * TEAMS + team;
+        place = sender == owner * TEAMS ? -1 : sender - (sender > owner * TEAMS);
+    }
+
+    // By one thread, before the block publishes its barriers.
+    DEVICE void init() const
+    {
+        const int owned = (u32)(TEAM_WARPS - rank + split - 1) / split;
+        filled.init(1);
+        filled.arrive_expecting(owned * senders * WARP_BYTES);
+    }
+
+    // Returns true, with the whole sums, in the owner. Every block's inbox must be open.
+    DEVICE bool add(Sums (&totals)[TILES]) const
+    {
+        if (place >= 0) {
+            UNROLL
+            for (int i = 0; i < TILES * OCTETS; i++)
+                store_to_block(owner,
+                               shared_address(shared_memory) + inbox + place * WARP_BYTES +
+                                   i * UNIT_BYTES,
+                               filled, totals[i / OCTETS][i % OCTETS]);
+            return false;
+        }
+        filled.wait(0);
+        _Pragma("unroll (OCTETS * TILES <= 2 ? 4 : 1)") for (int sender = 0; sender < senders;
+                                                             sender++)
+        {
+            UNROLL
+            for (int i = 0; i < TILES * OCTETS; i++)
+                add_from_shared(totals[i / OCTETS][i % OCTETS],
+                                shared_memory + inbox + sender * WARP_BYTES + i * UNIT_BYTES);
+        }
+        return true;
+    }
+};
