@@ -86,12 +86,9 @@ DEVICE u32 gather_codes(const pack_args &args, u32 *words, int row, int half, in
                 source_column(args, first_column + 16 * fragment + unit_column(byte));
             const u32 code = column < 0 ? 0 : read_code(args.source.codes, row, column);
             const int unit = 2 * fragment + half, pair = 4 * fragment + byte % 2 * 2 + half;
-            if constexpr (BITS == 32)
-                words[2 * pair + byte / 2] = code;
-            else if constexpr (BITS == 16)
-                words[pair] |= code << byte / 2 * 16;
-            else
-                words[unit / WORD_UNITS] |= code << (8 * byte + unit % WORD_UNITS * BITS);
+            const int bit = PLAIN ? (2 * pair + byte / 2) * BITS
+                                  : unit / WORD_UNITS * 32 + 8 * byte + unit % WORD_UNITS * BITS;
+            words[bit / 32] |= code << bit % 32;
             nans |= (CODE_TYPE == TYPE_E4M3 && code % 128 == 127) << fragment;
         }
     }
@@ -135,9 +132,10 @@ extern "C" __global__ void __launch_bounds__(BAND_TILES * 32) pack(pack_args arg
     for (int half = 0; half < 2; half++) {
         const int packed_row = tile * TILE_ROWS + lane / 4 * 2 + half;
         const int distance = packed_row - args.first_packed_row;
-        const int row = args.first_row + distance / args.packed_row_step;
-        const bool mine = distance >= 0 && distance % args.packed_row_step == 0 &&
-                          row < args.first_row + args.rows;
+        const int index = distance / args.packed_row_step;
+        const int row = args.first_row + index * args.row_step;
+        const bool mine =
+            distance >= 0 && distance % args.packed_row_step == 0 && index < args.rows;
         u32 nans =
             mine ? gather_codes(args, words, row, half, step * RECORD_COLUMNS + lane % 4 * 2) : 0;
         nans |= __shfl_xor_sync(~0u, nans, 1);

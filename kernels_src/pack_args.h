@@ -33,7 +33,7 @@ struct pack_source {
 // Packs one matrix into rows first_packed_row + i * packed_row_step of a zeroed destination.
 struct pack_args {
     struct pack_source source;
-    int first_row, rows;
+    int first_row, row_step, rows;
     int first_packed_row, packed_row_step;
 
     // Packed column c holds the source's column first_column + columns[c]; -1 is padding.

@@ -4,7 +4,7 @@
 #ifndef MIRCUDA_CHECKPOINT_H
 #define MIRCUDA_CHECKPOINT_H
 
-#include "matrix.h"
+#include "moe.h"
 
 typedef struct mircuda_checkpoint mircuda_checkpoint;
 
@@ -23,6 +23,40 @@ MIRCUDA_API const char *mircuda_checkpoint_layer_name(const mircuda_checkpoint *
 MIRCUDA_API mircuda_status mircuda_checkpoint_matrix(const mircuda_checkpoint *checkpoint,
                                                      const char *name,
                                                      struct mircuda_matrix *matrix);
+
+// The module paths of the mixture-of-experts blocks, sorted.
+MIRCUDA_API int64_t mircuda_checkpoint_block_count(const mircuda_checkpoint *checkpoint);
+MIRCUDA_API const char *mircuda_checkpoint_block_name(const mircuda_checkpoint *checkpoint,
+                                                      int64_t index);
+
+// The three matrices of an expert. An absent one has the format 0: the gate, in an ungated expert.
+struct mircuda_expert {
+    struct mircuda_matrix gate, up, down;
+};
+
+// A block, all but its routed experts. The fields mean what they do in moe.h.
+struct mircuda_block {
+    uint32_t struct_size;
+    struct mircuda_routing routing;
+    mircuda_activation activation;
+    float activation_limit, norm_epsilon;
+    bool weight_on_input;
+
+    struct mircuda_matrix router;
+    struct mircuda_tensor choice_bias, expert_scale, router_norm_weight; // each may be absent
+
+    struct mircuda_expert shared;      // may be absent
+    struct mircuda_matrix shared_gate; // one row; may be absent
+};
+
+// Set `block->struct_size` first.
+MIRCUDA_API mircuda_status mircuda_checkpoint_block(const mircuda_checkpoint *checkpoint,
+                                                    const char *name, struct mircuda_block *block);
+
+// One routed expert, whether it has tensors of its own or is a slice of stacked ones.
+MIRCUDA_API mircuda_status mircuda_checkpoint_expert(const mircuda_checkpoint *checkpoint,
+                                                     const char *name, int32_t index,
+                                                     struct mircuda_expert *expert);
 
 // Any tensor by its full name. Its data is host memory and need not be aligned.
 MIRCUDA_API mircuda_status mircuda_checkpoint_tensor(const mircuda_checkpoint *checkpoint,

@@ -6,12 +6,15 @@
 
 typedef struct mircuda_linear mircuda_linear;
 
-// A gated pair gives activation(gate) * up.
+// All but the last need a gated pair, which in turn needs one of them.
 typedef int32_t mircuda_activation;
 enum {
-    MIRCUDA_ACTIVATION_NONE = 0, // a gated pair then needs one of the others
-    MIRCUDA_ACTIVATION_SILU = 1,
-    MIRCUDA_ACTIVATION_GELU_TANH = 2,
+    MIRCUDA_ACTIVATION_NONE = 0,
+    MIRCUDA_ACTIVATION_SILU = 1,      // silu(gate) * up
+    MIRCUDA_ACTIVATION_GELU_TANH = 2, // gelu(gate) * up
+    // gpt-oss: g * sigmoid(1.702 * g) * (clamp(up, -limit, limit) + 1), with g = min(gate, limit)
+    MIRCUDA_ACTIVATION_CLAMPED_SWIGLU = 3,
+    MIRCUDA_ACTIVATION_RELU_SQUARED = 4, // max(x, 0)^2
 };
 
 struct mircuda_linear_params {
@@ -21,7 +24,8 @@ struct mircuda_linear_params {
     mircuda_dtype output_dtype;   // the input's type (the default), or F32
     int64_t max_tokens;           // per call; at most 2^30, and 0 means 8,192
 
-    mircuda_activation activation; // for gated weights. Refused on a column shard.
+    mircuda_activation activation; // refused on a column shard
+    float activation_limit;        // positive, for CLAMPED_SWIGLU
     bool residual;                 // calls add a residual, last of all
 
     // Calls first replace each token x by x / sqrt(mean(x^2) + norm_epsilon) * norm_weight, rounded
@@ -35,6 +39,9 @@ struct mircuda_linear_params {
 
     // A token's output bits do not depend on the number of tokens. See docs/performance.md.
     bool batch_invariant;
+
+    // Overrides the matrix's. Batch invariance, F32 input and GPUs other than Hopper mean NEVER.
+    mircuda_fp8_input fp8_input;
 };
 #define mircuda_linear_params(...) MIRCUDA_PARAMS(mircuda_linear_params, __VA_ARGS__)
 

@@ -61,6 +61,16 @@ enum {
     MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS = 13,
 };
 
+// Whether calls of more than 16 tokens round their activations to E4M3, with a scale for each token
+// and 128 inputs. That is faster, and moves the output by about 2.5%. Only for FP8 weights.
+typedef int32_t mircuda_fp8_input;
+enum {
+    MIRCUDA_FP8_INPUT_DEFAULT = 0, // in a matrix NEVER, and in an operation what the matrix says
+    MIRCUDA_FP8_INPUT_NEVER = 1,
+    MIRCUDA_FP8_INPUT_SCALED = 2,        // by the largest magnitude over 448
+    MIRCUDA_FP8_INPUT_POWERS_OF_TWO = 3, // by that, raised to a power of two ("ue8m0")
+};
+
 struct mircuda_matrix {
     uint32_t struct_size;
     mircuda_format format;
@@ -76,6 +86,9 @@ struct mircuda_matrix {
 
     // The rows to pack, for a shard. A count of 0 means all from `first_row` on.
     int64_t first_row, row_count;
+    int64_t row_step; // from one of them to the next; 0 means 1. 2 parts interleaved gate and up.
+
+    mircuda_fp8_input fp8_input; // what the checkpoint asks for
 };
 #define mircuda_matrix(...) MIRCUDA_PARAMS(mircuda_matrix, __VA_ARGS__)
 

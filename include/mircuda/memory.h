@@ -28,7 +28,8 @@ MIRCUDA_API mircuda_status mircuda_buffer_view(mircuda_buffer *buffer, int64_t f
                                                mircuda_dtype dtype, int64_t count,
                                                mircuda_buffer **view);
 
-// Buffers are reference-counted. The last release frees the memory in order on its stream.
+// Buffers are reference-counted. The last release frees the memory in order on its stream, which
+// must not be under capture.
 MIRCUDA_API mircuda_buffer *mircuda_buffer_retain(mircuda_buffer *buffer);
 MIRCUDA_API void mircuda_buffer_release(mircuda_buffer *buffer);
 
@@ -47,7 +48,8 @@ MIRCUDA_API mircuda_status mircuda_buffer_copy(mircuda_buffer *to, mircuda_buffe
 MIRCUDA_API mircuda_status mircuda_buffer_upload(mircuda_buffer *to, mircuda_pinned *from);
 MIRCUDA_API mircuda_status mircuda_buffer_download(mircuda_buffer *from, mircuda_pinned *to);
 
-// Zeroed page-locked memory. Access and destruction wait for its transfers.
+// Zeroed page-locked memory. Access and destruction wait for its transfers, but not for those in a
+// graph: synchronize that stream yourself.
 MIRCUDA_API mircuda_status mircuda_pinned_create(mircuda_device *device, size_t bytes,
                                                  mircuda_pinned **pinned);
 MIRCUDA_API mircuda_status mircuda_pinned_access(mircuda_pinned *pinned, void **data);

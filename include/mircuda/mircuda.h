@@ -2,14 +2,20 @@
 #ifndef MIRCUDA_H
 #define MIRCUDA_H
 
+#include "bank.h"
 #include "base.h"
 #include "checkpoint.h"
 #include "dequantize.h"
 #include "device.h"
+#include "experts.h"
+#include "fp8.h"
+#include "head.h"
 #include "jit.h"
 #include "linear.h"
 #include "matrix.h"
 #include "memory.h"
+#include "moe.h"
+#include "router.h"
 #include "stream.h"
 #include "weights.h"
 

@@ -294,11 +294,19 @@ static mircuda_status check_settings(struct mircuda_matrix *m, const struct form
 
     REQUIRE(m->first_row >= 0 && m->first_row < m->outputs,
             "first_row: expected 0 to %" PRId64 ", got %" PRId64, m->outputs - 1, m->first_row);
-    const int64_t left = m->outputs - m->first_row;
+    REQUIRE(m->row_step >= 0 && m->row_step <= MAX_DIMENSION,
+            "row_step: expected 0 to %d, got %" PRId64, MAX_DIMENSION, m->row_step);
+    m->row_step = MAX(m->row_step, 1);
+    const int64_t left = ceil_div(m->outputs - m->first_row, m->row_step);
     REQUIRE(m->row_count >= 0 && m->row_count <= left,
             "row_count: expected at most %" PRId64 ", got %" PRId64, left, m->row_count);
     if (!m->row_count)
         m->row_count = left;
+    REQUIRE(m->fp8_input >= 0 &&
+                m->fp8_input <= (m->format == MIRCUDA_FORMAT_FP8 ? MIRCUDA_FP8_INPUT_POWERS_OF_TWO
+                                                                 : MIRCUDA_FP8_INPUT_NEVER),
+            "fp8_input: expected a MIRCUDA_FP8_INPUT value that suits the format %s, got %d",
+            format->name, m->fp8_input);
     return MIRCUDA_OK;
 }
 

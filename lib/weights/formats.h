@@ -10,7 +10,7 @@ enum mc_role { MC_CODES, MC_SCALES, MC_ZEROS, MC_OFFSETS, MC_BIAS, MC_ROLES };
 
 // A checked matrix.
 struct mc_source {
-    struct mircuda_matrix matrix; // with positive group_size, block_rows and row_count
+    struct mircuda_matrix matrix; // with positive group_size, block_rows, row_count and row_step
     int64_t groups;
     struct record_format format; // all but `group`, which depends on the columns
     struct pack_source where;    // `data` are the caller's pointers, possibly in host memory

@@ -57,6 +57,7 @@ static mircuda_status pack_member(const mircuda_weights *weights, const struct m
     struct pack_args args = {
         .source = member->source.where,
         .first_row = (int)member->source.matrix.first_row,
+        .row_step = (int)member->source.matrix.row_step,
         .rows = (int)member->source.matrix.row_count,
         .first_packed_row = member->first_packed_row,
         .packed_row_step = layout->gated && layout->part_count == 1 ? 2 : 1,

@@ -1,0 +1,69 @@
+// An output head whose top k is provably exact, at the speed of quantized weights.
+//
+// A first pass over quantized weights gives every logit within a known bound. Each row that could
+// still be among the top k is then computed again from the original weights. The result is always
+// that of computing every row that way; at worst, every row is.
+//
+// The original weights stay on the GPU beside the quantized ones, and there are no
+// log-probabilities over the whole vocabulary.
+#ifndef MIRCUDA_HEAD_H
+#define MIRCUDA_HEAD_H
+
+#include "weights.h"
+
+enum { MIRCUDA_HEAD_MAX_TOP_K = 64 };
+
+typedef struct mircuda_head mircuda_head;
+
+struct mircuda_head_params {
+    uint32_t struct_size;
+    mircuda_dtype dtype;          // required: BF16 or F16, of the input and the original weights
+    const mircuda_layout *layout; // required: one matrix with all its columns, in any format
+    int64_t max_tokens;           // at most 65,535; 0 means 64
+    int32_t top_k;                // 1 to 64, and at most N; 0 means 1
+    int32_t vocabulary_offset;    // added to every id, so that ranks can merge their results
+    bool exhaustive;              // computes every row from the original weights, for checking
+};
+#define mircuda_head_params(...) MIRCUDA_PARAMS(mircuda_head_params, __VA_ARGS__)
+
+// Pointers are device pointers to dense arrays, 16-byte aligned.
+struct mircuda_head_weights {
+    const mircuda_weights *quantized; // its bias, if any, is the head's
+    const void *original;             // [N][K]
+    float *error_norms;               // [N], written by mircuda_head_measure()
+};
+
+struct mircuda_head_call {
+    uint32_t struct_size;
+    struct mircuda_head_weights weights;
+    int64_t tokens;    // 0 succeeds and launches nothing
+    const void *input; // [tokens][K]
+    int64_t input_stride;
+
+    // [tokens][top_k], best first. On a tie the lower id comes first; NaN ranks as -infinity.
+    int32_t *ids;
+    float *logits;
+    int32_t *recomputed; // [tokens], optional: how many rows were computed again
+
+    void *scratch; // as in mircuda_linear_call
+    size_t scratch_bytes;
+    void *stream;
+};
+#define mircuda_head_call(...) MIRCUDA_PARAMS(mircuda_head_call, __VA_ARGS__)
+
+MIRCUDA_API mircuda_status mircuda_head_create(mircuda_device *device,
+                                               const struct mircuda_head_params *params,
+                                               mircuda_head **head);
+MIRCUDA_API void mircuda_head_destroy(mircuda_head *head);
+MIRCUDA_API size_t mircuda_head_scratch_bytes(const mircuda_head *head, int64_t tokens);
+
+// Enqueues the comparison of the two sets of weights. Needed once, and after either changes.
+MIRCUDA_API mircuda_status mircuda_head_measure(const mircuda_head *head,
+                                                const struct mircuda_head_weights *weights,
+                                                void *stream);
+
+// As safe under threads and capture as mircuda_linear_run().
+MIRCUDA_API mircuda_status mircuda_head_run(const mircuda_head *head,
+                                            const struct mircuda_head_call *call);
+
+#endif
