@@ -16,7 +16,7 @@ GPU_TEST(every_format_matches_the_reference, trial_catalog_count)
         if (!job_open(job, layer, token_counts[LENGTH(token_counts) - 1]))
             continue;
         for (int i = 0; i < LENGTH(token_counts); i++)
-            job_check(job, (struct trial_call){token_counts[i], .seed = i, .unit_scale = true});
+            job_check(job, (struct trial_call){token_counts[i], .seed = i, .unit_scale = !pass});
     }
 }
 

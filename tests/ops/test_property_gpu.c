@@ -174,18 +174,19 @@ static struct placement draw_placement(struct dice *dice, bool aligned)
 }
 
 // Each call takes its token count from the next stretch of a logarithmic scale.
-static struct trial_call draw_call(struct dice *dice, const struct spec *spec, int number)
+static struct trial_call draw_call(struct dice *dice, const struct trial_case *layer, int number)
 {
     struct trial_call call = {.seed = throw_bits(dice)};
     const double place = (number + sqrt(random_uniform(throw_bits(dice)))) / CALLS;
-    call.tokens = (int64_t)pow(spec->max_tokens + 1, place);
-    call.input = draw_placement(dice, !spec->layer.options.unaligned_input);
+    call.tokens = (int64_t)pow(layer->options.max_tokens + 1, place);
+    call.input = draw_placement(dice, !layer->options.unaligned_input);
     call.output = draw_placement(dice, false);
-    if (spec->layer.options.residual) {
+    if (layer->options.residual) {
         call.residual = draw_placement(dice, false);
         call.in_place = one_in(dice, 3);
     }
-    call.unit_scale = !spec->layer.options.activation;
+    call.unit_scale =
+        !layer->options.activation && !layer->options.rms_norm && !layer->recipes[0].extremes;
     return call;
 }
 
@@ -197,7 +198,7 @@ GPU_TEST(random_layers_match_the_reference, spec_count() * LENGTH(kinds) / 2)
     struct dice dice = {random_bits(~seed, kind)};
     if (job_open(job, draw_layer(&dice, &spec, &kinds[kind]), spec.max_tokens))
         for (int i = 0; i < CALLS; i++)
-            job_check(job, draw_call(&dice, &spec, i));
+            job_check(job, draw_call(&dice, &job->layer, i));
 }
 
 int main(void)

@@ -130,7 +130,7 @@ GPU_TEST(bad_options_are_refused, 3)
         *mircuda_linear_params(.layout = mircuda_weights_layout(job->trial.weights),
                                .input_dtype = MIRCUDA_BF16);
     if (gated) {
-        REFUSED("activation", bad.activation = 3);
+        REFUSED("activation", bad.activation = 99);
         REFUSED("column shard", bad.activation = MIRCUDA_ACTIVATION_SILU);
     } else if (layer.input_count) {
         REFUSED("column shard", bad.rms_norm = true);
