@@ -4,15 +4,19 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "checkpoint/block.h"
 #include "checkpoint/folder.h"
-#include "checkpoint/layer.h"
 #include "checkpoint/settings.h"
+
+struct paths {
+    char **sorted;
+    int64_t count;
+};
 
 struct mircuda_checkpoint {
     struct mc_settings settings;
     struct mc_tensors tensors;
-    char **layers;
-    size_t layer_count;
+    struct paths layers, blocks;
 };
 
 static struct mc_module module_at(const mircuda_checkpoint *checkpoint, const char *path)
@@ -25,29 +29,54 @@ static int by_text(const void *left, const void *right)
     return strcmp(*(char *const *)left, *(char *const *)right);
 }
 
-static mircuda_status list_layers(mircuda_checkpoint *checkpoint)
+static const char *layer_path_end(const char *name)
+{
+    return strrchr(name, '.');
+}
+
+static bool is_listed_layer(const struct mc_module *module)
+{
+    return mc_module_kind(module) == MC_QUANTIZED && !mc_module_in_block(module);
+}
+
+// Cuts each tensor's name at `path_end`, and keeps the distinct paths that pass `wanted`, if given.
+static mircuda_status list_paths(const mircuda_checkpoint *checkpoint,
+                                 const char *(*path_end)(const char *name),
+                                 bool (*wanted)(const struct mc_module *module), struct paths *list)
 {
     const struct mc_tensors *tensors = &checkpoint->tensors;
-    char **paths = checkpoint->layers = calloc(tensors->count + 1, sizeof *paths);
+    char **paths = list->sorted = calloc(tensors->count + 1, sizeof *paths);
     if (!paths)
         return OUT_OF_MEMORY;
     for (size_t i = 0; i < tensors->count; i++) {
-        const char *name = tensors->entries[i].tensor.name, *dot = strrchr(name, '.');
-        if (dot && !(paths[checkpoint->layer_count++] = strndup(name, dot - name)))
+        const char *name = tensors->entries[i].tensor.name, *end = path_end(name);
+        if (end && !(paths[list->count++] = strndup(name, end - name)))
             return OUT_OF_MEMORY;
     }
-    const size_t count = checkpoint->layer_count;
+    const int64_t count = list->count;
     qsort(paths, count, sizeof *paths, by_text);
-    checkpoint->layer_count = 0;
-    for (size_t i = 0; i < count; i++) {
+    list->count = 0;
+    for (int64_t i = 0; i < count; i++) {
         const struct mc_module module = module_at(checkpoint, paths[i]);
         const bool repeated = i + 1 < count && !strcmp(paths[i], paths[i + 1]);
-        if (!repeated && mc_module_kind(&module) == MC_QUANTIZED)
-            paths[checkpoint->layer_count++] = paths[i];
+        if (!repeated && (!wanted || wanted(&module)))
+            paths[list->count++] = paths[i];
         else
             free(paths[i]);
     }
     return MIRCUDA_OK;
+}
+
+static void free_paths(const struct paths *list)
+{
+    for (int64_t i = 0; i < list->count; i++)
+        free(list->sorted[i]);
+    free(list->sorted);
+}
+
+static const char *path_at(const struct paths *list, int64_t index)
+{
+    return index >= 0 && index < list->count ? list->sorted[index] : NULL;
 }
 
 static mircuda_status load(mircuda_checkpoint *checkpoint, const char *path, json_object *files)
@@ -60,7 +89,8 @@ static mircuda_status load(mircuda_checkpoint *checkpoint, const char *path, jso
         TRY(mc_append_path(files, path));
     }
     TRY(mc_tensors_read(&checkpoint->tensors, files));
-    return list_layers(checkpoint);
+    TRY(list_paths(checkpoint, mc_block_path_end, NULL, &checkpoint->blocks));
+    return list_paths(checkpoint, layer_path_end, is_listed_layer, &checkpoint->layers);
 }
 
 mircuda_status mircuda_checkpoint_open(const char *path, mircuda_checkpoint **checkpoint)
@@ -83,9 +113,8 @@ void mircuda_checkpoint_close(mircuda_checkpoint *checkpoint)
 {
     if (!checkpoint)
         return;
-    for (size_t i = 0; i < checkpoint->layer_count; i++)
-        free(checkpoint->layers[i]);
-    free(checkpoint->layers);
+    free_paths(&checkpoint->layers);
+    free_paths(&checkpoint->blocks);
     mc_tensors_free(&checkpoint->tensors);
     mc_settings_free(&checkpoint->settings);
     free(checkpoint);
@@ -93,14 +122,12 @@ void mircuda_checkpoint_close(mircuda_checkpoint *checkpoint)
 
 int64_t mircuda_checkpoint_layer_count(const mircuda_checkpoint *checkpoint)
 {
-    return checkpoint ? (int64_t)checkpoint->layer_count : 0;
+    return checkpoint ? checkpoint->layers.count : 0;
 }
 
 const char *mircuda_checkpoint_layer_name(const mircuda_checkpoint *checkpoint, int64_t index)
 {
-    return index >= 0 && index < mircuda_checkpoint_layer_count(checkpoint)
-               ? checkpoint->layers[index]
-               : NULL;
+    return checkpoint ? path_at(&checkpoint->layers, index) : NULL;
 }
 
 mircuda_status mircuda_checkpoint_matrix(const mircuda_checkpoint *checkpoint, const char *name,
@@ -112,6 +139,37 @@ mircuda_status mircuda_checkpoint_matrix(const mircuda_checkpoint *checkpoint, c
     struct mircuda_matrix described;
     TRY(mc_module_matrix(&module, &described));
     return WRITE_PARAMS(matrix, described);
+}
+
+int64_t mircuda_checkpoint_block_count(const mircuda_checkpoint *checkpoint)
+{
+    return checkpoint ? checkpoint->blocks.count : 0;
+}
+
+const char *mircuda_checkpoint_block_name(const mircuda_checkpoint *checkpoint, int64_t index)
+{
+    return checkpoint ? path_at(&checkpoint->blocks, index) : NULL;
+}
+
+mircuda_status mircuda_checkpoint_block(const mircuda_checkpoint *checkpoint, const char *name,
+                                        struct mircuda_block *block)
+{
+    REQUIRE_GIVEN(checkpoint);
+    REQUIRE_GIVEN(name);
+    const struct mc_module module = module_at(checkpoint, name);
+    struct mircuda_block described;
+    TRY(mc_block_read(&module, checkpoint->settings.config, &described));
+    return WRITE_PARAMS(block, described);
+}
+
+mircuda_status mircuda_checkpoint_expert(const mircuda_checkpoint *checkpoint, const char *name,
+                                         int32_t index, struct mircuda_expert *expert)
+{
+    REQUIRE_GIVEN(checkpoint);
+    REQUIRE_GIVEN(name);
+    REQUIRE_GIVEN(expert);
+    const struct mc_module module = module_at(checkpoint, name);
+    return mc_block_expert(&module, checkpoint->settings.config, index, expert);
 }
 
 mircuda_status mircuda_checkpoint_tensor(const mircuda_checkpoint *checkpoint, const char *name,

@@ -1,5 +1,6 @@
 #include "checkpoint/json_fields.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -86,7 +87,8 @@ mircuda_status mc_json_expect(const char *name, json_object *value, json_type ty
     // Some writers spell whole numbers as 128.0.
     const bool whole =
         json_object_is_type(value, json_type_double) && fmod(json_object_get_double(value), 1) == 0;
-    if (json_object_is_type(value, type) || (type == json_type_int && whole))
+    if (json_object_is_type(value, type) || (type == json_type_int && whole) ||
+        (type == json_type_double && json_object_is_type(value, json_type_int)))
         return MIRCUDA_OK;
     return BAD_FILE("%s: expected a JSON %s, got %s", name, json_type_to_name(type),
                     show(value).chars);
@@ -95,18 +97,22 @@ mircuda_status mc_json_expect(const char *name, json_object *value, json_type ty
 mircuda_status mc_json_field(json_object *object, const char *keys, json_type type,
                              json_object **value)
 {
-    struct text key;
-    const int length = (int)strcspn(keys, "|");
-    snprintf(key.chars, sizeof key.chars, "%.*s", length, keys);
-    json_object *first = json_object_object_get(object, key.chars);
-    json_object *second = keys[length] ? json_object_object_get(object, keys + length + 1) : NULL;
-    if (first && second && strcasecmp(show(first).chars, show(second).chars) != 0)
-        return BAD_FILE("%s: expected one value, got %s and %s", keys, show(first).chars,
-                        show(second).chars);
-    if (!first && !second)
+    json_object *found = NULL;
+    for (const char *key = keys; *key;) {
+        struct text name;
+        const int length = (int)strcspn(key, "|");
+        snprintf(name.chars, sizeof name.chars, "%.*s", length, key);
+        json_object *field = json_object_object_get(object, name.chars);
+        if (found && field && strcasecmp(show(found).chars, show(field).chars) != 0)
+            return BAD_FILE("%s: expected one value, got %s and %s", keys, show(found).chars,
+                            show(field).chars);
+        found = found ? found : field;
+        key += length + (key[length] == '|');
+    }
+    if (!found)
         return MIRCUDA_OK;
-    *value = first ? first : second;
-    return mc_json_expect(keys, *value, type);
+    *value = found;
+    return mc_json_expect(keys, found, type);
 }
 
 mircuda_status mc_json_bool(json_object *object, const char *keys, bool *value)
@@ -115,6 +121,19 @@ mircuda_status mc_json_bool(json_object *object, const char *keys, bool *value)
     TRY(mc_json_field(object, keys, json_type_boolean, &field));
     if (field)
         *value = json_object_get_boolean(field);
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_json_positive(json_object *object, const char *keys, float *value)
+{
+    json_object *field = NULL;
+    TRY(mc_json_field(object, keys, json_type_double, &field));
+    if (!field)
+        return MIRCUDA_OK;
+    const double number = json_object_get_double(field);
+    if (!(number >= FLT_MIN && number <= FLT_MAX))
+        return BAD_FILE("%s: expected a positive finite number, got %s", keys, show(field).chars);
+    *value = (float)number;
     return MIRCUDA_OK;
 }
 

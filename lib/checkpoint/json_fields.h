@@ -17,12 +17,13 @@ mircuda_status mc_json_load(const char *path, json_object **object);
 
 mircuda_status mc_json_expect(const char *name, json_object *value, json_type type);
 
-// In the readers below, `keys` is a key or two spellings of it ("bits|wbits"), which must not
+// In the readers below, `keys` is a key or several spellings of it ("bits|wbits"), which must not
 // disagree. An absent or null field leaves `*value` as it was, and `object` may be NULL.
 // They change nothing in `object`, so threads may share it.
 mircuda_status mc_json_field(json_object *object, const char *keys, json_type type,
                              json_object **value);
 mircuda_status mc_json_bool(json_object *object, const char *keys, bool *value);
+mircuda_status mc_json_positive(json_object *object, const char *keys, float *value);
 
 // The field must be there if `*value` starts as MC_REQUIRED.
 enum { MC_REQUIRED = INT_MIN };

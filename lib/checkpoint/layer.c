@@ -1,6 +1,5 @@
 #include "checkpoint/layer.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #include "runtime/numbers.h"
@@ -14,11 +13,20 @@ struct layer {
 // `suffix` may be NULL, for a tensor that a format does not have.
 static const struct mc_entry *find(const struct mc_module *module, const char *suffix)
 {
-    if (!suffix)
-        return NULL;
-    char name[MC_MAX_NAME_BYTES + 2]; // a name that is cut to fit is longer than any tensor's
-    snprintf(name, sizeof name, "%s.%s", module->path, suffix);
-    return mc_tensors_find(module->tensors, name);
+    return suffix ? mc_tensors_find(module->tensors, mc_name("%s.%s", module->path, suffix).chars)
+                  : NULL;
+}
+
+static mircuda_status cut(struct mircuda_tensor *tensor, struct mc_slice slice)
+{
+    REQUIRE(tensor->rank && tensor->shape[0] == slice.count,
+            "%s: expected a stack of the %d experts in config.json, got %" PRId64, tensor->name,
+            slice.count, tensor->shape[0]);
+    tensor->bytes /= slice.count;
+    tensor->data = (const char *)tensor->data + slice.index * tensor->bytes;
+    memmove(tensor->shape, tensor->shape + 1, --tensor->rank * sizeof *tensor->shape);
+    tensor->shape[tensor->rank] = 0;
+    return MIRCUDA_OK;
 }
 
 // Every tensor of a layer is fetched here.
@@ -28,7 +36,10 @@ static mircuda_status take(const struct layer *layer, const char *suffix, bool r
     const struct mc_entry *entry = find(layer->module, suffix);
     REQUIRE(entry || !required, "%s.%s: expected this tensor in a %s layer, but it is missing",
             layer->module->path, suffix, mircuda_format_name(layer->scheme.format));
-    return entry ? mc_entry_tensor(entry, tensor) : MIRCUDA_OK;
+    if (!entry)
+        return MIRCUDA_OK;
+    TRY(mc_entry_tensor(entry, tensor));
+    return layer->module->slice.count ? cut(tensor, layer->module->slice) : MIRCUDA_OK;
 }
 
 // K and N come from `source`. A misfit may be its fault or the settings', so both are named.
@@ -58,6 +69,14 @@ static mircuda_status read_rows(struct layer *layer)
 {
     const struct mircuda_tensor *codes = &layer->matrix.codes;
     return check(layer, codes, codes->shape[1], codes->shape[0]);
+}
+
+static mircuda_status read_plain(struct layer *layer)
+{
+    const struct mircuda_tensor *codes = &layer->matrix.codes;
+    const bool transposed = layer->matrix.format == MIRCUDA_FORMAT_PLAIN_TRANSPOSED;
+    layer->matrix.bits = 8 * (int)mircuda_dtype_size(codes->dtype);
+    return check(layer, codes, codes->shape[!transposed], codes->shape[transposed]);
 }
 
 static mircuda_status read_awq(struct layer *layer)
@@ -153,7 +172,7 @@ static const struct layout {
     [MIRCUDA_FORMAT_COMPRESSED_TENSORS] = {read_pack_quantized, "weight_packed", "weight_scale",
                                            "weight_zero_point", NULL, "weight_g_idx", true},
     [MIRCUDA_FORMAT_MLX_AFFINE] = {read_mlx, "weight", "scales", NULL, "biases"},
-    [MIRCUDA_FORMAT_PLAIN] = {read_rows, "weight"},
+    [MIRCUDA_FORMAT_PLAIN] = {read_plain, "weight"},
     [MIRCUDA_FORMAT_FP8] = {read_rows, "weight", "weight_scale_inv", "weight_zero_point", NULL,
                             "weight_g_idx", true, "weight_scale"},
 };
@@ -201,7 +220,7 @@ static mircuda_status find_scheme(const struct mc_module *module, struct mc_sche
     return MIRCUDA_OK;
 }
 
-static mircuda_status take_all(struct layer *layer, const struct layout *layout)
+static mircuda_status take_all(struct layer *layer, const struct layout *layout, const char *bias)
 {
     struct mircuda_matrix *m = &layer->matrix;
     TRY(take(layer, layout->codes, true, &m->codes));
@@ -220,21 +239,34 @@ static mircuda_status take_all(struct layer *layer, const struct layout *layout)
     REQUIRE(m->group_index.data || !layer->scheme.shuffled,
             "%s.%s: the settings' desc_act or actorder needs this tensor, but it is missing",
             layer->module->path, layout->group_index);
-    return take(layer, "bias", false, &m->bias);
+    return take(layer, bias, false, &m->bias);
+}
+
+static mircuda_status describe(struct layer *layer, const struct layout *layout, const char *bias,
+                               struct mircuda_matrix *matrix)
+{
+    const struct mc_scheme *scheme = &layer->scheme;
+    layer->matrix =
+        *mircuda_matrix(.format = scheme->format, .bits = scheme->bits,
+                        .group_size = scheme->group_size, .block_rows = scheme->block_rows,
+                        .fp8_input = scheme->fp8_input);
+    TRY(take_all(layer, layout, bias));
+    TRY(layout->read(layer));
+    *matrix = layer->matrix;
+    return MIRCUDA_OK;
 }
 
 mircuda_status mc_module_matrix(const struct mc_module *module, struct mircuda_matrix *matrix)
 {
     struct layer layer = {module};
     TRY(find_scheme(module, &layer.scheme));
-    const struct mc_scheme *scheme = &layer.scheme;
-    layer.matrix =
-        *mircuda_matrix(.format = scheme->format, .bits = scheme->bits,
-                        .group_size = scheme->group_size, .block_rows = scheme->block_rows);
-    TRY(take_all(&layer, &layouts[scheme->format]));
-    if (scheme->format == MIRCUDA_FORMAT_PLAIN)
-        layer.matrix.bits = 8 * (int)mircuda_dtype_size(layer.matrix.codes.dtype);
-    TRY(layouts[scheme->format].read(&layer));
-    *matrix = layer.matrix;
-    return MIRCUDA_OK;
+    return describe(&layer, &layouts[layer.scheme.format], "bias", matrix);
+}
+
+mircuda_status mc_module_bare_matrix(const struct mc_module *module, const char *name,
+                                     mircuda_format format, struct mircuda_matrix *matrix)
+{
+    struct layer layer = {module, {format, .group_size = -1}};
+    return describe(&layer, &(struct layout){read_plain, name}, mc_name("%s_bias", name).chars,
+                    matrix);
 }

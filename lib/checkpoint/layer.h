@@ -5,10 +5,16 @@
 #include "checkpoint/rules.h"
 #include "checkpoint/safetensors.h"
 
+// One of `count` experts whose tensors are stacked along a leading dimension.
+struct mc_slice {
+    int32_t count, index; // a count of 0 means that the tensors are not stacked
+};
+
 struct mc_module {
     const struct mc_tensors *tensors;
     const struct mc_rules *rules;
     const char *path;
+    struct mc_slice slice;
 };
 
 // The tensors decide. One of them is enough, so that an incomplete layer is not overlooked.
@@ -16,5 +22,9 @@ enum mc_module_kind { MC_UNQUANTIZED, MC_QUANTIZED, MC_QUANTIZED_STACK };
 enum mc_module_kind mc_module_kind(const struct mc_module *module);
 
 mircuda_status mc_module_matrix(const struct mc_module *module, struct mircuda_matrix *matrix);
+
+// A plain matrix that is the module's tensor `name` itself, with the optional bias `name`_bias.
+mircuda_status mc_module_bare_matrix(const struct mc_module *module, const char *name,
+                                     mircuda_format format, struct mircuda_matrix *matrix);
 
 #endif

@@ -1,10 +1,12 @@
 library_sources += files(
+  'block.c',
   'checkpoint.c',
   'file.c',
   'folder.c',
   'json_fields.c',
   'layer.c',
   'methods.c',
+  'model.c',
   'rules.c',
   'safetensors.c',
   'settings.c',

@@ -139,6 +139,10 @@ static mircuda_status read_fp8(json_object *settings, struct mc_rules *rules)
     struct mc_scheme scheme = {MIRCUDA_FORMAT_FP8, 8, -1, -1};
     TRY(mc_json_choice(settings, "fmt", "e4m3", NULL));
     TRY(read_block(settings, "weight_block_size", &scheme));
+    if (mc_json_is(json_object_object_get(settings, "activation_scheme"), "dynamic"))
+        scheme.fp8_input = mc_json_is(json_object_object_get(settings, "scale_fmt"), "ue8m0")
+                               ? MIRCUDA_FP8_INPUT_POWERS_OF_TWO
+                               : MIRCUDA_FP8_INPUT_SCALED;
     return add_default(rules, scheme);
 }
 
@@ -166,6 +170,12 @@ static mircuda_status read_group_scheme(json_object *settings, json_object *grou
         return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
                     "num_bits: expected 8 symmetric bits for float weights, got %d %ssymmetric",
                     scheme->bits, scheme->symmetric ? "" : "a");
+
+    // Static input scales count too: one for each token and 128 inputs is at least as precise.
+    json_object *inputs = json_object_object_get(group, "input_activations");
+    if (!packed && mc_json_is(json_object_object_get(inputs, "type"), "float") &&
+        json_object_get_int(json_object_object_get(inputs, "num_bits")) == 8)
+        scheme->fp8_input = MIRCUDA_FP8_INPUT_SCALED;
 
     enum { GROUP, CHANNEL, BLOCK, TENSOR };
     int strategy = has(weights, "group_size") ? GROUP : packed ? CHANNEL : TENSOR;
@@ -278,8 +288,8 @@ mircuda_status mc_method_read(json_object *settings, enum mc_method usual, struc
     int method = has(settings, "w_bit")                              ? MC_AWQ
                  : has(settings, "desc_act") || has(settings, "sym") ? MC_GPTQ
                                                                      : (int)usual;
-    TRY(mc_json_choice(settings, "quant_method|method", "awq|gptq|marlin|compressed-tensors|fp8",
-                       &method));
+    TRY(mc_json_choice(settings, "quant_method|method",
+                       "awq|gptq|marlin|compressed-tensors|fp8|mxfp4", &method));
     if (method == MC_MLX && !has(settings, "bits"))
         return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
                     "expected a quant_method, or MLX's bits; got neither");
@@ -290,6 +300,9 @@ mircuda_status mc_method_read(json_object *settings, enum mc_method usual, struc
         return read_compressed_tensors(settings, rules);
     case MC_FP8:
         return read_fp8(settings, rules);
+    case MC_MXFP4: // only experts are quantized, so the rest can be read
+        return mc_rules_add(rules, (struct mc_rule){MC_MATCH_ALL, "quant_method: mxfp4",
+                                                    RANK_EXCLUDED, unquantized});
     case MC_MLX:
         return read_mlx(settings, rules);
     default:

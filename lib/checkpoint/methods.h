@@ -4,7 +4,7 @@
 
 #include "checkpoint/rules.h"
 
-enum mc_method { MC_AWQ, MC_GPTQ, MC_MARLIN, MC_COMPRESSED_TENSORS, MC_FP8, MC_MLX };
+enum mc_method { MC_AWQ, MC_GPTQ, MC_MARLIN, MC_COMPRESSED_TENSORS, MC_FP8, MC_MXFP4, MC_MLX };
 
 // `usual` is the method that writes to the place where `settings` was found, and is assumed if
 // they do not show another. The rules borrow from `settings`.

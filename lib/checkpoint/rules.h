@@ -10,6 +10,7 @@ struct mc_scheme {
     int bits, group_size, block_rows;
     bool symmetric; // the settings say so outright
     bool shuffled;  // the inputs of a group are not neighbours
+    mircuda_fp8_input fp8_input;
 };
 
 enum mc_match { MC_MATCH_PATH, MC_MATCH_PATTERN, MC_MATCH_ALL };

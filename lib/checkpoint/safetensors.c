@@ -1,5 +1,6 @@
 #include "checkpoint/safetensors.h"
 
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,6 +9,16 @@ enum { MAX_TENSORS = 2000000, MAX_HEADERS_BYTES = 5 * MC_JSON_MAX_BYTES };
 
 // A file is the length of its header, that header in JSON, and the data.
 enum { LENGTH_BYTES = 8 };
+
+struct mc_name mc_name(const char *format, ...)
+{
+    struct mc_name name;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(name.chars, sizeof name.chars, format, arguments);
+    va_end(arguments);
+    return name;
+}
 
 static uint64_t header_bytes(const struct mc_file *file)
 {
@@ -194,6 +205,16 @@ const struct mc_entry *mc_tensors_find(const struct mc_tensors *tensors, const c
 {
     const struct mc_entry key = {.tensor.name = name};
     return bsearch(&key, tensors->entries, tensors->count, sizeof key, by_name);
+}
+
+static int by_prefix(const void *prefix, const void *entry)
+{
+    return strncmp(prefix, ((const struct mc_entry *)entry)->tensor.name, strlen(prefix));
+}
+
+const struct mc_entry *mc_tensors_find_prefix(const struct mc_tensors *tensors, const char *prefix)
+{
+    return bsearch(prefix, tensors->entries, tensors->count, sizeof *tensors->entries, by_prefix);
 }
 
 mircuda_status mc_entry_tensor(const struct mc_entry *entry, struct mircuda_tensor *tensor)

@@ -7,6 +7,11 @@
 
 enum { MC_MAX_NAME_BYTES = 1024 };
 
+struct mc_name {
+    char chars[MC_MAX_NAME_BYTES + 2]; // so a name that was cut to fit is longer than any tensor's
+};
+MC_PRINTF(1) struct mc_name mc_name(const char *format, ...);
+
 struct mc_entry {
     struct mircuda_tensor tensor; // owns its name
     char dtype[16];               // as the file spells it, which mircuda may not know
@@ -26,6 +31,7 @@ void mc_tensors_free(struct mc_tensors *tensors);
 
 // NULL if there is no such tensor.
 const struct mc_entry *mc_tensors_find(const struct mc_tensors *tensors, const char *name);
+const struct mc_entry *mc_tensors_find_prefix(const struct mc_tensors *tensors, const char *prefix);
 
 // Refuses a tensor whose type mircuda has no name for.
 mircuda_status mc_entry_tensor(const struct mc_entry *entry, struct mircuda_tensor *tensor);

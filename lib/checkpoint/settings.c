@@ -15,7 +15,8 @@ static const struct place {
     {NULL, "quant_config.json", MC_AWQ},
 };
 
-json_object *mc_settings_section(const struct mc_settings *settings, const char *key)
+// The top level of config.json if it has `key`, or else a multimodal model's text_config, or NULL.
+static json_object *section_with(const struct mc_settings *settings, const char *key)
 {
     return json_object_object_get(settings->config, key)
                ? settings->config
@@ -30,7 +31,7 @@ static mircuda_status read_place(struct mc_settings *settings, const struct plac
         settings->quantization = settings->side_file;
     } else {
         json_object *found = NULL;
-        TRY(mc_json_field(mc_settings_section(settings, place->key), place->key, json_type_object,
+        TRY(mc_json_field(section_with(settings, place->key), place->key, json_type_object,
                           &found));
         settings->quantization = found && json_object_object_length(found) ? found : NULL;
     }
@@ -63,7 +64,7 @@ mircuda_dtype mc_settings_dtype(const struct mc_settings *settings)
     static const char *const names[] = {
         [MIRCUDA_BF16] = "bfloat16", [MIRCUDA_F16] = "float16", [MIRCUDA_F32] = "float32"};
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
-        json_object *name = json_object_object_get(mc_settings_section(settings, keys[i]), keys[i]);
+        json_object *name = json_object_object_get(section_with(settings, keys[i]), keys[i]);
         for (mircuda_dtype dtype = MIRCUDA_BF16; dtype <= MIRCUDA_F32; dtype++)
             if (mc_json_is(name, names[dtype]))
                 return dtype;

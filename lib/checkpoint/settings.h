@@ -15,10 +15,6 @@ struct mc_settings {
 mircuda_status mc_settings_read(struct mc_settings *settings, const char *folder);
 void mc_settings_free(struct mc_settings *settings);
 
-// The part of config.json to read `key` from: its top level, or else a multimodal model's
-// text_config. It may be NULL.
-json_object *mc_settings_section(const struct mc_settings *settings, const char *key);
-
 mircuda_dtype mc_settings_dtype(const struct mc_settings *settings);
 
 // What AutoGPTQ called the weights' file, or NULL.

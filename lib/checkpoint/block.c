@@ -1,0 +1,232 @@
+#include "checkpoint/block.h"
+
+#include <string.h>
+
+#include "checkpoint/model.h"
+#include "runtime/numbers.h"
+
+// What follows a block's path in the names of its tensors. The routed experts mark a block.
+static const char *const parts[] = {
+    "experts",        "switch_mlp",        "gate", "router", "shared_expert",
+    "shared_experts", "shared_expert_gate"};
+enum { ROUTED_PARTS = 2 };
+
+static const char *const projections[] = {"gate_proj", "up_proj", "down_proj"};
+
+struct reader {
+    const struct mc_module *block;
+    struct mc_model model;
+};
+
+// Whether one of the first `count` parts comes after `dot`.
+static bool part_follows(const char *dot, size_t count)
+{
+    const size_t length = strcspn(dot + 1, ".");
+    for (size_t i = 0; i < count; i++)
+        if (strlen(parts[i]) == length && !strncmp(dot + 1, parts[i], length))
+            return true;
+    return false;
+}
+
+const char *mc_block_path_end(const char *name)
+{
+    const char *dot = strchr(name, '.');
+    while (dot && !(part_follows(dot, ROUTED_PARTS) && strchr(dot + 1, '.')))
+        dot = strchr(dot + 1, '.');
+    return dot;
+}
+
+// Some tensor whose name goes on with `start` after the block's path, or NULL.
+static const struct mc_entry *any(const struct mc_module *block, const char *start)
+{
+    return mc_tensors_find_prefix(block->tensors, mc_name("%s.%s", block->path, start).chars);
+}
+
+static bool is_block(const struct mc_module *module)
+{
+    return any(module, "experts.") || any(module, "switch_mlp.");
+}
+
+bool mc_module_in_block(const struct mc_module *module)
+{
+    const char *path = module->path;
+    for (const char *dot = strchr(path, '.'); dot; dot = strchr(dot + 1, '.'))
+        if (part_follows(dot, COUNT_OF(parts)) &&
+            is_block(&(struct mc_module){module->tensors, module->rules,
+                                         mc_name("%.*s", (int)(dot - path), path).chars}))
+            return true;
+    return false;
+}
+
+// To pass over such a tensor would give wrong results without any sign.
+static mircuda_status refuse_unused(const struct reader *reader, const char *start)
+{
+    const struct mc_entry *entry = any(reader->block, start);
+    REQUIRE(!entry, "%s: a %s block with the settings in config.json has no such tensor",
+            entry->tensor.name, reader->model.family->model_type);
+    return MIRCUDA_OK;
+}
+
+static mircuda_status expect_matrix(const struct reader *reader, const struct mircuda_matrix *m,
+                                    int64_t inputs, int64_t outputs)
+{
+    REQUIRE(m->inputs == inputs && m->outputs == outputs,
+            "%s: expected %" PRId64 " inputs and %" PRId64 " outputs from config.json, got "
+            "%" PRId64 " and %" PRId64,
+            m->codes.name, inputs, outputs, m->inputs, m->outputs);
+    REQUIRE(m->bias.data || !(reader->model.family->traits & MC_BIASED),
+            "%s: expected a bias beside it in a %s block, but there is none", m->codes.name,
+            reader->model.family->model_type);
+    return MIRCUDA_OK;
+}
+
+static mircuda_status read_matrix(const struct reader *reader, const char *part,
+                                  struct mc_slice slice, int64_t inputs, int64_t outputs,
+                                  struct mircuda_matrix *matrix)
+{
+    const struct mc_module *block = reader->block;
+    const struct mc_name path = mc_name("%s.%s", block->path, part);
+    TRY(mc_module_matrix(&(struct mc_module){block->tensors, block->rules, path.chars, slice},
+                         matrix));
+    return expect_matrix(reader, matrix, inputs, outputs);
+}
+
+static mircuda_status read_vector(const struct reader *reader, const char *part, int length,
+                                  struct mircuda_tensor *vector)
+{
+    if (!part)
+        return MIRCUDA_OK;
+    const struct mc_name name = mc_name("%s.%s", reader->block->path, part);
+    const struct mc_entry *entry = mc_tensors_find(reader->block->tensors, name.chars);
+    REQUIRE(entry, "%s: expected this tensor in a %s block, but it is missing", name.chars,
+            reader->model.family->model_type);
+    *vector = entry->tensor;
+    REQUIRE(vector->dtype >= MIRCUDA_BF16 && vector->dtype <= MIRCUDA_F32 && vector->rank == 1 &&
+                vector->shape[0] == length,
+            "%s: expected BF16 or F16 or F32 [%d], got %zu bytes of %s with rank %d", name.chars,
+            length, vector->bytes, entry->dtype, vector->rank);
+    return MIRCUDA_OK;
+}
+
+// An expert whose gate, up and down are the modules `names` under `part`.
+static mircuda_status read_modules(const struct reader *reader, const char *part,
+                                   const char *const names[3], struct mc_slice slice, int64_t width,
+                                   struct mircuda_expert *expert)
+{
+    const int hidden = reader->model.hidden;
+    const struct mc_name gate = mc_name("%s.%s", part, names[0]);
+    if (reader->model.block.activation == MIRCUDA_ACTIVATION_RELU_SQUARED)
+        TRY(refuse_unused(reader, gate.chars));
+    else
+        TRY(read_matrix(reader, gate.chars, slice, hidden, width, &expert->gate));
+    TRY(read_matrix(reader, mc_name("%s.%s", part, names[1]).chars, slice, hidden, width,
+                    &expert->up));
+    return read_matrix(reader, mc_name("%s.%s", part, names[2]).chars, slice, width, hidden,
+                       &expert->down);
+}
+
+static mircuda_status read_fused(const struct reader *reader, struct mc_slice slice,
+                                 struct mircuda_expert *expert)
+{
+    const struct mc_model *model = &reader->model;
+    const struct mc_entry *blocks = any(reader->block, "experts.gate_up_proj_blocks");
+    if (blocks)
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: MXFP4 experts are not supported",
+                    blocks->tensor.name);
+    if (!model->family->fused)
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
+                    "%s.experts.gate_up_proj: the layout of fused experts in %s is not known",
+                    reader->block->path, model->family->model_type);
+    struct mc_module stack = *reader->block;
+    stack.slice = slice;
+    TRY(mc_module_bare_matrix(&stack, "experts.gate_up_proj", model->family->fused, &expert->gate));
+    TRY(expect_matrix(reader, &expert->gate, model->hidden, 2 * (int64_t)model->width));
+    const bool interleaved = model->family->traits & MC_INTERLEAVED;
+    expert->gate.row_count = model->width;
+    expert->gate.row_step = interleaved ? 2 : 1;
+    expert->up = expert->gate;
+    expert->up.first_row = interleaved ? 1 : model->width;
+    TRY(mc_module_bare_matrix(&stack, "experts.down_proj", model->family->fused, &expert->down));
+    return expect_matrix(reader, &expert->down, model->width, model->hidden);
+}
+
+// The tensors show the naming, which depends on the quantizer as much as on the model.
+static mircuda_status read_routed(const struct reader *reader, int32_t index,
+                                  struct mircuda_expert *expert)
+{
+    static const char *const mixtral[] = {"w1", "w3", "w2"};
+    const struct mc_module *block = reader->block;
+    const int width = reader->model.width;
+    const struct mc_slice slice = {reader->model.block.routing.experts, index};
+    REQUIRE(index >= 0 && index < slice.count, "index: expected 0 to %d for %s, got %d",
+            slice.count - 1, block->path, index);
+    *expert = (struct mircuda_expert){0};
+    if (any(block, "experts.0."))
+        return read_modules(reader, mc_name("experts.%d", index).chars,
+                            any(block, "experts.0.w") ? mixtral : projections, (struct mc_slice){0},
+                            width, expert);
+    if (any(block, "experts.gate_up_proj"))
+        return read_fused(reader, slice, expert);
+    const char *stack = any(block, "switch_mlp.")           ? "switch_mlp"
+                        : any(block, "experts.switch_glu.") ? "experts.switch_glu"
+                                                            : "experts";
+    return read_modules(reader, stack, projections, slice, width, expert);
+}
+
+static mircuda_status start_reading(struct reader *reader, json_object *config)
+{
+    const char *path = reader->block->path;
+    REQUIRE(is_block(reader->block), "%s: the checkpoint has no such mixture-of-experts block",
+            path);
+    TRY_IN(mc_name("%s: config.json", path).chars, mc_model_read(config, &reader->model));
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_block_expert(const struct mc_module *module, json_object *config, int32_t index,
+                               struct mircuda_expert *expert)
+{
+    struct reader reader = {module};
+    TRY(start_reading(&reader, config));
+    return read_routed(&reader, index, expert);
+}
+
+static mircuda_status read_router(const struct reader *reader, struct mircuda_block *block)
+{
+    const struct mc_family *family = reader->model.family;
+    const int hidden = reader->model.hidden, experts = block->routing.experts;
+    TRY(read_matrix(reader, family->router, (struct mc_slice){0}, hidden, experts, &block->router));
+    TRY(read_vector(reader, family->choice_bias, experts, &block->choice_bias));
+    TRY(read_vector(reader, family->expert_scale, experts, &block->expert_scale));
+    TRY(read_vector(reader, family->router_norm, hidden, &block->router_norm_weight));
+    block->routing.choice_bias_dtype = block->choice_bias.dtype;
+    block->routing.expert_scale_dtype = block->expert_scale.dtype;
+    return family->choice_bias ? MIRCUDA_OK : refuse_unused(reader, "gate.e_score_correction_bias");
+}
+
+static mircuda_status read_shared(const struct reader *reader, struct mircuda_block *block)
+{
+    const struct mc_model *model = &reader->model;
+    const struct mc_slice whole = {0};
+    if (!model->shared_width)
+        return refuse_unused(reader, "shared_expert");
+    TRY(read_modules(reader, model->family->shared, projections, whole, model->shared_width,
+                     &block->shared));
+    return model->family->shared_gate ? read_matrix(reader, model->family->shared_gate, whole,
+                                                    model->hidden, 1, &block->shared_gate)
+                                      : refuse_unused(reader, "shared_expert_gate");
+}
+
+mircuda_status mc_block_read(const struct mc_module *module, json_object *config,
+                             struct mircuda_block *block)
+{
+    struct reader reader = {module};
+    TRY(start_reading(&reader, config));
+    *block = reader.model.block;
+    TRY(read_router(&reader, block));
+    TRY(read_shared(&reader, block));
+
+    // The last expert stands for the count. The others are checked when they are asked for.
+    struct mircuda_expert last;
+    TRY(read_routed(&reader, block->routing.experts - 1, &last));
+    return refuse_unused(&reader, mc_name("experts.%d.", block->routing.experts).chars);
+}

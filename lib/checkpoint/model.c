@@ -1,0 +1,167 @@
+#include "checkpoint/model.h"
+
+#include <math.h>
+
+#include "runtime/numbers.h"
+
+#define SILU .activation = MIRCUDA_ACTIVATION_SILU
+#define QWEN_SHARED .shared = "shared_expert", .shared_gate = "shared_expert_gate"
+#define V3_NAMES                                                                                   \
+    .router = "gate", .choice_bias = "gate.e_score_correction_bias", .shared = "shared_experts"
+#define V3_ROUTING(all, top, scale)                                                                \
+    {                                                                                              \
+        .scoring = MIRCUDA_SCORING_SIGMOID, .groups = (all), .top_groups = (top),                  \
+        .weight_scale = (scale), .renormalize = true, .groups_by_best_two = true                   \
+    }
+enum { V3_TRAITS = MC_NORM_TOPK_PROB | MC_DEEPSEEK_KEYS };
+
+static const struct mc_family families[] = {
+    {"mixtral", "gate", .defaults = {.routing.renormalize = true, SILU}},
+    {"qwen2_moe", "gate", QWEN_SHARED, .traits = MC_NORM_TOPK_PROB, .defaults = {SILU}},
+    {"qwen3_moe", "gate", .traits = MC_NORM_TOPK_PROB, .defaults = {SILU}},
+    {"qwen3_next", "gate", QWEN_SHARED, .traits = MC_NORM_TOPK_PROB,
+     .defaults = {.routing.renormalize = true, SILU}},
+    {"deepseek_v2", "gate", .shared = "shared_experts", .traits = MC_DEEPSEEK_KEYS,
+     .defaults = {SILU}},
+    {"deepseek_v3", V3_NAMES, .traits = V3_TRAITS,
+     .defaults = {.routing = V3_ROUTING(8, 4, 2.5f), SILU}},
+    {"glm4_moe", V3_NAMES, .traits = V3_TRAITS, .defaults = {.routing = V3_ROUTING(1, 1, 1), SILU}},
+    {"nemotron_h", V3_NAMES, .traits = V3_TRAITS,
+     .defaults = {.routing = V3_ROUTING(1, 1, 1), .activation = MIRCUDA_ACTIVATION_RELU_SQUARED}},
+    {"llama4_text", "router", .shared = "shared_expert", .fused = MIRCUDA_FORMAT_PLAIN_TRANSPOSED,
+     .defaults = {.routing.scoring = MIRCUDA_SCORING_SIGMOID, SILU, .weight_on_input = true}},
+    {"gpt_oss", "router", .traits = MC_BIASED | MC_INTERLEAVED,
+     .fused = MIRCUDA_FORMAT_PLAIN_TRANSPOSED,
+     .defaults = {.routing.renormalize = true,
+                  .activation = MIRCUDA_ACTIVATION_CLAMPED_SWIGLU,
+                  .activation_limit = 7}},
+    {"gemma4_text", "router.proj", .expert_scale = "router.per_expert_scale",
+     .router_norm = "router.scale", .fused = MIRCUDA_FORMAT_PLAIN,
+     .defaults = {.routing.renormalize = true,
+                  .activation = MIRCUDA_ACTIVATION_GELU_TANH,
+                  .norm_epsilon = 1e-6f}},
+};
+
+static mircuda_status find_family(json_object *config, const struct mc_family **family)
+{
+    json_object *type = json_object_object_get(config, "model_type");
+    TRY(mc_json_expect("model_type", type, json_type_string));
+    for (*family = families; *family < families + COUNT_OF(families); ++*family)
+        if (mc_json_is(type, (*family)->model_type))
+            return MIRCUDA_OK;
+    return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "model_type: the routing of \"%.90s\" is not known",
+                json_object_get_string(type));
+}
+
+static mircuda_status read_count(json_object *config, const char *keys, int least, int most,
+                                 int *count)
+{
+    TRY(mc_json_int(config, keys, count));
+    REQUIRE(*count >= least && *count <= most, "%s: expected %d to %d, got %d", keys, least, most,
+            *count);
+    return MIRCUDA_OK;
+}
+
+static mircuda_status read_groups(json_object *config, struct mircuda_routing *routing)
+{
+    int limited = routing->groups_by_best_two;
+    if (limited)
+        TRY(mc_json_choice(config, "topk_method", "noaux_tc", NULL));
+    else
+        TRY(mc_json_choice(config, "topk_method", "greedy|group_limited_greedy", &limited));
+    if (!limited)
+        return MIRCUDA_OK;
+
+    int groups = routing->groups ? routing->groups : MC_REQUIRED;
+    int top = routing->groups ? routing->top_groups : MC_REQUIRED;
+    TRY(read_count(config, "n_group", 1, MIRCUDA_MAX_EXPERT_GROUPS, &groups));
+    TRY(read_count(config, "topk_group", 1, groups, &top));
+    const int each = routing->experts / groups;
+    REQUIRE(routing->experts % groups == 0 && top * each >= routing->top_k,
+            "n_group: expected equal groups of the %d experts, with at least %d in the best %d, "
+            "got %d groups",
+            routing->experts, routing->top_k, top, groups);
+    REQUIRE(each > routing->groups_by_best_two,
+            "n_group: expected at least two experts in a group, got one");
+    // Where every group competes, there is nothing to rank.
+    routing->groups = top < groups ? groups : 0;
+    routing->top_groups = top < groups ? top : 0;
+    routing->groups_by_best_two &= top < groups;
+    return MIRCUDA_OK;
+}
+
+static mircuda_status read_routing(json_object *config, unsigned traits,
+                                   struct mircuda_routing *routing)
+{
+    routing->struct_size = sizeof *routing;
+    routing->experts = routing->top_k = MC_REQUIRED;
+    TRY(read_count(config, "num_local_experts|num_experts|n_routed_experts", 1, MIRCUDA_MAX_EXPERTS,
+                   &routing->experts));
+    TRY(read_count(config, "num_experts_per_tok|top_k_experts", 1, routing->experts,
+                   &routing->top_k));
+    TRY(mc_json_choice(config, "scoring_func", routing->scoring ? "sigmoid" : "softmax", NULL));
+    if (traits & (MC_NORM_TOPK_PROB | MC_DEEPSEEK_KEYS))
+        TRY(mc_json_bool(config, "norm_topk_prob", &routing->renormalize));
+    if (!(traits & MC_DEEPSEEK_KEYS))
+        return MIRCUDA_OK;
+    if (routing->renormalize && !(traits & MC_NORM_TOPK_PROB))
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
+                    "norm_topk_prob: true is not supported; this model's implementations disagree "
+                    "on its meaning");
+    TRY(mc_json_positive(config, "routed_scaling_factor", &routing->weight_scale));
+    return read_groups(config, routing);
+}
+
+static mircuda_status read_activation(json_object *config, struct mircuda_block *block)
+{
+    if (block->activation == MIRCUDA_ACTIVATION_GELU_TANH)
+        return mc_json_choice(config, "hidden_activation", "gelu_pytorch_tanh", NULL);
+    if (block->activation == MIRCUDA_ACTIVATION_RELU_SQUARED)
+        return mc_json_choice(config, "mlp_hidden_act", "relu2", NULL);
+    if (block->activation == MIRCUDA_ACTIVATION_SILU)
+        return mc_json_choice(config, "hidden_act", "silu|swish", NULL);
+    const float usual_alpha = 1.702f;
+    float alpha = usual_alpha;
+    TRY(mc_json_positive(config, "swiglu_alpha", &alpha));
+    if (alpha != usual_alpha)
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "swiglu_alpha: %g is not supported; expected %g",
+                    alpha, usual_alpha);
+    return mc_json_positive(config, "swiglu_limit", &block->activation_limit);
+}
+
+static mircuda_status read_widths(json_object *config, struct mc_model *model)
+{
+    if (json_object_object_get(config, "moe_latent_size"))
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "moe_latent_size is not supported; expected null");
+    const char *width = json_object_object_get(config, "moe_intermediate_size")
+                            ? "moe_intermediate_size"
+                            : "intermediate_size";
+    model->hidden = model->width = MC_REQUIRED;
+    TRY(read_count(config, "hidden_size", 1, INT_MAX, &model->hidden));
+    TRY(read_count(config, width, 1, INT_MAX, &model->width));
+    if (!model->family->shared)
+        return MIRCUDA_OK;
+    int count = !(model->family->traits & MC_DEEPSEEK_KEYS), stated = -1;
+    TRY(read_count(config, "n_shared_experts", 0, INT_MAX, &count));
+    TRY(mc_json_int(config, "shared_expert_intermediate_size|moe_shared_expert_intermediate_size",
+                    &stated));
+    model->shared_width = stated == -1 ? (int64_t)count * model->width : stated;
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_model_read(json_object *config, struct mc_model *model)
+{
+    *model = (struct mc_model){0};
+    TRY(mc_json_field(config, "text_config", json_type_object, &config));
+    TRY(find_family(config, &model->family));
+    struct mircuda_block *block = &model->block;
+    *block = model->family->defaults;
+    block->struct_size = sizeof *block;
+    TRY(read_routing(config, model->family->traits, &block->routing));
+    TRY(read_activation(config, block));
+    TRY(read_widths(config, model));
+    if (!model->family->router_norm)
+        return MIRCUDA_OK;
+    block->routing.score_scale = (float)(1 / sqrt(model->hidden));
+    return mc_json_positive(config, "rms_norm_eps", &block->norm_epsilon);
+}

@@ -1,0 +1,34 @@
+// What config.json says of a model's mixture-of-experts blocks.
+#ifndef MC_MODEL_H
+#define MC_MODEL_H
+
+#include "checkpoint/json_fields.h"
+#include "mircuda/checkpoint.h"
+
+// What a model_type fixes. Names follow the block's path, and are NULL for what it lacks.
+struct mc_family {
+    const char *model_type;
+    const char *router, *choice_bias, *expert_scale, *router_norm, *shared, *shared_gate;
+    unsigned traits;
+    mircuda_format fused;          // of experts.gate_up_proj; 0 if the model has no such tensor
+    struct mircuda_block defaults; // the model's own, for what config.json leaves out
+};
+
+enum {
+    MC_NORM_TOPK_PROB = 1, // that setting says whether weights are renormalized
+    MC_DEEPSEEK_KEYS = 2,  // groups, routed_scaling_factor and n_shared_experts are settings
+    MC_BIASED = 4,         // every matrix has a bias
+    MC_INTERLEAVED = 8,    // fused gate and up rows alternate
+};
+
+struct mc_model {
+    const struct mc_family *family;
+    struct mircuda_block block; // without its tensors
+    int hidden, width;
+    int64_t shared_width; // 0 for no shared expert
+};
+
+// `config` may be NULL.
+mircuda_status mc_model_read(json_object *config, struct mc_model *model);
+
+#endif
