@@ -102,6 +102,7 @@ static void reads_shards(void **state)
 
 static void follows_links_but_no_name_out_of_the_folder(void **state)
 {
+    (void)state;
     write_checkpoint(AWQ, AWQ_LAYER);
     assert_false(mkdir("snapshot", 0700) || mkdir("snapshot/sub", 0700) ||
                  symlink("../config.json", "snapshot/config.json") ||
@@ -109,7 +110,7 @@ static void follows_links_but_no_name_out_of_the_folder(void **state)
     write_text("snapshot/" INDEX, "{'weight_map':{'l.qweight':'shard'}}");
     assert_reads("snapshot/", MIRCUDA_FORMAT_AWQ, MIRCUDA_DTYPE_NONE);
 
-    const char *folders[] = {"..", "sub/../..", *state};
+    const char *folders[] = {"..", "sub/../..", test_folder};
     for (int i = 0; i < 3; i++) {
         char index[256];
         snprintf(index, sizeof index, "{'weight_map':{'l':'%s/model.safetensors'}}", folders[i]);
@@ -252,6 +253,29 @@ static void opens_160000_tensors(void **state)
     mircuda_checkpoint_close(checkpoint);
 }
 
+#define EXPERT_TENSORS(name) "b.%1$d.switch_mlp." name ".weight:F16:2,1,1 "
+
+static void reads_40000_blocks(void **state)
+{
+    (void)state;
+    enum { BLOCKS = 40000 };
+    char *tensors = repeat("",
+                           "b.%1$d.gate.weight:F16:2,1 " EXPERT_TENSORS("gate_proj")
+                               EXPERT_TENSORS("up_proj") EXPERT_TENSORS("down_proj"),
+                           BLOCKS, "");
+    write_tensors("model.safetensors", tensors);
+    free(tensors);
+    write_text("config.json", "{'model_type':'mixtral','hidden_size':1,'intermediate_size':1,"
+                              "'num_local_experts':2,'num_experts_per_tok':1}");
+    mircuda_checkpoint *checkpoint = open_checkpoint(".");
+    assert_int_equal(mircuda_checkpoint_block_count(checkpoint), BLOCKS);
+    struct mircuda_block block = {sizeof block};
+    for (int i = 0; i < BLOCKS; i++)
+        assert_ok(mircuda_checkpoint_block(checkpoint, mircuda_checkpoint_block_name(checkpoint, i),
+                                           &block));
+    mircuda_checkpoint_close(checkpoint);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -266,6 +290,7 @@ int main(void)
         folder_test(refuses_past_the_limits),
         folder_test(refuses_too_many_tensors_over_all_shards),
         folder_test(opens_160000_tensors),
+        folder_test(reads_40000_blocks),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

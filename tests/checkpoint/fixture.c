@@ -1,31 +1,8 @@
 #include "checkpoint/fixture.h"
 
-#include <ftw.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <unistd.h>
-
-int enter_folder(void **state)
-{
-    char *folder = *state = strdup(P_tmpdir "/mircuda-checkpoint-XXXXXX");
-    return !folder || !mkdtemp(folder) || chdir(folder);
-}
-
-static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk)
-{
-    (void)info, (void)kind, (void)walk;
-    return remove(path);
-}
-
-int leave_folder(void **state)
-{
-    const int failed = chdir("/") || nftw(*state, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
-    free(*state);
-    return failed;
-}
-
 static FILE *create(const char *path, const char *text, bool with_length)
 {
+    remove(path); // some file systems flush a file that is rewritten in place, which is slow
     FILE *file = fopen(path, "wb");
     if (!file)
         stop_test("cannot create %s", path);

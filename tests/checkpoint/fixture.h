@@ -2,11 +2,7 @@
 #ifndef MC_TEST_FIXTURE_H
 #define MC_TEST_FIXTURE_H
 
-#include "support/testing.h"
-
-int enter_folder(void **state);
-int leave_folder(void **state);
-#define folder_test(test) cmocka_unit_test_setup_teardown(test, enter_folder, leave_folder)
+#include "support/folder.h"
 
 // Throughout, ' stands for " so that JSON reads well in C strings.
 void write_text(const char *path, const char *text);

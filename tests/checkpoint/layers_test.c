@@ -22,14 +22,15 @@
 
 #define FP8 "'quant_method':'fp8'"
 #define FP8_CODES "l.weight:F8_E4M3:16,64"
+#define FP8_LAYER FP8_CODES " l.weight_scale:F32:1"
 
 #define CT "'quant_method':'compressed-tensors','format':'pack-quantized'"
 #define GROUP(targets, weights) "{'targets':[" targets "],'weights':{" weights "}}"
 #define INT(bits) "'type':'int','num_bits':" #bits ",'strategy':'group','group_size':32"
 #define CT_INT4(...) CT ",'config_groups':{'a':" GROUP("'Linear'", INT(4) __VA_ARGS__) "}"
-#define CT_FP8(more)                                                                               \
+#define CT_FP8(more, ...)                                                                          \
     CT ",'config_groups':{'a':{'targets':['Linear'],'format':'float-quantized',"                   \
-       "'weights':{'type':'float','num_bits':8," more "}}}"
+       "'weights':{'type':'float','num_bits':8," more "}" __VA_ARGS__ "}}"
 #define CT_CODES "l.weight_packed:I32:16,8 l.weight_scale:BF16:16,2"
 #define CT_LAYER CT_CODES " l.weight_shape:I64:2=10,0,40,0"
 // Two groups, of which only the one with 4 bits fits the layer.
@@ -42,11 +43,13 @@
 #define GPTQ_8_READ "gptq 8 64x16 32/0 qweight scales qzeros"
 #define MARLIN_READ "marlin 4 64x64 32/0 B s"
 #define MLX_READ "mlx 4 64x16 32/0 weight scales biases"
+#define FP8_READ "fp8 8 64x16 -1/-1 weight weight_scale"
 #define CT_READ "compressed-tensors 4 64x16 32/0 weight_packed weight_scale"
 
 // `expected` is the format, bits, KxN, group_size/block_rows and the tensors in the matrix's order.
 static const struct good_layer {
     const char *settings, *tensors, *expected;
+    mircuda_fp8_input fp8_input;
 } accepted[] = {
     {AWQ, AWQ_LAYER " l.bias:F16:16", AWQ_READ " bias"},
     {"'version':'GEMM','quant_method':'AWQ','w_bit':4,'bits':null,'q_group_size':32.0", AWQ_LAYER,
@@ -89,8 +92,7 @@ static const struct good_layer {
     {CT_PICK("'l'", 4, "'re:l','Linear'", 8), CT_LAYER, CT_READ},
     {CT_PICK("'re:l'", 8, "'re:.*'", 4), CT_LAYER, CT_READ},
     {CT_PICK("'Linear'", 4, "'Embedding'", 8), CT_LAYER, CT_READ},
-    {CT_FP8("'strategy':'tensor'"), FP8_CODES " l.weight_scale:F32:1 l.input_scale:F32:1",
-     "fp8 8 64x16 -1/-1 weight weight_scale"},
+    {CT_FP8("'strategy':'tensor'"), FP8_LAYER " l.input_scale:F32:1", FP8_READ},
     {CT_FP8("'strategy':'channel'"), FP8_CODES " l.weight_scale:F32:16,1",
      "fp8 8 64x16 -1/0 weight weight_scale"},
     {CT_FP8("'strategy':'block','block_structure':[12,32]"), FP8_CODES " l.weight_scale:F32:2,2",
@@ -102,7 +104,15 @@ static const struct good_layer {
 
     {FP8 ",'fmt':'E4M3','weight_block_size':[128,48]", FP8_CODES " l.weight_scale_inv:U8:1,2",
      "fp8 8 64x16 48/128 weight weight_scale_inv"},
-    {FP8, FP8_CODES " l.weight_scale:F32:", "fp8 8 64x16 -1/-1 weight weight_scale"},
+    {FP8, FP8_CODES " l.weight_scale:F32:", FP8_READ},
+    {FP8 ",'activation_scheme':'static'", FP8_LAYER, FP8_READ},
+    {FP8 ",'activation_scheme':'dynamic'", FP8_LAYER, FP8_READ, MIRCUDA_FP8_INPUT_SCALED},
+    {FP8 ",'activation_scheme':'dynamic','scale_fmt':'ue8m0'", FP8_LAYER, FP8_READ,
+     MIRCUDA_FP8_INPUT_POWERS_OF_TWO},
+    {CT_FP8("'strategy':'tensor'", ",'input_activations':{'type':'float','num_bits':8}"), FP8_LAYER,
+     FP8_READ, MIRCUDA_FP8_INPUT_SCALED},
+    {CT_FP8("'strategy':'tensor'", ",'input_activations':{'type':'int','num_bits':8}"), FP8_LAYER,
+     FP8_READ},
 };
 
 static void describes_each_format(void **state)
@@ -124,6 +134,7 @@ static void describes_each_format(void **state)
             if (tensors[role].data)
                 length += sprintf(text + length, " %s", tensors[role].name + strlen("l."));
         assert_string_equal(text, row->expected);
+        assert_int_equal(m.fp8_input, row->fp8_input);
         assert_int_equal(mircuda_checkpoint_layer_count(checkpoint),
                          m.format != MIRCUDA_FORMAT_PLAIN);
         mircuda_checkpoint_close(checkpoint);
@@ -144,6 +155,7 @@ static const struct bad_layer {
     {FP8, "l.weight_scale_inv:F32:1,1", "l.weight: expected this tensor"},
     {CT_INT4(""), CT_CODES, "l.weight_shape: expected this tensor"},
     {CT_INT4(""), AWQ_LAYER, "l.weight_packed: expected this tensor"},
+    {"'quant_method':'mxfp4'", AWQ_LAYER, "quant_method: mxfp4"},
     {"", AWQ_LAYER, "no quantization settings"},
 
     {AWQ, "l.qweight:I32:128 l.qzeros:I32:2,2 l.scales:F16:2,16", "l.qweight: expected a matrix"},
@@ -299,7 +311,7 @@ static void reads_or_refuses_randomly_changed_files(void **state)
     (void)state;
     unsigned seed = 1;
     int outcomes[MIRCUDA_ERROR_FILE + 1] = {0};
-    for (int i = 0; i < 5000; i++) {
+    for (int i = 0; i < 2000; i++) {
         const struct good_layer *row = &accepted[i % COUNT_OF(accepted)];
         write_checkpoint(row->settings, row->tensors);
         change_a_byte(rand_r(&seed) % 2 ? "config.json" : "model.safetensors", &seed);

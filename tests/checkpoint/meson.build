@@ -1,4 +1,4 @@
-foreach name : ['files', 'layers']
+foreach name : ['blocks', 'files', 'layers']
   program = executable(
     name + '_test',
     [name + '_test.c', 'fixture.c'],

@@ -1,0 +1,251 @@
+// Mixture-of-experts blocks: each model's routing, each naming of experts, and the refusals.
+#include <inttypes.h>
+
+#include "checkpoint/fixture.h"
+#include "runtime/numbers.h"
+
+// The block `b` has 8 experts of width 2 and a hidden size of 16, and picks 2. Of experts with
+// tensors of their own, the first and the last stand for all.
+#define MODEL(type)                                                                                \
+    "'model_type':'" type "','hidden_size':16,'intermediate_size':2,'num_experts':8,"              \
+    "'num_experts_per_tok':2"
+#define UNGATED(path, stack, width)                                                                \
+    " b." path ".up_proj.weight:F16:" stack width ",16 b." path ".down_proj.weight:F16:" stack     \
+    "16," width
+#define GATED(path, stack, width)                                                                  \
+    " b." path ".gate_proj.weight:F16:" stack width ",16" UNGATED(path, stack, width)
+#define ROUTER " b.gate.weight:F16:8,16"
+#define CHOICE_BIAS " b.gate.e_score_correction_bias:F32:8"
+#define EXPERTS GATED("experts.0", "", "2") GATED("experts.7", "", "2")
+#define QWEN_SHARED GATED("shared_expert", "", "2") " b.shared_expert_gate.weight:F16:1,16"
+#define GEMMA_ROUTER                                                                               \
+    " b.router.proj.weight:F16:8,16 b.router.scale:F16:16 b.router.per_expert_scale:BF16:8"
+#define OSS_ROUTER " b.router.weight:F16:8,16 b.router.bias:F16:8"
+#define FUSED " b.experts.gate_up_proj:F16:8,16,4 b.experts.down_proj:F16:8,2,16"
+#define FUSED_BIASES " b.experts.gate_up_proj_bias:F16:8,4 b.experts.down_proj_bias:F16:8,16"
+
+static mircuda_checkpoint *open_model(const char *fields, const char *tensors)
+{
+    char config[1024];
+    snprintf(config, sizeof config, "{%s}", fields);
+    write_text("config.json", config);
+    write_tensors("model.safetensors", tensors);
+    return open_checkpoint(".");
+}
+
+// `block` is what differs from plain softmax routing, and `expert` the last expert's gate and up:
+// each one's tensor, format, and first row + count * step.
+static const struct good_block {
+    const char *config, *tensors, *block, *expert;
+} accepted[] = {
+    {MODEL("mixtral"),
+     ROUTER " b.experts.0.w1.weight:F16:2,16 b.experts.7.w1.weight:F16:2,16 "
+            "b.experts.7.w3.weight:F16:2,16 b.experts.7.w2.weight:F16:16,2",
+     " renormalize silu", " experts.7.w1.weight plain 0+0*0 experts.7.w3.weight plain 0+0*0"},
+    {MODEL("qwen2_moe") ",'shared_expert_intermediate_size':2", ROUTER EXPERTS QWEN_SHARED,
+     " silu shared=2 shared_gate",
+     " experts.7.gate_proj.weight plain 0+0*0 experts.7.up_proj.weight plain 0+0*0"},
+    {MODEL("qwen3_next"), ROUTER EXPERTS QWEN_SHARED, " renormalize silu shared=2 shared_gate"},
+    {MODEL("qwen3_moe") ",'norm_topk_prob':true,'moe_intermediate_size':3",
+     ROUTER GATED("switch_mlp", "8,", "3"), " renormalize silu",
+     " switch_mlp.gate_proj.weight plain 0+0*0 switch_mlp.up_proj.weight plain 0+0*0"},
+    {MODEL("deepseek_v2") ",'n_group':2,'topk_group':1", ROUTER EXPERTS, " silu"},
+    {MODEL("deepseek_v2") ",'topk_method':'group_limited_greedy','n_group':2,'topk_group':1,"
+                          "'routed_scaling_factor':16,'n_shared_experts':2",
+     ROUTER EXPERTS GATED("shared_experts", "", "4"),
+     " groups=2 top_groups=1 weight_scale=16 silu shared=4"},
+    {MODEL("deepseek_v3") ",'n_routed_experts':8,'n_group':4,'topk_group':2",
+     ROUTER CHOICE_BIAS EXPERTS,
+     " sigmoid groups=4 top_groups=2 best_two renormalize weight_scale=2.5 choice_bias=3 silu"},
+    {MODEL("glm4_moe") ",'norm_topk_prob':false", ROUTER CHOICE_BIAS EXPERTS,
+     " sigmoid weight_scale=1 choice_bias=3 silu"},
+    {MODEL("nemotron_h") ",'moe_shared_expert_intermediate_size':5",
+     ROUTER CHOICE_BIAS UNGATED("experts.0", "", "2") UNGATED("experts.7", "", "2")
+         UNGATED("shared_experts", "", "5"),
+     " sigmoid renormalize weight_scale=1 choice_bias=3 relu2 shared=5",
+     " experts.7.up_proj.weight plain 0+0*0"},
+    {"'model_type':'llama4','text_config':{" MODEL("llama4_text") "}",
+     " b.router.weight:F16:8,16" FUSED GATED("shared_expert", "", "2"),
+     " sigmoid on_input silu shared=2",
+     " experts.gate_up_proj plain_transposed 0+2*1 experts.gate_up_proj plain_transposed 2+2*1"},
+    {MODEL("gpt_oss") ",'swiglu_limit':5", OSS_ROUTER FUSED FUSED_BIASES,
+     " renormalize clamped limit=5",
+     " experts.gate_up_proj plain_transposed 0+2*2 experts.gate_up_proj plain_transposed 1+2*2"},
+    {MODEL("gpt_oss"),
+     OSS_ROUTER GATED("experts", "8,", "2") " b.experts.gate_proj.bias:F16:8,2 "
+                                            "b.experts.up_proj.bias:F16:8,2 "
+                                            "b.experts.down_proj.bias:F16:8,16",
+     " renormalize clamped limit=7"},
+    {MODEL("gemma4_text") ",'rms_norm_eps':0.5",
+     GEMMA_ROUTER " b.experts.gate_up_proj:F16:8,4,16 b.experts.down_proj:F16:8,16,2",
+     " renormalize score_scale=0.25 expert_scale=1 norm=0.5 gelu",
+     " experts.gate_up_proj plain 0+2*1 experts.gate_up_proj plain 2+2*1"},
+    {MODEL("gemma4_text"), GEMMA_ROUTER GATED("experts.switch_glu", "8,", "2"),
+     " renormalize score_scale=0.25 expert_scale=1 norm=1e-06 gelu"},
+};
+
+static void assert_block_is(const struct mircuda_block *b, const char *expected)
+{
+    static const char *const activations[] = {"", " silu", " gelu", " clamped", " relu2"};
+    const struct mircuda_routing *r = &b->routing;
+    const struct {
+        const char *format;
+        double value;
+    } fields[] = {
+        {" sigmoid", r->scoring},
+        {" groups=%g", r->groups},
+        {" top_groups=%g", r->top_groups},
+        {" best_two", r->groups_by_best_two},
+        {" renormalize", r->renormalize},
+        {" score_scale=%g", r->score_scale},
+        {" weight_scale=%g", r->weight_scale},
+        {" choice_bias=%g", b->choice_bias.data ? r->choice_bias_dtype : 0},
+        {" expert_scale=%g", b->expert_scale.data ? r->expert_scale_dtype : 0},
+        {" norm=%g", b->router_norm_weight.data ? b->norm_epsilon : 0},
+        {" on_input", b->weight_on_input},
+        {activations[b->activation], true},
+        {" limit=%g", b->activation_limit},
+        {" shared=%g", b->shared.up.outputs},
+        {" shared_gate", b->shared_gate.format},
+    };
+    char text[256] = "";
+    for (size_t i = 0; i < COUNT_OF(fields); i++)
+        if (fields[i].value != 0)
+            sprintf(text + strlen(text), fields[i].format, fields[i].value);
+    assert_string_equal(text, expected);
+    assert_true(r->struct_size == sizeof *r && r->experts == 8 && r->top_k == 2);
+}
+
+static void describes_each_model(void **state)
+{
+    (void)state;
+    for (const struct good_block *row = accepted; row < accepted + COUNT_OF(accepted); row++) {
+        mircuda_checkpoint *checkpoint = open_model(row->config, row->tensors);
+        struct mircuda_block block = {sizeof block};
+        struct mircuda_expert expert;
+        assert_ok(mircuda_checkpoint_block(checkpoint, "b", &block));
+        assert_block_is(&block, row->block);
+        assert_ok(mircuda_checkpoint_expert(checkpoint, "b", 7, &expert));
+        const struct mircuda_matrix pair[] = {expert.gate, expert.up};
+        char text[256] = "";
+        for (const struct mircuda_matrix *m = pair + !pair->format; m < pair + 2; m++)
+            sprintf(text + strlen(text), " %s %s %" PRId64 "+%" PRId64 "*%" PRId64,
+                    m->codes.name + strlen("b."), mircuda_format_name(m->format), m->first_row,
+                    m->row_count, m->row_step);
+        if (row->expert)
+            assert_string_equal(text, row->expert);
+        mircuda_checkpoint_close(checkpoint);
+    }
+}
+
+#define MLX(path, codes, groups)                                                                   \
+    " " path ".weight:U32:" codes " " path ".scales:F16:" groups " " path ".biases:F16:" groups
+#define MLX_UP(name) MLX("b.switch_mlp." name, "8,8,2", "8,8,2")
+#define MLX_BLOCK                                                                                  \
+    MLX("b.gate", "8,4", "8,1")                                                                    \
+    MLX_UP("gate_proj") MLX_UP("up_proj") MLX("b.switch_mlp.down_proj", "8,16,1", "8,16,1")
+
+static void slices_stacks_and_keeps_them_from_the_layers(void **state)
+{
+    (void)state;
+    mircuda_checkpoint *checkpoint = open_model(
+        MODEL("qwen3_moe") ",'moe_intermediate_size':8,'quantization':{'bits':4,'group_size':8,"
+                           "'b.gate':{'bits':8,'group_size':16}}",
+        MLX_BLOCK " b.gate_proj.scales:F16:1 c.gate.scales:F16:1 a.experts.0.w1.scales:F16:1"
+                  " a.shared_experts.up_proj.scales:F16:1 a.router.proj.scales:F16:1");
+    assert_int_equal(mircuda_checkpoint_block_count(checkpoint), 2);
+    assert_string_equal(mircuda_checkpoint_block_name(checkpoint, 0), "a");
+    assert_string_equal(mircuda_checkpoint_block_name(checkpoint, 1), "b");
+    assert_null(mircuda_checkpoint_block_name(checkpoint, 2));
+    assert_int_equal(mircuda_checkpoint_layer_count(checkpoint), 2);
+    assert_string_equal(mircuda_checkpoint_layer_name(checkpoint, 0), "b.gate_proj");
+    assert_string_equal(mircuda_checkpoint_layer_name(checkpoint, 1), "c.gate");
+    assert_ok(mircuda_checkpoint_matrix(checkpoint, "b.gate", mircuda_matrix()));
+
+    struct mircuda_block block = {sizeof block};
+    struct mircuda_expert expert;
+    struct mircuda_tensor stack;
+    assert_ok(mircuda_checkpoint_block(checkpoint, "b", &block));
+    assert_ok(mircuda_checkpoint_expert(checkpoint, "b", 3, &expert));
+    assert_true(block.router.bits == 8 && expert.down.bits == 4);
+    assert_ok(mircuda_checkpoint_tensor(checkpoint, "b.switch_mlp.down_proj.biases", &stack));
+    assert_int_equal(expert.down.offsets.bytes, 32);
+    assert_ptr_equal(expert.down.offsets.data, (const char *)stack.data + 3 * 32);
+
+    for (int index = -1; index <= 8; index += 9)
+        assert_refused(mircuda_checkpoint_expert(checkpoint, "b", index, &expert),
+                       MIRCUDA_ERROR_ARGUMENT, "index: expected 0 to 7");
+    assert_refused(mircuda_checkpoint_block(checkpoint, "c", &block), MIRCUDA_ERROR_ARGUMENT,
+                   "c: the checkpoint has no such");
+    mircuda_checkpoint_close(checkpoint);
+}
+
+#define QWEN MODEL("qwen3_moe")
+#define GLM MODEL("glm4_moe")
+
+static const struct bad_block {
+    const char *config, *tensors, *words;
+    mircuda_status status; // 0 for MIRCUDA_ERROR_ARGUMENT
+} bad_blocks[] = {
+    {MODEL("olmoe"), EXPERTS, "routing of \"olmoe\"", MIRCUDA_ERROR_UNSUPPORTED},
+    {MODEL("gpt_oss") ",'quantization_config':{'quant_method':'mxfp4'}",
+     OSS_ROUTER " b.experts.gate_up_proj_blocks:U8:8,4,1,16", "gate_up_proj_blocks: MXFP4",
+     MIRCUDA_ERROR_UNSUPPORTED},
+    {QWEN, ROUTER FUSED, "fused experts in qwen3_moe", MIRCUDA_ERROR_UNSUPPORTED},
+    {QWEN ",'hidden_act':'relu'", EXPERTS, "hidden_act", MIRCUDA_ERROR_UNSUPPORTED},
+    {GLM ",'scoring_func':'softmax'", EXPERTS, "scoring_func", MIRCUDA_ERROR_UNSUPPORTED},
+    {GLM ",'topk_method':'greedy'", EXPERTS, "topk_method", MIRCUDA_ERROR_UNSUPPORTED},
+    {MODEL("deepseek_v2") ",'norm_topk_prob':true", EXPERTS, "norm_topk_prob",
+     MIRCUDA_ERROR_UNSUPPORTED},
+    {MODEL("gpt_oss") ",'swiglu_alpha':1", FUSED, "swiglu_alpha", MIRCUDA_ERROR_UNSUPPORTED},
+    {MODEL("nemotron_h") ",'moe_latent_size':4", EXPERTS, "moe_latent_size",
+     MIRCUDA_ERROR_UNSUPPORTED},
+
+    {"", EXPERTS, "b: config.json: model_type: expected", MIRCUDA_ERROR_FILE},
+    {QWEN ",'n_routed_experts':9", EXPERTS, "one value, got 8 and 9", MIRCUDA_ERROR_FILE},
+    {GLM ",'routed_scaling_factor':NaN", EXPERTS, "positive finite", MIRCUDA_ERROR_FILE},
+    {MODEL("deepseek_v2") ",'topk_method':'group_limited_greedy'", EXPERTS, "n_group: expected",
+     MIRCUDA_ERROR_FILE},
+
+    {"'model_type':'mixtral','num_experts':1025", EXPERTS, "expected 1 to 1024, got 1025"},
+    {"'model_type':'mixtral','num_experts':8,'top_k_experts':9", EXPERTS, "expected 1 to 8"},
+    {GLM ",'n_group':3", EXPERTS, "n_group: expected equal groups"},
+    {GLM ",'n_group':8,'topk_group':2", EXPERTS, "at least two experts in a group"},
+
+    {QWEN, EXPERTS, "b.gate: the checkpoint has no"},
+    {QWEN, " b.gate.weight:F16:9,16" EXPERTS, "b.gate.weight: expected 16 inputs and 8 outputs"},
+    {QWEN ",'moe_intermediate_size':3", ROUTER EXPERTS, "3 outputs from config.json, got 16 and 2"},
+    {QWEN, ROUTER GATED("experts.0", "", "2"), "b.experts.7.gate_proj: the checkpoint has no"},
+    {QWEN, ROUTER GATED("switch_mlp", "9,", "2"), "stack of the 8 experts in config.json, got 9"},
+    {QWEN, ROUTER EXPERTS " b.experts.8.up_proj.weight:F16:1", "b.experts.8.up_proj.weight: a"},
+    {QWEN, ROUTER EXPERTS QWEN_SHARED, "b.shared_expert"},
+    {QWEN, ROUTER EXPERTS CHOICE_BIAS, "e_score_correction_bias: a qwen3_moe block"},
+    {GLM, ROUTER EXPERTS, "e_score_correction_bias: expected this tensor"},
+    {GLM, ROUTER EXPERTS " b.gate.e_score_correction_bias:F32:7", "F32 [8], got 28 bytes"},
+    {MODEL("nemotron_h"), ROUTER CHOICE_BIAS EXPERTS, "b.experts.7.gate_proj.weight: a nemotron_h"},
+    {MODEL("gpt_oss"), OSS_ROUTER FUSED, "b.experts.gate_up_proj: expected a bias"},
+    {MODEL("gemma4_text"), GEMMA_ROUTER FUSED, "gate_up_proj: expected 16 inputs and 4 outputs"},
+};
+
+static void lists_a_bad_block_and_refuses_it_by_name(void **state)
+{
+    (void)state;
+    for (const struct bad_block *row = bad_blocks; row < bad_blocks + COUNT_OF(bad_blocks); row++) {
+        mircuda_checkpoint *checkpoint = open_model(row->config, row->tensors);
+        struct mircuda_block block = {sizeof block};
+        assert_int_equal(mircuda_checkpoint_block_count(checkpoint), 1);
+        assert_refused(mircuda_checkpoint_block(checkpoint, "b", &block),
+                       row->status ? row->status : MIRCUDA_ERROR_ARGUMENT, row->words);
+        mircuda_checkpoint_close(checkpoint);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        folder_test(describes_each_model),
+        folder_test(slices_stacks_and_keeps_them_from_the_layers),
+        folder_test(lists_a_bad_block_and_refuses_it_by_name),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
