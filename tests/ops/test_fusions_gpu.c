@@ -28,6 +28,8 @@ static const struct fusion {
     {MIRCUDA_BF16, .residual = true},
     {MIRCUDA_BF16, MIRCUDA_F32, .residual = true},
     {MIRCUDA_BF16, .activation = MIRCUDA_ACTIVATION_SILU},
+    {MIRCUDA_BF16, .activation = MIRCUDA_ACTIVATION_CLAMPED_SWIGLU},
+    {MIRCUDA_F16, .activation = MIRCUDA_ACTIVATION_RELU_SQUARED, .residual = true},
     {MIRCUDA_BF16, .rms_norm = true},
     {MIRCUDA_F16, .activation = MIRCUDA_ACTIVATION_GELU_TANH, .residual = true, .rms_norm = true},
     {MIRCUDA_F32, .activation = MIRCUDA_ACTIVATION_SILU, .residual = true, .rms_norm = true},
@@ -44,7 +46,9 @@ GPU_TEST(each_fusion_matches_the_reference, LENGTH(fusions))
                                    .output_dtype = fusion->output_dtype,
                                    .activation = fusion->activation, .residual = fusion->residual,
                                    .rms_norm = fusion->rms_norm, .norm_epsilon = 0.25f * i);
-        if (layer.options.activation)
+        if (fusion->activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU)
+            layer.options.activation_limit = 1.25f;
+        if (trial_is_gated(fusion->activation))
             layer.recipes[1] = layer.recipes[0];
         check_placements(job, layer);
     }
@@ -83,9 +87,12 @@ GPU_TEST(joined_members_may_differ, DIFFERENCES)
 GPU_TEST(gate_and_up_may_differ, DIFFERENCES)
 {
     struct trial_case layer = pair(job->index, 300);
-    // The two halves of one fused matrix are taken as row ranges.
+    // The two parts of one fused matrix are taken as row ranges: its halves, then alternate rows.
     layer.recipes[0].row_count = layer.recipes[1].first_row = 150;
     layer.options.activation = MIRCUDA_ACTIVATION_SILU;
+    check_placements(job, layer);
+    layer.recipes[0].row_step = layer.recipes[1].row_step = 2;
+    layer.recipes[1].first_row = 1;
     check_placements(job, layer);
 }
 

@@ -89,6 +89,10 @@ static void draw_format(struct dice *dice, mircuda_format format, struct spec *s
         recipe->bits = 0;
         recipe->block_rows = PICK(dice, 128, 128, 1, -1);
         recipe->group_size = recipe->block_rows == 128 ? 128 : -1;
+        recipe->fp8_input =
+            PICK(dice, 0, MIRCUDA_FP8_INPUT_SCALED, MIRCUDA_FP8_INPUT_POWERS_OF_TWO);
+        spec->layer.options.fp8_input =
+            PICK(dice, 0, 0, MIRCUDA_FP8_INPUT_NEVER, MIRCUDA_FP8_INPUT_SCALED);
         break;
     default:
         if (format != MIRCUDA_FORMAT_BOOSTR_GPTQ_UNWRAPPED_ZEROS)
@@ -114,10 +118,12 @@ static struct spec draw_spec(uint64_t seed)
     if (!spec.column_shard) {
         options->rms_norm = one_in(dice, 3);
         options->norm_epsilon = options->rms_norm ? 0.01f : 0;
-        if (one_in(dice, 3))
-            options->activation = PICK(dice, MIRCUDA_ACTIVATION_SILU, MIRCUDA_ACTIVATION_GELU_TANH);
+        if (one_in(dice, 2))
+            options->activation = 1 + seed % MIRCUDA_ACTIVATION_RELU_SQUARED;
+        if (options->activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU)
+            options->activation_limit = 1.25f; // cuts a fifth of the values
     }
-    spec.members = options->activation ? 2 : PICK(dice, 1, 1, 1, 3);
+    spec.members = trial_is_gated(options->activation) ? 2 : PICK(dice, 1, 1, 1, 3);
     spec.max_tokens = PICK(dice, 16, 64, 300, 1100, 1100);
     return spec;
 }
@@ -143,13 +149,16 @@ static struct trial_case draw_layer(struct dice *dice, const struct spec *spec,
     recipe.extremes = one_in(dice, 4);
     recipe.seed = recipe.order_seed = throw_bits(dice);
     for (int i = 0; i < spec->members; i++) {
-        if (i == 0 || !layer.options.activation) {
+        if (i == 0 || !trial_is_gated(layer.options.activation)) {
             const int64_t outputs = between(dice, kind->outputs[0], kind->outputs[1]);
             recipe.outputs = roundup(roundup(howmany(outputs, spec->members), kind->multiple),
                                      spec->output_multiple);
-            const bool row_shard = one_in(dice, 5);
+            const bool row_shard = one_in(dice, 4);
             recipe.first_row = row_shard ? between(dice, 0, recipe.outputs - 1) : 0;
-            recipe.row_count = row_shard ? between(dice, 0, recipe.outputs - recipe.first_row) : 0;
+            recipe.row_step = row_shard ? between(dice, 0, 3) : 0;
+            const int64_t left =
+                howmany(recipe.outputs - recipe.first_row, MAX(recipe.row_step, 1));
+            recipe.row_count = row_shard ? between(dice, 0, left) : 0;
         }
         recipe.bias_dtype = PICK(dice, 0, 0, MIRCUDA_BF16, MIRCUDA_F16, MIRCUDA_F32);
         layer.recipes[i] = recipe;

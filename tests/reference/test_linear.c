@@ -52,6 +52,45 @@ static void gating_multiplies_by_the_activation_before_the_residual(void **state
     }
 }
 
+static void alternate_rows_are_clamped_and_one_row_is_squared(void **state)
+{
+    (void)state;
+    struct mircuda_matrix gate = plain((float[]){3, -5, -3, 1}, 4, 1);
+    gate.row_step = 2;
+    struct mircuda_matrix up = gate;
+    up.first_row = 1;
+    const struct mircuda_linear_call *call =
+        mircuda_linear_call(.tokens = 1, .input = (float[]){1});
+    struct mircuda_linear_params options = {.input_dtype = MIRCUDA_F32,
+                                            .activation = MIRCUDA_ACTIVATION_CLAMPED_SWIGLU,
+                                            .activation_limit = 2};
+    struct reference_value *y = reference_linear(
+        mircuda_weights_params(.matrices = {&gate, &up}, .gated = true), &options, call, NULL, 2);
+    assert_near(y[0].exact, 2 / (1 + exp(-1.702 * 2)) * (-2 + 1));
+    assert_near(y[1].exact, -3 / (1 + exp(1.702 * 3)) * (1 + 1));
+    free(y);
+    options.activation = MIRCUDA_ACTIVATION_RELU_SQUARED;
+    y = reference_linear(mircuda_weights_params(.matrices = {&gate}), &options, call, NULL, 2);
+    assert_near(y[0].exact, 9);
+    assert_near(y[1].exact, 0);
+    free(y);
+}
+
+// Beside 448, E4M3 makes 16 of 17.
+static void only_fp8_input_admits_a_rounded_activation(void **state)
+{
+    (void)state;
+    const struct mircuda_matrix second = plain((float[]){0, 1}, 1, 2);
+    for (mircuda_fp8_input kind = 0; kind <= MIRCUDA_FP8_INPUT_POWERS_OF_TWO; kind++) {
+        struct reference_value *y = reference_linear(
+            mircuda_weights_params(.matrices = {&second}),
+            mircuda_linear_params(.input_dtype = MIRCUDA_F32, .fp8_input = kind),
+            mircuda_linear_call(.tokens = 1, .input = (float[]){448, 17}), NULL, 1);
+        assert_int_equal((int)y->allowed, kind > MIRCUDA_FP8_INPUT_NEVER);
+        free(y);
+    }
+}
+
 static void joined_row_ranges_follow_each_other_on_normalized_input(void **state)
 {
     (void)state;
@@ -205,6 +244,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gating_multiplies_by_the_activation_before_the_residual),
+        cmocka_unit_test(alternate_rows_are_clamped_and_one_row_is_squared),
+        cmocka_unit_test(only_fp8_input_admits_a_rounded_activation),
         cmocka_unit_test(joined_row_ranges_follow_each_other_on_normalized_input),
         cmocka_unit_test(column_shards_add_up_with_bias_and_residual),
         cmocka_unit_test(the_bounds_admit_rounding_but_not_one_lost_input),

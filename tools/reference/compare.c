@@ -18,7 +18,10 @@ double reference_l2_limit(const struct mircuda_linear_params *options,
     if (count < FEWEST_OUTPUTS || squares * squares <= FEWEST_EFFECTIVE_VALUES * fourths)
         return INFINITY;
     const mircuda_dtype dtype = options->input_dtype;
-    const int stages = 1 + options->rms_norm + (options->activation != MIRCUDA_ACTIVATION_NONE);
+    const bool activated = options->activation;
+    if (options->fp8_input > MIRCUDA_FP8_INPUT_NEVER)
+        return (1 + activated) * 4e-2;
+    const int stages = 1 + options->rms_norm + activated;
     return stages * (dtype == MIRCUDA_BF16 ? 4e-3 : dtype == MIRCUDA_F16 ? 6e-4 : 1e-5);
 }
 

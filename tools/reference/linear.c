@@ -1,10 +1,11 @@
 // The linear layer with its fusions, and the error that each of its roundings may add.
 #include <math.h>
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "reference/reference.h"
 
-// Neither SiLU nor GELU is steeper anywhere.
+// No activation of a gate is steeper anywhere.
 static const double steepest_activation = 1.13;
 
 struct problem {
@@ -15,9 +16,15 @@ struct problem {
     double *tokens; // [call->tokens][inputs], normalized if the layer does that
 };
 
+static int64_t row_step(const struct mircuda_matrix *matrix)
+{
+    return MAX(matrix->row_step, 1);
+}
+
 static int64_t row_count(const struct mircuda_matrix *matrix)
 {
-    return matrix->row_count ? matrix->row_count : matrix->outputs - matrix->first_row;
+    return matrix->row_count ? matrix->row_count
+                             : howmany(matrix->outputs - matrix->first_row, row_step(matrix));
 }
 
 int64_t reference_inputs(const struct mircuda_weights_params *source)
@@ -40,7 +47,7 @@ const struct mircuda_matrix *reference_find_row(const struct mircuda_weights_par
     for (int i = 0; i < MIRCUDA_MAX_JOINED && source->matrices[i] && *row >= 0; i++) {
         const struct mircuda_matrix *matrix = source->matrices[i];
         if (*row < row_count(matrix)) {
-            *row += matrix->first_row;
+            *row = matrix->first_row + *row * row_step(matrix);
             return matrix;
         }
         *row -= row_count(matrix);
@@ -48,11 +55,26 @@ const struct mircuda_matrix *reference_find_row(const struct mircuda_weights_par
     return NULL;
 }
 
-double reference_activate(mircuda_activation activation, double gate)
+static double activate_gate(mircuda_activation activation, double gate)
 {
+    if (activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU)
+        return gate / (1 + exp(-1.702 * gate));
     if (activation == MIRCUDA_ACTIVATION_SILU)
         return gate / (1 + exp(-gate));
     return 0.5 * gate * (1 + tanh(sqrt(2 / M_PI) * (gate + 0.044715 * gate * gate * gate)));
+}
+
+// E4M3 has three mantissa bits. Its subnormals are 2^-9 of a scale apart, and no scale exceeds
+// twice the token's largest magnitude over 448.
+static double e4m3_rounding(const struct problem *problem, const double *x, const double *sizes)
+{
+    double largest = 0, relative = 0, all_sizes = 0;
+    for (int64_t k = 0; k < problem->inputs; k++) {
+        largest = fmax(largest, fabs(x[k]));
+        relative += fabs(x[k]) * sizes[k];
+        all_sizes += sizes[k];
+    }
+    return 0x1p-4 * relative + 0x1p-9 * largest / 448 * all_sizes;
 }
 
 static void load_token(const struct problem *problem, int64_t token)
@@ -90,7 +112,10 @@ static struct reference_value dot(const struct problem *problem, const double *x
     const double rounded_weights = dtype == MIRCUDA_F32 ? 0 : half_step;
     // The norm has a sum of its own, and rounds each input.
     const double norm = problem->options->rms_norm ? summing + 2 * half_step : 0;
-    return (struct reference_value){sum, summing + rounded_weights + norm};
+    const double quantized = problem->options->fp8_input > MIRCUDA_FP8_INPUT_NEVER
+                                 ? e4m3_rounding(problem, x, sizes)
+                                 : 0;
+    return (struct reference_value){sum, summing + rounded_weights + norm + quantized};
 }
 
 // One row of the joined matrices times every token.
@@ -109,12 +134,22 @@ static void project(const struct problem *problem, int64_t row, double *workspac
 }
 
 // Gate and up may each be rounded to the input's type first, and the activation is taken in f32.
-static struct reference_value apply_gate(const struct mircuda_linear_params *options,
-                                         struct reference_value gate, struct reference_value up)
+static struct reference_value activate(const struct mircuda_linear_params *options,
+                                       struct reference_value gate, struct reference_value up)
 {
     gate.allowed += 2 * element_rounding(options->input_dtype, gate.exact);
     up.allowed += 2 * element_rounding(options->input_dtype, up.exact);
-    const double active = reference_activate(options->activation, gate.exact);
+    if (options->activation == MIRCUDA_ACTIVATION_RELU_SQUARED) {
+        const double exact = pow(fmax(gate.exact, 0), 2);
+        return (struct reference_value){exact, pow(fmax(gate.exact + gate.allowed, 0), 2) - exact};
+    }
+    if (options->activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU) {
+        const double limit = options->activation_limit;
+        gate.exact = fmin(gate.exact, limit);
+        up.exact = fmax(fmin(up.exact, limit), -limit) + 1;
+        up.allowed += 0x1p-23 * fabs(up.exact);
+    }
+    const double active = activate_gate(options->activation, gate.exact);
     const double active_error = steepest_activation * gate.allowed + 0x1p-20 * fabs(gate.exact);
     return (struct reference_value){active * up.exact,
                                     active_error * (fabs(up.exact) + up.allowed) +
@@ -167,7 +202,7 @@ struct reference_value *reference_linear(const struct mircuda_weights_params *so
             for (int64_t t = 0; t < tokens; t++)
                 values[t * count + i] =
                     finish(&problem, t, output,
-                           source->gated ? apply_gate(options, sums[t], ups[t]) : sums[t]);
+                           options->activation ? activate(options, sums[t], ups[t]) : sums[t]);
         }
         free(workspace);
         free(sums);

@@ -192,7 +192,8 @@ struct mircuda_matrix random_matrix(const struct random_recipe *recipe)
     struct mircuda_matrix m =
         *mircuda_matrix(.format = recipe->format, .bits = recipe->bits, .inputs = k, .outputs = n,
                         .group_size = recipe->group_size, .block_rows = recipe->block_rows,
-                        .first_row = recipe->first_row, .row_count = recipe->row_count);
+                        .first_row = recipe->first_row, .row_count = recipe->row_count,
+                        .row_step = recipe->row_step, .fp8_input = recipe->fp8_input);
     if (m.format == MIRCUDA_FORMAT_PLAIN) {
         m.codes = bell(recipe, CODES, new_tensor(recipe->scale_dtype, n, k), 0, 1 / sqrt(k));
     } else if (m.format == MIRCUDA_FORMAT_PLAIN_TRANSPOSED) {

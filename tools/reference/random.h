@@ -31,6 +31,8 @@ struct random_recipe {
     int64_t block_rows, first_row, row_count;
     uint64_t seed;
     uint64_t order_seed; // matrices that agree in it have the same column order
+    int64_t row_step;
+    mircuda_fp8_input fp8_input;
 };
 
 // A matrix in host memory that turns inputs of unit scale into outputs of unit scale.

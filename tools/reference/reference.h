@@ -21,8 +21,6 @@ int64_t reference_outputs(const struct mircuda_weights_params *source);
 const struct mircuda_matrix *reference_find_row(const struct mircuda_weights_params *source,
                                                 int64_t *row);
 
-double reference_activate(mircuda_activation activation, double gate);
-
 // A result with no intermediate rounded, and how far from it a correct kernel may land.
 struct reference_value {
     double exact, allowed;
@@ -30,6 +28,8 @@ struct reference_value {
 
 // Computes [call->tokens][count] values, for the outputs listed or, if `outputs` is NULL, the first
 // `count`. Of `call` it reads the input, the residual and the norm's weight. Free the result.
+// An `options->fp8_input` that names a scaling widens the bounds, here and below, whatever the
+// token count and the matrices say: see trial_fp8_input().
 struct reference_value *reference_linear(const struct mircuda_weights_params *source,
                                          const struct mircuda_linear_params *options,
                                          const struct mircuda_linear_call *call,

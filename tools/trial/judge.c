@@ -31,6 +31,25 @@ struct trial_verdict trial_summary(const struct reference_tally *tally, double l
     return verdict;
 }
 
+mircuda_fp8_input trial_fp8_input(const mircuda_device *device,
+                                  const struct mircuda_weights_params *source,
+                                  const struct mircuda_linear_params *options, int64_t tokens)
+{
+    // A portable device keeps its architecture, and shows by its shared memory.
+    const struct mircuda_device_info *info = mircuda_device_get_info(device);
+    const bool hopper = info->architecture == 90 && info->shared_bytes > 99 << 10;
+    if (tokens <= 16 || !hopper || options->batch_invariant || options->input_dtype == MIRCUDA_F32)
+        return MIRCUDA_FP8_INPUT_NEVER;
+    for (int i = 0; i < MIRCUDA_MAX_JOINED && source->matrices[i]; i++) {
+        const struct mircuda_matrix *m = source->matrices[i];
+        const mircuda_fp8_input asked = options->fp8_input ? options->fp8_input : m->fp8_input;
+        if (m->format == MIRCUDA_FORMAT_FP8 && asked > MIRCUDA_FP8_INPUT_NEVER &&
+            (m->group_size % 128 == 0 || m->group_size < 0 || m->group_size >= m->inputs))
+            return asked;
+    }
+    return MIRCUDA_FP8_INPUT_NEVER;
+}
+
 // One output from each of `count` equal ranges, the very first and last among them.
 static int64_t *sample_outputs(int64_t outputs, int64_t count, uint64_t seed)
 {
@@ -51,8 +70,10 @@ static struct trial_verdict compare(const struct trial *trial, const struct tria
     const int64_t cost = trial->source.matrices[0]->inputs * (call.tokens + DECODING_COST);
     const int64_t count = MIN(output->columns, MAX(PRODUCT_BUDGET / cost, FEWEST_SAMPLES));
     int64_t *sample = sample_outputs(output->columns, count, run->asked.seed + output->rows);
+    struct mircuda_linear_params options = trial->options;
+    options.fp8_input = trial_fp8_input(trial->device, &trial->source, &options, output->rows);
     struct reference_value *values =
-        reference_linear(&trial->source, &trial->options, &call, sample, count);
+        reference_linear(&trial->source, &options, &call, sample, count);
     if (run->asked.unit_scale && trial->options.input_dtype == MIRCUDA_F32)
         for (int64_t i = 0; i < call.tokens * count; i++)
             values[i].allowed = fmin(values[i].allowed, 1e-5 + 1e-4 * fabs(values[i].exact));
@@ -69,7 +90,7 @@ static struct trial_verdict compare(const struct trial *trial, const struct tria
                 reference_compare(&tally, token, n, got, (struct reference_value){0, INFINITY});
         }
     }
-    const double l2_limit = reference_l2_limit(&trial->options, values, call.tokens, count);
+    const double l2_limit = reference_l2_limit(&options, values, call.tokens, count);
     free(values);
     free(sample);
     return trial_summary(&tally, l2_limit);

@@ -3,6 +3,8 @@
 
 #include "trial/trial.h"
 
+static const char *const fp8_inputs[] = {"", " no fp8 input", " fp8 input", " ue8m0 input"};
+
 static void print_recipe(FILE *out, const struct random_recipe *recipe)
 {
     static const char *const orders[] = {"", " ascending", " shuffled", " uneven"};
@@ -20,15 +22,18 @@ static void print_recipe(FILE *out, const struct random_recipe *recipe)
         fprintf(out, " bias %s", mircuda_dtype_name(recipe->bias_dtype));
     if (recipe->first_row || recipe->row_count)
         fprintf(out, " rows %" PRId64 "+%" PRId64, recipe->first_row, recipe->row_count);
+    if (recipe->row_step)
+        fprintf(out, " step %" PRId64, recipe->row_step);
+    fputs(fp8_inputs[recipe->fp8_input], out);
 }
 
 static void print_options(FILE *out, const struct mircuda_linear_params *options)
 {
-    static const char *const activations[] = {"", " silu", " gelu"};
+    static const char *const activations[] = {"", " silu", " gelu", " clamped", " relu2"};
     fprintf(out, "; %s", mircuda_dtype_name(options->input_dtype));
     if (options->output_dtype)
         fprintf(out, " to %s", mircuda_dtype_name(options->output_dtype));
-    fprintf(out, "%s%s%s%s%s", activations[options->activation],
+    fprintf(out, "%s%s%s%s%s%s", activations[options->activation], fp8_inputs[options->fp8_input],
             options->residual ? " residual" : "", options->rms_norm ? " norm" : "",
             options->unaligned_input ? " unaligned" : "",
             options->batch_invariant ? " invariant" : "");

@@ -64,7 +64,8 @@ mircuda_status trial_open(struct trial *trial, mircuda_device *device,
     *trial = (struct trial){.device = device, .options = layer->options};
     RETURN_IF_FAILED(mircuda_stream_create(device, &trial->stream));
     trial->source =
-        *mircuda_weights_params(.matrices = {layer->matrix}, .gated = layer->options.activation,
+        *mircuda_weights_params(.matrices = {layer->matrix},
+                                .gated = trial_is_gated(layer->options.activation),
                                 .first_input = layer->first_input,
                                 .input_count = layer->input_count, .stream = trial->stream);
     for (int i = 0; i < MIRCUDA_MAX_JOINED && layer->recipes[i].format; i++) {

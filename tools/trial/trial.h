@@ -14,9 +14,14 @@
             return failure;                                                                        \
     } while (0)
 
+static inline bool trial_is_gated(mircuda_activation activation)
+{
+    return activation && activation != MIRCUDA_ACTIVATION_RELU_SQUARED;
+}
+
 // A layer to make, pack and prepare.
 struct trial_case {
-    struct random_recipe recipes[MIRCUDA_MAX_JOINED]; // joined; an activation makes them gated
+    struct random_recipe recipes[MIRCUDA_MAX_JOINED]; // joined; most activations make them gated
     const struct mircuda_matrix *matrix;              // in host memory, in place of the recipes
     int64_t first_input, input_count;
     struct mircuda_linear_params options; // without struct_size and layout
@@ -84,6 +89,12 @@ int64_t trial_original_token(int64_t token);
 
 // The call for the reference: the distinct tokens, from the run's mirrors.
 struct mircuda_linear_call trial_host_call(const struct trial_run *run);
+
+// How the library rounds the activations of such a call: NEVER, or the scaling that it uses for one
+// of the matrices at least.
+mircuda_fp8_input trial_fp8_input(const mircuda_device *device,
+                                  const struct mircuda_weights_params *source,
+                                  const struct mircuda_linear_params *options, int64_t tokens);
 
 struct trial_verdict trial_failure(mircuda_status status); // with the library's message
 struct trial_verdict trial_summary(const struct reference_tally *tally, double l2_limit);
