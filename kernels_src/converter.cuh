@@ -4,8 +4,7 @@
 #include "record.cuh"
 
 template <int TYPE>
-class Converter
-{
+class Converter {
     static constexpr bool INTEGER = CODE_TYPE == TYPE_INTEGER, BF16 = TYPE == TYPE_BF16;
     static constexpr int SCALE_WORDS = GROUPS * type_bits(SCALE_TYPE) / 16;
     static constexpr int OFFSET_WORDS = GROUPS * type_bits(OFFSET_TYPE) / 16;
@@ -53,7 +52,7 @@ class Converter
     DEVICE u32 exact_register(int fragment, int i, int term) const
     {
         const int unit = 2 * fragment + i % 2;
-        if constexpr (CODE_TYPE == TYPE) {
+        if constexpr (CODE_TYPE == TYPE) { // for FP8 operands a fragment has 32 columns
             return words[4 * fragment + i];
         } else if constexpr (PLAIN) {
             float2 rest = two_of<CODE_TYPE>(words, 4 * fragment + i);
@@ -82,8 +81,8 @@ class Converter
     // Operands are the weights over this.
     static constexpr float FACTOR = INTEGER && BF16 ? 64 : 1;
     // Plain weights of another type are exact only as a sum of bf16 terms.
-    static constexpr int TERMS = !PLAIN || CODE_TYPE == TYPE ? 1 : CODE_TYPE == TYPE_F16 ? 2 : 3;
-    static_assert(TERMS == 1 || BF16);
+    static constexpr int TERMS = PLAIN ? terms_of(CODE_TYPE, TYPE) : 1;
+    static_assert(!PLAIN || CODE_TYPE == TYPE || BF16);
 
     // Reads all that it needs, so the record may then be overwritten.
     DEVICE void load(const u8 *record, int lane)
@@ -136,7 +135,8 @@ class Converter
             if constexpr (!SCALED || (SCALE_TYPE == TYPE_NONE && OFFSET_TYPE == TYPE_NONE)) {
                 operand[i] = exact;
             } else if constexpr (OFFSET_TYPE != TYPE_NONE) {
-                static_assert(SCALE_TYPE == TYPE && OFFSET_TYPE == TYPE);
+                static_assert(SCALE_TYPE == TYPE);
+                static_assert(OFFSET_TYPE == TYPE);
                 const u32 shrunk =
                     BF16 ? pair_multiply<TYPE>(offsets[group], pair_constant<TYPE>(1, -6))
                          : offsets[group];

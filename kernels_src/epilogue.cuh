@@ -9,21 +9,23 @@
 
 constexpr int OUTPUT_TYPE = SPEC_OUTPUT_TYPE, GATING = SPEC_GATING, ACTIVATION = SPEC_ACTIVATION;
 constexpr int OUTPUT_BYTES = type_bits(OUTPUT_TYPE) / 8;
-constexpr bool RESIDUAL = SPEC_RESIDUAL;
+constexpr bool RESIDUAL = SPEC_RESIDUAL,
+               PAIRED_ROWS = GATING == GATING_PAIRED || GATING == GATING_APART;
 
 using Weights = Converter<SPEC_OPERAND_TYPE>;
 using Unit = float[4];
 
-// A group's exact sums join the totals. `input_sums` are the two tokens' sums over the group.
-DEVICE void add_group(Unit &total, const Unit &partial, float2 scale, float2 offset,
-                      float2 input_sums)
+// A group's exact sums join the totals. `factors` are the two tokens': their scales for FP8 input,
+// and else their sums over the group.
+DEVICE void add_group(Unit &total, const Unit &partial, float2 scale, float2 offset, float2 factors)
 {
     UNROLL
     for (int i = 0; i < 4; i++) {
-        total[i] = fmaf(partial[i], i / 2 ? scale.y : scale.x, total[i]);
+        const float factor = i % 2 ? factors.y : factors.x;
+        const float sum = SPEC_OPERAND_TYPE == TYPE_E4M3 ? partial[i] * factor : partial[i];
+        total[i] = fmaf(sum, i / 2 ? scale.y : scale.x, total[i]);
         if constexpr (OFFSET_TYPE != TYPE_NONE)
-            total[i] =
-                fmaf(i % 2 ? input_sums.y : input_sums.x, i / 2 ? offset.y : offset.x, total[i]);
+            total[i] = fmaf(factor, i / 2 ? offset.y : offset.x, total[i]);
     }
 }
 
@@ -33,19 +35,42 @@ DEVICE void add_from_shared(Unit &sums, const u8 *from)
     sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
 }
 
-// Intrinsics, so that no variant of a kernel contracts the product with what follows.
-DEVICE float apply_gate(float gate, float up)
+// The separate expert operations round between their steps.
+DEVICE float inner(float value)
 {
+    return SPEC_ROUNDS_INNER ? rounded<OUTPUT_TYPE>(value) : value;
+}
+
+// Intrinsics, so that no variant of a kernel contracts the last product with what follows.
+// Comparisons in place of fminf() and fmaxf(), which would swallow NaN.
+DEVICE float activate(float gate, float up, float limit)
+{
+    gate = inner(gate), up = inner(up);
+    if constexpr (ACTIVATION == ACTIVATION_RELU_SQUARED)
+        return gate < 0 ? 0 : __fmul_rn(gate, gate);
+    if constexpr (ACTIVATION == ACTIVATION_CLAMPED_SWIGLU) {
+        gate = gate > limit ? limit : gate;
+        up = (up > limit ? limit : up < -limit ? -limit : up) + 1;
+    }
     // The tanh form of GELU is also gate * sigmoid(something).
     constexpr float GELU = 2 * 0.7978845608f;
-    const float logit =
-        ACTIVATION == ACTIVATION_SILU ? gate : gate * fmaf(gate * gate, GELU * 0.044715f, GELU);
-    return __fmul_rn(__fdividef(gate, 1 + __expf(-logit)), up);
+    const float slope = ACTIVATION == ACTIVATION_GELU_TANH
+                            ? fmaf(gate * gate, GELU * 0.044715f, GELU)
+                        : ACTIVATION == ACTIVATION_SILU ? 1
+                                                        : 1.702f;
+    return __fmul_rn(__fdividef(gate, 1 + __expf(-gate * slope)), up);
+}
+
+// An expert's arrays lie `offset` bytes after the first expert's.
+DEVICE gemm_output of_expert(gemm_output output, i64 offset)
+{
+    output.row_scales = shifted(output.row_scales, offset);
+    output.biases = shifted(output.biases, offset);
+    return output;
 }
 
 // One lane's outputs in one tile. Making it reads only packed weights, so may precede the wait.
-class Epilogue
-{
+class Epilogue {
     static constexpr int LANE_TOKENS = SPEC_TOKENS == 1 ? 1 : 2; // of an octet
     const gemm_output &output;
     const int row, first_token;
@@ -53,8 +78,8 @@ class Epilogue
     const u8 *first_output;
     float2 scale = {Weights::FACTOR, Weights::FACTOR}, bias = {};
 
-    static DEVICE int column_of(int row) { return GATING == GATING_PAIRED ? row / 2 : row; }
-    DEVICE bool has_second() const { return GATING != GATING_PAIRED && row + 1 < output.rows; }
+    static DEVICE int column_of(int row) { return PAIRED_ROWS ? row / 2 : row; }
+    DEVICE bool has_second() const { return !PAIRED_ROWS && row + 1 < output.rows; }
 
     template <int TYPE, bool IN_PAIRS>
     DEVICE float2 load(const void *array, i64 stride, int token) const
@@ -78,6 +103,9 @@ class Epilogue
             store_number<OUTPUT_TYPE>(to, 0, low);
             if (has_second())
                 store_number<OUTPUT_TYPE>(to, 1, high);
+            if constexpr (GATING == GATING_APART)
+                store_number<OUTPUT_TYPE>(output.other,
+                                          (first_token + token) * output.stride + row / 2, high);
         }
     }
 
@@ -141,9 +169,15 @@ class Epilogue
                 extras.added[i] =
                     load<OUTPUT_TYPE, IN_PAIRS>(output.residual, output.residual_stride, token);
             if (GATING == GATING_STORED && token < tokens)
-                extras.gates[i] = load<TYPE_F32, false>(output.gates, output.rows, token);
+                extras.gates[i] = load<TYPE_F32, false>(output.other, output.rows, token);
         }
         return extras;
+    }
+
+    // The two rows' products for the lane's first or second token.
+    DEVICE float2 values(const Unit &sums, int token) const
+    {
+        return {fmaf(sums[token], scale.x, bias.x), fmaf(sums[2 + token], scale.y, bias.y)};
     }
 
     template <bool IN_PAIRS = false>
@@ -151,12 +185,15 @@ class Epilogue
     {
         UNROLL
         for (int i = 0; i < LANE_TOKENS; i++) {
-            float low = fmaf(sums[i], scale.x, bias.x), high = fmaf(sums[2 + i], scale.y, bias.y);
+            auto [low, high] = values(sums, i);
+            const float limit = output.activation_limit;
             if constexpr (GATING == GATING_PAIRED)
-                low = apply_gate(low, high);
-            if constexpr (GATING == GATING_STORED)
-                low = apply_gate(extras.gates[i].x, low),
-                high = apply_gate(extras.gates[i].y, high);
+                low = activate(low, high, limit);
+            else if constexpr (GATING == GATING_STORED)
+                low = activate(extras.gates[i].x, low, limit),
+                high = activate(extras.gates[i].y, high, limit);
+            else if constexpr (ACTIVATION != ACTIVATION_NONE)
+                low = activate(low, 0, limit), high = activate(high, 0, limit);
             if constexpr (RESIDUAL)
                 low += extras.added[i].x, high += extras.added[i].y;
             if (octet * OCTET + i < tokens)

@@ -11,8 +11,19 @@ enum {
     STAGE_INPUT_THREADS = 256,
 };
 
-enum { GATING_NONE, GATING_PAIRED, GATING_STORED }; // the gate is the even rows, or in `gates`
-enum { ACTIVATION_NONE, ACTIVATION_SILU, ACTIVATION_GELU_TANH };
+enum {
+    GATING_NONE,
+    GATING_PAIRED, // even rows are gates, odd rows their ups
+    GATING_STORED, // the rows are ups, and `other` holds their gates as f32 [tokens][rows]
+    GATING_APART, // paired rows without an activation: `other` receives the ups, laid out as `data`
+};
+enum {
+    ACTIVATION_NONE,
+    ACTIVATION_SILU,
+    ACTIVATION_GELU_TANH,
+    ACTIVATION_CLAMPED_SWIGLU,
+    ACTIVATION_RELU_SQUARED
+};
 
 // Packed column c multiplies column columns[c] of the input, or c - lead without that map. Columns
 // outside 0 to width - 1 count as zero. Staged input has its terms side by side in each row.
@@ -30,27 +41,31 @@ struct gemm_output {
     long long stride;
     const void *residual;
     long long residual_stride;
-    const float *gates; // [tokens][rows]
+    void *other; // see GATING_
     const float *row_scales, *biases;
     int rows;
     int in_pairs; // every two rows from an even one on are aligned, in `data` and `residual`
+    float activation_limit;
 };
 
 // How the host has cut the work, and laid out shared memory.
 struct gemm_tiling {
     int row_blocks, token_blocks;
-    int share_steps,
-        longer_shares; // all who share K get this many steps, and the first few one more
+    int streams; // each weight is read about once
+                 // All who share K get this many steps, and the first few one more.
+    int share_steps, longer_shares;
     int weight_stages;
     int input_at, barriers_at; // the weights are at 0
     int experiment;
 
-    int warp_bytes; // mma.sync alone
+    int inbox_at;            // where sums meet; for wgmma, 0 lies over the rings
+    int warp_bytes;          // mma.sync alone
+    int input_stages, split; // wgmma alone; `split` is the blocks of a cluster
+};
 
-    // wgmma alone
-    int input_stages;
-    int split;    // blocks of a cluster
-    int inbox_at; // 0 where it lies over the rings
+// Sorted rows of one expert.
+struct __attribute__((aligned(16))) token_tile {
+    int expert, first, end;
 };
 
 struct gemm_args {
@@ -59,17 +74,39 @@ struct gemm_args {
     struct gemm_tiling tiling;
     struct gemm_input input;
     struct gemm_output output;
+
+    // For a bank. Its first expert's arrays are above.
+    long long expert_bytes;
+    const struct token_tile *tiles; // take the place of the token blocks, where there was a sort
 };
 
 struct wgmma_args {
     __attribute__((aligned(64))) unsigned long long input_map[16];
     struct gemm_args gemm;
-    const float *token_factors; // [group][factor_stride]: each token's sum over a group
+    // [group][factor_stride]: a token's scale for FP8 input, and else its sum over the group
+    const float *token_factors;
     long long factor_stride;
+};
+
+// How the input pass sorts pairs of token and slot by expert.
+struct pair_source {
+    const int *rows, *ids; // by pair
+    const float *weights;  // by pair, or NULL
+    int per_source;        // pairs that read one row of the input; 0 if that is sorted already
+    int first_expert;
+    long long expert_bytes;
+};
+
+struct normalize_args {
+    struct gemm_input input;
+    void *output; // with the input's stride
+    float multiplier;
 };
 
 struct stage_input_args {
     struct gemm_input input;
+    struct pair_source pairs;
+    int power_of_two_scales;
     int steps;
     int cached; // the token fits in shared memory
     void *staged;

@@ -2,6 +2,8 @@
 // A warp owns TILES tiles, and the block's teams share K.
 #include "mma_multiplier.cuh"
 
+constexpr bool GROUPED = SPEC_GROUPED;
+
 // With one unit a warp at most, all of its epilogue but the arithmetic is done ahead of time.
 constexpr bool EARLY_EPILOGUE = OCTETS == 1 && TILES <= TEAMS;
 
@@ -9,23 +11,26 @@ extern "C" __global__ void gemm_mma(gemm_args args)
 {
     const gemm_tiling &tiling = args.tiling;
     const Warp warp;
-    const BlockPlace place = OCTETS == 1
-                                 ? BlockPlace{(int)blockIdx.x, TOKENS < OCTET ? 0 : (int)blockIdx.y}
-                                 : place_of(tiling, blockIdx.x);
+    const Place place = TOKENS < OCTET ? Place{(int)blockIdx.x, 0, args.tokens}
+                                       : place_of<GROUPED, TOKENS>(args, blockIdx.x);
+    if (GROUPED && !place.token_end)
+        return wait_for_previous_kernel();
     const StepRange range(tiling, warp.team);
     const int tile = (place.row_block * ROW_WARPS + warp.member) * TILES;
 
     // Weights do not depend on the previous kernel, so the ring fills while that still runs.
     // A warp past the last row keeps step with its team on the first rows, and stores nothing.
     WeightRing weights(tiling, warp, TOKENS < OCTET ? EVICT_FIRST : weight_policy(tiling));
-    weights.start(args.records + record_offset(tile * TILE_ROWS < args.output.rows ? tile : 0,
-                                               range.begin, args.steps),
-                  range.count);
+    weights.start(
+        args.records + place.expert_offset +
+            record_offset(tile * TILE_ROWS < args.output.rows ? tile : 0, range.begin, args.steps),
+        range.count);
 
-    const int first_token = place.token_block * TOKENS,
-              tokens = TOKENS == 1 ? 1 : min(args.tokens - first_token, TOKENS);
+    const int first_token = place.first_token;
+    const int tokens = TOKENS == 1 ? 1 : min(place.token_end - first_token, TOKENS);
+    const gemm_output output = of_expert(args.output, place.expert_offset);
     const auto epilogue_of = [&](int unit) {
-        return Epilogue(args.output, tile + unit / OCTETS, first_token + unit % OCTETS * OCTET,
+        return Epilogue(output, tile + unit / OCTETS, first_token + unit % OCTETS * OCTET,
                         unit < TeamSum::UNITS ? first_token + tokens : 0, warp.lane);
     };
     Epilogue early = epilogue_of(warp.team);

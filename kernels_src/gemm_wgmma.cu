@@ -5,15 +5,17 @@
 constexpr int WARPS = WARPGROUPS * 4, TEAM_WARPS = WARPS / TEAMS;
 
 template <class Visit>
-DEVICE void for_each_place(const gemm_tiling &tiling, Visit visit)
+DEVICE void for_each_place(const gemm_args &args, Visit visit)
 {
-    if constexpr (SHARES_K) {
-        visit(place_of(tiling, SPLIT ? cluster_index() : blockIdx.x));
-    } else {
-        const u32 places = tiling.row_blocks * tiling.token_blocks;
-        NO_UNROLL
-        for (u32 index = blockIdx.x; index < places; index += gridDim.x)
-            visit(place_of(tiling, index));
+    u32 index = SPLIT ? cluster_index() : blockIdx.x;
+    if constexpr (SHARES_K)
+        return visit(place_of<false, TOKENS>(args, index));
+    NO_UNROLL
+    for (Place place = place_of<SPEC_GROUPED, TOKENS>(args, index); place.token_end;) {
+        // Asked for early, as a sorted place comes from memory.
+        const Place next = place_of<SPEC_GROUPED, TOKENS>(args, index += gridDim.x);
+        visit(place);
+        place = next;
     }
 }
 
@@ -48,16 +50,14 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     if (warp >= WARPS) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(+LOADER_REGISTERS));
         if (warp == WARPS && elect_one()) {
-            for_each_place(tiling, [&](BlockPlace place) {
-                load_weights(weight_ring, args, place.row_block * BLOCK_BANDS, range);
-            });
+            for_each_place(args,
+                           [&](Place place) { load_weights(weight_ring, args, place, range); });
         } else if (warp == WARPS + 1 && elect_one()) {
             prefetch_tensor_map(all.input_map);
             wait_for_previous_kernel();
             let_next_kernel_start();
-            for_each_place(tiling, [&](BlockPlace place) {
-                load_input(input_ring, all, place.token_block * TOKENS, range);
-            });
+            for_each_place(
+                args, [&](Place place) { load_input(input_ring, all, place.first_token, range); });
         }
         __syncwarp();
         if (SHARES_K)
@@ -69,10 +69,11 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
         "setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(wgmma_registers(WARPGROUPS, SPEC_BLOCKS)));
     const int my_tile = member / 4 * TILES * BAND_TILES + member % 4;
     wait_for_previous_kernel();
-    for_each_place(tiling, [&](BlockPlace place) {
+    for_each_place(args, [&](Place place) {
         const int tile = place.row_block * BLOCK_BANDS * BAND_TILES + my_tile;
+        const gemm_output output = of_expert(args.output, place.expert_offset);
         if (lane < TILES)
-            Epilogue::prefetch_tile(args.output, tile + lane * BAND_TILES);
+            Epilogue::prefetch_tile(output, tile + lane * BAND_TILES);
         WgmmaMultiplier multiplier(lane);
         NO_UNROLL
         for (int step = team; step < range.count; step += TEAMS)
@@ -88,8 +89,7 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
         }
         UNROLL
         for (int i = 0; i < TILES; i++)
-            Epilogue(args.output, tile + i * BAND_TILES, place.token_block * TOKENS, args.tokens,
-                     lane)
+            Epilogue(output, tile + i * BAND_TILES, place.first_token, place.token_end, lane)
                 .finish(multiplier.totals[i]);
     });
 }

@@ -1,25 +1,29 @@
 // All that can happen to activations on their way to the tensor cores: gathering, padding, RMS
-// norm and the split into bf16 terms. The decode kernel and the input pass share it.
+// norm, the split into bf16 terms and rounding to FP8. The decode kernel and the input pass share
+// it.
 #pragma once
 
 #include "gemm_args.h"
 #include "numbers.cuh"
 
 constexpr int INPUT_TYPE = SPEC_INPUT_TYPE, OPERAND_TYPE = SPEC_OPERAND_TYPE;
-constexpr int INPUT_TERMS = INPUT_TYPE == OPERAND_TYPE ? 1 : INPUT_TYPE == TYPE_F16 ? 2 : 3;
+constexpr bool FP8_INPUT = OPERAND_TYPE == TYPE_E4M3;
+constexpr int INPUT_TERMS = terms_of(INPUT_TYPE, OPERAND_TYPE);
 constexpr int INPUT_BYTES = type_bits(INPUT_TYPE) / 8;
 constexpr bool GATHER = SPEC_GATHER; // columns are mapped or unaligned, so are read one by one
 constexpr bool NORM = SPEC_NORM;
 
 using Terms = u32[INPUT_TERMS][4];
 
-struct Eight {
-    float2 pairs[4];
-};
+// An expert's arrays lie `offset` bytes after the first expert's.
+DEVICE gemm_input of_expert(gemm_input input, i64 offset)
+{
+    input.columns = shifted(input.columns, offset);
+    return input;
+}
 
 // Eight neighbouring packed columns, and where a token keeps them.
-class Columns
-{
+class Columns {
     int sources[GATHER ? 8 : 1], width;
 
   public:
@@ -36,31 +40,23 @@ class Columns
 
     DEVICE Eight read(const void *token) const
     {
+        if constexpr (!GATHER)
+            return (u32)sources[0] < (u32)width ? load_eight<INPUT_TYPE>(token, sources[0])
+                                                : Eight{};
+        const auto one = [&](int i) {
+            return (u32)sources[i] < (u32)width ? load_number<INPUT_TYPE>(token, sources[i]) : 0;
+        };
         Eight values;
-        if constexpr (GATHER) {
-            const auto one = [&](int i) {
-                return (u32)sources[i] < (u32)width ? load_number<INPUT_TYPE>(token, sources[i])
-                                                    : 0;
-            };
-            UNROLL
-            for (int i = 0; i < 4; i++)
-                values.pairs[i] = {one(2 * i), one(2 * i + 1)};
-        } else {
-            u32 words[2 * INPUT_BYTES] = {};
-            if ((u32)sources[0] < (u32)width)
-                load_words<2 * INPUT_BYTES>(words, (const u8 *)token + sources[0] * INPUT_BYTES);
-            UNROLL
-            for (int i = 0; i < 4; i++)
-                values.pairs[i] = two_of<INPUT_TYPE>(words, i);
-        }
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            values.pairs[i] = {one(2 * i), one(2 * i + 1)};
         return values;
     }
 };
 
 // Transforms up to MAX tokens.
 template <int MAX>
-class Transformer
-{
+class Transformer {
     const gemm_input &input;
     const u8 *first_token;
 
@@ -132,10 +128,10 @@ class Transformer
         }
     }
 
-    // Calls use(token, terms, sum) with each token's operands for packed columns first to first
-    // + 7.
+    // Calls use(token, values) for packed columns first to first + 7. `multiplier` scales the
+    // norm's weight, or without a norm the input.
     template <class Use>
-    DEVICE void transform(int first, Use use) const
+    DEVICE void transform(int first, float multiplier, Use use) const
     {
         const Columns columns(input.columns, first, input.lead, input.width);
         Eight values[MAX];
@@ -145,30 +141,32 @@ class Transformer
         for (int token = 0; token < MAX; token++) {
             if (token >= tokens)
                 break;
-            Terms terms;
-            float sum = 0;
+            const auto change = [&](float value, float weight) {
+                const auto times = [&](float number) {
+                    return multiplier == 1 ? number : rounded<INPUT_TYPE>(number * multiplier);
+                };
+                return NORM ? rounded<INPUT_TYPE>(value * norm_factors[token] * times(weight))
+                            : times(value);
+            };
             UNROLL
             for (int i = 0; i < 4; i++) {
-                float2 pair = values[token].pairs[i];
-                if constexpr (NORM)
-                    pair = {rounded<INPUT_TYPE>(pair.x * norm_factors[token] * weights.pairs[i].x),
-                            rounded<INPUT_TYPE>(pair.y * norm_factors[token] * weights.pairs[i].y)};
-                sum += pair.x + pair.y;
-                UNROLL
-                for (int term = 0; term < INPUT_TERMS; term++)
-                    terms[term][i] = INPUT_TERMS == 1 ? narrow<OPERAND_TYPE>(pair.x, pair.y)
-                                                      : take_bf16_term(pair);
+                float2 &pair = values[token].pairs[i];
+                pair = {change(pair.x, weights.pairs[i].x), change(pair.y, weights.pairs[i].y)};
             }
-            use(token, terms, sum);
+            use(token, values[token]);
         }
     }
 };
 
-// Stores the terms `distance` bytes apart.
-DEVICE void store_terms(u8 *to, i64 distance, const Terms &terms)
+// Stores eight columns as operands, with their terms `distance` bytes apart.
+DEVICE void store_terms(u8 *to, i64 distance, Eight values)
 {
     UNROLL
-    for (int term = 0; term < INPUT_TERMS; term++)
-        *(uint4 *)(to + term * distance) = {terms[term][0], terms[term][1], terms[term][2],
-                                            terms[term][3]};
+    for (int term = 0; term < INPUT_TERMS; term++) {
+        const auto take = [&](int i) {
+            float2 &pair = values.pairs[i];
+            return INPUT_TERMS == 1 ? narrow<OPERAND_TYPE>(pair.x, pair.y) : take_bf16_term(pair);
+        };
+        *(uint4 *)(to + term * distance) = {take(0), take(1), take(2), take(3)};
+    }
 }

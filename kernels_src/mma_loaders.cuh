@@ -24,15 +24,14 @@ struct Warp {
 };
 
 // A warp's private ring. A stage is one step of TILES neighbouring tiles.
-class WeightRing
-{
+class WeightRing {
     static constexpr int STAGE_BYTES = TILES * RECORD_BYTES;
     const int stages, lane;
     const u64 policy;
     const Barrier filled;
     RingCursor cursor;
-    const u8 *upcoming;
-    int unrequested;
+    const u8 *upcoming = nullptr;
+    int unrequested = 0;
 
     // By one lane where there are bulk copies, and else by all.
     DEVICE void load(int stage, const u8 *from) const
@@ -98,8 +97,7 @@ class WeightRing
 };
 
 // A team's activations, as [stage][term][token][column], a step to a stage.
-class InputStages
-{
+class InputStages {
   protected:
     static constexpr int STAGES = SPEC_INPUT_STAGES, TERM_BYTES = TOKENS * INPUT_ROW_BYTES;
     static constexpr int STAGE_BYTES = INPUT_TERMS * TERM_BYTES;
@@ -125,8 +123,7 @@ class InputStages
 };
 
 // Input that needs no more than a copy runs ahead through a ring. Sixteen lanes copy one token.
-class CopiedInput : public InputStages
-{
+class CopiedInput : public InputStages {
     static constexpr int COPIERS = 2 * ROW_WARPS;
     // A team learns that all have left a stage only at the next step's barrier.
     static constexpr int AHEAD = ROW_WARPS == 1 ? STAGES : STAGES - 1;
@@ -193,8 +190,7 @@ class CopiedInput : public InputStages
 };
 
 // Any other input is transformed by the warp that uses it, two steps at a time.
-class TransformedInput : public InputStages
-{
+class TransformedInput : public InputStages {
     Transformer<FUSED ? TOKENS : 1> transformer;
     int column, unrequested, stage = 0;
 
@@ -221,8 +217,8 @@ class TransformedInput : public InputStages
             if (warp.lane / 16 + 2 < unrequested)
                 transformer.prefetch_columns(column + 2 * RECORD_COLUMNS);
             if (warp.lane / 16 < unrequested)
-                transformer.transform(column, [&](int token, const Terms &terms, float) {
-                    store_terms(place + token * INPUT_ROW_BYTES, TERM_BYTES, terms);
+                transformer.transform(column, 1, [&](int token, const Eight &values) {
+                    store_terms(place + token * INPUT_ROW_BYTES, TERM_BYTES, values);
                 });
             column += 2 * RECORD_COLUMNS, unrequested -= 2;
             __syncwarp();

@@ -140,6 +140,68 @@ DEVICE float2 two_of(const u32 *words, int index)
         return widen<TYPE>(words[index]);
 }
 
+// From L2, for what another kernel has written since this multiprocessor's L1 was last cleared.
+template <int TYPE>
+DEVICE float load_fresh(const void *array, i64 index)
+{
+    u32 bits;
+    if constexpr (TYPE == TYPE_F32)
+        asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];"
+                     : "=r"(bits)
+                     : "l"((const u32 *)array + index)
+                     : "memory");
+    else
+        asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];"
+                     : "=r"(bits)
+                     : "l"((const u16 *)array + index)
+                     : "memory");
+    return TYPE == TYPE_F32 ? __uint_as_float(bits) : widen<TYPE>(bits).x;
+}
+
+struct Eight {
+    float2 pairs[4];
+};
+
+// In place of a count of elements: all eight are there, and aligned to 16 bytes.
+constexpr int WHOLE_AND_ALIGNED = 1 << 30;
+
+// Elements past the first `count` are zero.
+template <int TYPE>
+DEVICE Eight load_eight(const void *array, i64 index, int count = WHOLE_AND_ALIGNED)
+{
+    constexpr int WORDS = type_bits(TYPE) / 4;
+    Eight values;
+    if (count == WHOLE_AND_ALIGNED) {
+        u32 words[WORDS];
+        load_words<WORDS>(words, (const u8 *)array + index * (WORDS / 2));
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            values.pairs[i] = two_of<TYPE>(words, i);
+        return values;
+    }
+    const auto one = [&](int i) { return i < count ? load_number<TYPE>(array, index + i) : 0; };
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        values.pairs[i] = {one(2 * i), one(2 * i + 1)};
+    return values;
+}
+
+template <int TYPE>
+DEVICE void store_eight(void *array, i64 index, const Eight &values, int count = WHOLE_AND_ALIGNED)
+{
+    const float2 *pairs = values.pairs;
+    if (TYPE != TYPE_F32 && count == WHOLE_AND_ALIGNED) {
+        *(uint4 *)((u16 *)array + index) = {
+            narrow<TYPE>(pairs[0].x, pairs[0].y), narrow<TYPE>(pairs[1].x, pairs[1].y),
+            narrow<TYPE>(pairs[2].x, pairs[2].y), narrow<TYPE>(pairs[3].x, pairs[3].y)};
+        return;
+    }
+    UNROLL
+    for (int i = 0; i < 8; i++)
+        if (i < count)
+            store_number<TYPE>(array, index + i, i % 2 ? pairs[i / 2].y : pairs[i / 2].x);
+}
+
 DEVICE float warp_sum(float value)
 {
     UNROLL

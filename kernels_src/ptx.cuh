@@ -65,6 +65,13 @@ DEVICE void let_next_kernel_start()
         asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+// Keeps NULL.
+template <class T>
+DEVICE const T *shifted(const T *array, i64 bytes)
+{
+    return array ? (const T *)((const u8 *)array + bytes) : nullptr;
+}
+
 DEVICE void prefetch(const void *global)
 {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(global));

@@ -26,24 +26,41 @@ struct StepRange {
     }
 };
 
-struct BlockPlace {
-    int row_block, token_block;
+// What a block multiplies. There is nothing more to do once a place has no tokens.
+struct Place {
+    int row_block, first_token, token_end;
+    i64 expert_offset;
 };
 
-// Blocks that run together cover a panel of rows for a few tokens, and so share both in L2.
-DEVICE BlockPlace place_of(const gemm_tiling &tiling, u32 index)
+// With GROUPED tokens the tiles are read before the wait. That is safe because another of these
+// kernels always runs between the sort and the product, and lets this one start only after its own.
+template <bool GROUPED, int TOKENS>
+DEVICE Place place_of(const gemm_args &args, u32 index)
 {
-    constexpr int PANEL = 16;
+    const gemm_tiling &tiling = args.tiling;
+    if (index >= (u32)(tiling.row_blocks * tiling.token_blocks))
+        return {};
+    if constexpr (GROUPED) {
+        const token_tile *tile = args.tiles + index / tiling.row_blocks;
+        int fields[4];
+        asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(fields[0]), "=r"(fields[1]), "=r"(fields[2]), "=r"(fields[3])
+                     : "l"(tile));
+        return {(int)(index % tiling.row_blocks), fields[1], fields[2],
+                fields[0] * args.expert_bytes};
+    }
     if (tiling.token_blocks == 1)
-        return {(int)index, 0};
+        return {(int)index, 0, args.tokens};
+    // Blocks that run together cover a panel of rows for a few tokens, and so share both in L2.
+    constexpr int PANEL = 16;
     const u32 first = index / (PANEL * tiling.token_blocks) * PANEL;
     const u32 within = index - first * tiling.token_blocks;
     const u32 width = min(PANEL, tiling.row_blocks - (int)first);
-    return {(int)(first + within % width), (int)(within / width)};
+    return {(int)(first + within % width), (int)(within / width * TOKENS), args.tokens};
 }
 
 // Weights that only one block reads should not push activations out of L2.
 DEVICE u64 weight_policy(const gemm_tiling &tiling)
 {
-    return tiling.token_blocks == 1 ? EVICT_FIRST : KEEP_IN_L2;
+    return tiling.streams ? EVICT_FIRST : KEEP_IN_L2;
 }

@@ -12,9 +12,11 @@ constexpr int TEAMS = SPEC_TEAMS; // of warpgroups, which take the steps along K
 constexpr int TEAM_WARPGROUPS = WARPGROUPS / TEAMS;
 constexpr int BLOCK_BANDS = TEAM_WARPGROUPS * TILES, OCTETS = TOKENS / OCTET;
 constexpr bool SCALE_SUMS = SPEC_SCALE_SUMS;
-constexpr bool HAS_FACTORS = SCALE_SUMS && OFFSET_TYPE != TYPE_NONE;
+constexpr bool HAS_FACTORS = FP8_INPUT || (SCALE_SUMS && OFFSET_TYPE != TYPE_NONE);
 
-constexpr int STAGE_COLUMNS = wgmma_stage_columns(TOKENS, INPUT_TERMS);
+constexpr int OPERAND_BYTES = type_bits(OPERAND_TYPE) / 8,
+              BOX_COLUMNS = BOX_ROW_BYTES / OPERAND_BYTES;
+constexpr int STAGE_COLUMNS = wgmma_stage_columns(TOKENS, INPUT_TERMS *OPERAND_BYTES);
 constexpr int STAGE_BOXES = STAGE_COLUMNS / BOX_COLUMNS, BOX_BYTES = TOKENS * BOX_ROW_BYTES;
 constexpr int FACTORS_AT = INPUT_TERMS * STAGE_BOXES * BOX_BYTES;
 constexpr int STAGE_FACTORS = HAS_FACTORS ? wgmma_stage_factors(STAGE_COLUMNS, GROUP) : 0;
@@ -22,8 +24,7 @@ constexpr int STAGE_FACTORS = HAS_FACTORS ? wgmma_stage_factors(STAGE_COLUMNS, G
 static_assert(TEAMS == 1 || STAGE_COLUMNS == RECORD_COLUMNS);
 
 template <int STAGE_BYTES>
-class StageRing
-{
+class StageRing {
     const int at, stages;
     const Barrier filled, emptied;
     RingCursor cursor;
@@ -68,14 +69,17 @@ class StageRing
 };
 
 using WeightRing = StageRing<BLOCK_BANDS * BAND_STEP_BYTES>;
-using InputRing = StageRing<wgmma_stage_bytes(TOKENS, INPUT_TERMS, HAS_FACTORS ? GROUP : 0)>;
+using InputRing =
+    StageRing<wgmma_stage_bytes(TOKENS, INPUT_TERMS *OPERAND_BYTES, HAS_FACTORS ? GROUP : 0)>;
 
 // Bands past the last row are not loaded. Their stale sums are never stored.
-DEVICE void load_weights(WeightRing &ring, const gemm_args &args, int first_band, StepRange range)
+DEVICE void load_weights(WeightRing &ring, const gemm_args &args, Place place, StepRange range)
 {
+    const int first_band = place.row_block * BLOCK_BANDS;
     const int bands = min(BLOCK_BANDS, (args.output.rows + BAND_ROWS - 1) / BAND_ROWS - first_band);
     const i64 band_bytes = (i64)args.steps * BAND_STEP_BYTES;
-    const u8 *from = args.records + record_offset(first_band * BAND_TILES, range.begin, args.steps);
+    const u8 *from = args.records + place.expert_offset +
+                     record_offset(first_band * BAND_TILES, range.begin, args.steps);
     NO_UNROLL
     for (int step = 0; step < range.count; step++, from += BAND_STEP_BYTES)
         ring.fill(bands * BAND_STEP_BYTES, [&](u32 to, Barrier landed) {

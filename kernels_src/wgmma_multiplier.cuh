@@ -36,10 +36,10 @@ DEVICE u64 box_descriptor(const void *box)
 }
 
 // Fragments go to the tensor cores in batches. The next batch is converted while they work.
-class WgmmaMultiplier
-{
-    static constexpr int BATCH = SPEC_BATCH, STAGE_FRAGMENTS = STAGE_COLUMNS / 16;
-    static_assert(!SCALE_SUMS || BATCH * 16 <= GROUP);
+class WgmmaMultiplier {
+    static constexpr int DEPTH = 32 / OPERAND_BYTES; // the columns of a fragment
+    static constexpr int BATCH = SPEC_BATCH, STAGE_FRAGMENTS = STAGE_COLUMNS / DEPTH;
+    static_assert(!SCALE_SUMS || BATCH * DEPTH <= GROUP);
     using Operands = u32[BATCH][Weights::TERMS][4];
 
     const int lane;
@@ -47,7 +47,7 @@ class WgmmaMultiplier
     Sums partials[SCALE_SUMS ? TILES : 1] = {};
     // For the group in `partials`.
     float2 scales[TILES] = {}, offsets[TILES] = {};
-    const float2 *input_sums = nullptr;
+    const float2 *factors = nullptr;
     int held_stage = -1; // of the input, which a wgmma under way may still read
 
     DEVICE void convert(Operands &to, const Weights &weights, int first) const
@@ -67,9 +67,9 @@ class WgmmaMultiplier
         UNROLL
         for (int i = 0; i < BATCH * Weights::TERMS * INPUT_TERMS; i++) {
             const int term = i % INPUT_TERMS, operand = i / INPUT_TERMS;
-            const int column = (first + operand % BATCH) % STAGE_FRAGMENTS * 16;
-            const int at =
-                (term * STAGE_BOXES + column / BOX_COLUMNS) * BOX_BYTES + column % BOX_COLUMNS * 2;
+            const int column = (first + operand % BATCH) % STAGE_FRAGMENTS * DEPTH;
+            const int at = (term * STAGE_BOXES + column / BOX_COLUMNS) * BOX_BYTES +
+                           column % BOX_COLUMNS * OPERAND_BYTES;
             wgmma(sums, from[operand % BATCH][operand / BATCH], stage + at / 16, accumulate || i);
         }
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -82,7 +82,7 @@ class WgmmaMultiplier
         UNROLL
         for (int octet = 0; octet < OCTETS; octet++)
             add_group(totals[tile][octet], partials[tile][octet], scales[tile], offsets[tile],
-                      HAS_FACTORS && input_sums ? input_sums[octet * OCTET / 2] : float2{});
+                      HAS_FACTORS && factors ? factors[octet * OCTET / 2] : float2{});
     }
 
   public:
@@ -102,10 +102,10 @@ class WgmmaMultiplier
                                lane);
         int stage = 0;
         UNROLL
-        for (int batch = 0; batch < FRAGMENTS / BATCH * TILES; batch++) {
+        for (int batch = 0; batch < RECORD_COLUMNS / DEPTH / BATCH * TILES; batch++) {
             const int first = batch / TILES * BATCH, tile = batch % TILES;
             const bool new_stage = tile == 0 && first % STAGE_FRAGMENTS == 0;
-            const bool new_group = SCALE_SUMS && first * 16 % GROUP == 0;
+            const bool new_group = SCALE_SUMS && first * DEPTH % GROUP == 0;
             convert(operands[batch % 2], weights[tile], first);
             if (new_stage)
                 stage = input_ring.wait();
@@ -115,15 +115,15 @@ class WgmmaMultiplier
                 UNROLL
                 for (int i = 0; i < TILES; i++) {
                     add_partials(i);
-                    scales[i] = weights[i].scale(first * 16 / GROUP);
-                    offsets[i] = weights[i].offset(first * 16 / GROUP);
+                    scales[i] = weights[i].scale(first * DEPTH / GROUP);
+                    offsets[i] = weights[i].offset(first * DEPTH / GROUP);
                 }
             }
             issue(SCALE_SUMS ? partials[tile] : totals[tile], operands[batch % 2],
                   box_descriptor(input_ring.memory(stage)), first, !new_group);
             wgmma_wait<1>();
-            input_sums = (const float2 *)(input_ring.memory(stage) + FACTORS_AT) +
-                         first % STAGE_FRAGMENTS * 16 / GROUP * TOKENS / 2 + lane % 4;
+            factors = (const float2 *)(input_ring.memory(stage) + FACTORS_AT) +
+                      first % STAGE_FRAGMENTS * DEPTH / GROUP * TOKENS / 2 + lane % 4;
             if (HAS_FACTORS || batch == 0)
                 __syncwarp();
             if (batch == 0)

@@ -4,12 +4,13 @@
 
 #include "types.h"
 
-enum { WARPGROUP_THREADS = 128, BOX_ROW_BYTES = 128, BOX_COLUMNS = 64, LOADER_REGISTERS = 24 };
+enum { WARPGROUP_THREADS = 128, BOX_ROW_BYTES = 128, LOADER_REGISTERS = 32 };
 
-// Large stages of input are halved, so that they return to the loader sooner.
-SHARED_FUNCTION int wgmma_stage_columns(int tokens, int terms)
+// `token_bytes` are what one column of a token takes, all terms together. Large stages of input
+// are halved, so that they return to the loader sooner.
+SHARED_FUNCTION int wgmma_stage_columns(int tokens, int token_bytes)
 {
-    return tokens * terms > 96 ? 64 : 128;
+    return token_bytes > 1 && tokens * token_bytes > 192 ? 64 : 128;
 }
 
 SHARED_FUNCTION int wgmma_stage_factors(int columns, int group)
@@ -18,11 +19,11 @@ SHARED_FUNCTION int wgmma_stage_factors(int columns, int group)
 }
 
 // The boxes, [term][box][token][column], then the token factors; `factor_group` is 0 without them.
-SHARED_FUNCTION int wgmma_stage_bytes(int tokens, int terms, int factor_group)
+SHARED_FUNCTION int wgmma_stage_bytes(int tokens, int token_bytes, int factor_group)
 {
-    const int columns = wgmma_stage_columns(tokens, terms);
+    const int columns = wgmma_stage_columns(tokens, token_bytes);
     const int factors = factor_group ? wgmma_stage_factors(columns, factor_group) * tokens * 4 : 0;
-    return terms * tokens * columns * 2 + (factors + 1023) / 1024 * 1024;
+    return token_bytes * tokens * columns + (factors + 1023) / 1024 * 1024;
 }
 
 // What a multiplying thread gets, once the loaders have given up all that they can.

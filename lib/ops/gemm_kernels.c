@@ -1,13 +1,10 @@
 #include "ops/gemm_kernels.h"
 
 #include "runtime/device.h"
-#include "runtime/numbers.h"
+
 #include "weights/layout.h"
-#include "wgmma_shape.h"
 
-enum { WIDEST_TILE = 256, CACHED_TOKEN_BYTES = 96 << 10 };
-
-static void define_input(struct mc_spec *spec, const struct mc_problem *problem, bool transforms)
+void mc_spec_input(struct mc_spec *spec, const struct mc_problem *problem, bool transforms)
 {
     mc_spec_define(spec, "INPUT_TYPE", problem->input_type);
     mc_spec_define(spec, "OPERAND_TYPE", mc_operand_type(problem));
@@ -15,45 +12,80 @@ static void define_input(struct mc_spec *spec, const struct mc_problem *problem,
     mc_spec_define(spec, "NORM", transforms && problem->norm);
 }
 
+void mc_spec_selection(struct mc_spec *spec, const struct mc_selection *selection)
+{
+    const struct mc_selection given = {selection->slots, selection->weight_type};
+    const struct mc_selection *used = selection->experts ? selection : &given;
+    mc_spec_define(spec, "SLOTS", used->slots);
+    mc_spec_define(spec, "WEIGHT_TYPE", used->weight_type);
+    mc_spec_define(spec, "EXPERTS", used->experts);
+    mc_spec_define(spec, "EXPERT_GROUPS", used->groups);
+    mc_spec_define(spec, "TOP_GROUPS", used->top_groups);
+    mc_spec_define(spec, "CHOICE_BIAS_TYPE", used->choice_bias_type);
+    mc_spec_define(spec, "EXPERT_SCALE_TYPE", used->expert_scale_type);
+    mc_spec_define(spec, "SIGMOID", used->sigmoid);
+    mc_spec_define(spec, "RENORMALIZE", used->renormalize);
+    mc_spec_define(spec, "BEST_TWO", used->best_two);
+    mc_spec_define(spec, "ROUNDS_SCORES", used->rounds_scores);
+}
+
 static void write_wgmma(struct mc_spec *spec, int tokens, int operand_type)
 {
-    const char *type = operand_type == TYPE_BF16 ? "bf16" : "f16";
+    const bool fp8 = operand_type == TYPE_E4M3;
+    const char *type = fp8 ? "e4m3" : operand_type == TYPE_BF16 ? "bf16" : "f16";
     const int sums = tokens / 2;
     mc_spec_append(spec,
                    "#define WGMMA_INSTRUCTION \"{ .reg .pred p; setp.ne.b32 p, %%%d, 0; "
-                   "wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%s {",
-                   sums + 5, tokens, type, type);
+                   "wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s {",
+                   sums + 5, tokens, fp8 ? 32 : 16, type, type);
     for (int i = 0; i < sums; i++)
         mc_spec_append(spec, "%s%%%d", i ? "," : "", i);
-    mc_spec_append(spec, "}, {%%%d,%%%d,%%%d,%%%d}, %%%d, p, 1, 1, 0; }\"\n#define WGMMA_SUMS(d) ",
-                   sums, sums + 1, sums + 2, sums + 3, sums + 4);
+    mc_spec_append(spec, "}, {%%%d,%%%d,%%%d,%%%d}, %%%d, p, 1, 1%s; }\"\n#define WGMMA_SUMS(d) ",
+                   sums, sums + 1, sums + 2, sums + 3, sums + 4, fp8 ? "" : ", 0");
     for (int i = 0; i < sums; i++)
         mc_spec_append(spec, "%s\"+f\"(d[%d][%d])", i ? "," : "", i / 4, i % 4);
     mc_spec_append(spec, "\n");
+}
+
+static mircuda_status load_mma(mircuda_device *device, const struct mc_problem *problem,
+                               const struct mc_variant *variant, struct mc_spec *spec,
+                               struct mc_gemm_kernel *kernel)
+{
+    mc_spec_define(spec, "FUSED", variant->fused);
+    mc_spec_define(spec, "ROW_WARPS", variant->members);
+    mc_spec_define(spec, "INPUT_STAGES", variant->input_stages);
+    spec->params.max_registers = mc_variant_registers(problem, variant);
+    if (problem->kind < MC_DIRECT_UP)
+        return gemm_mma_load(device, mc_spec_finish(spec), &kernel->mma);
+    mc_spec_selection(spec, &problem->selection);
+    if (problem->kind == MC_DIRECT_DOWN)
+        return experts_down_load(device, mc_spec_finish(spec), &kernel->down);
+    mc_spec_define(spec, "WEIGHS_INPUT", problem->weighs_input);
+    return experts_up_load(device, mc_spec_finish(spec), &kernel->up);
 }
 
 mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_problem *problem,
                                    const struct mc_variant *variant, struct mc_gemm_kernel *kernel)
 {
     struct mc_spec spec;
-    mc_spec_begin(&spec, variant->wgmma ? "gemm_wgmma.cu" : "gemm_mma.cu");
+    mc_spec_begin(&spec, problem->kind == MC_DIRECT_UP     ? "experts_up.cu"
+                         : problem->kind == MC_DIRECT_DOWN ? "experts_down.cu"
+                         : variant->wgmma                  ? "gemm_wgmma.cu"
+                                                           : "gemm_mma.cu");
     mc_spec_format(&spec, problem->format);
-    define_input(&spec, problem, variant->fused);
+    mc_spec_input(&spec, problem, variant->fused);
     mc_spec_define(&spec, "OUTPUT_TYPE", problem->output_type);
     mc_spec_define(&spec, "GATING", problem->gating);
     mc_spec_define(&spec, "ACTIVATION", problem->activation);
     mc_spec_define(&spec, "RESIDUAL", problem->residual);
+    mc_spec_define(&spec, "ROUNDS_INNER", problem->rounds_inner);
+    mc_spec_define(&spec, "GROUPED", problem->kind == MC_SORTED);
     mc_spec_define(&spec, "TOKENS", variant->tokens);
     mc_spec_define(&spec, "TILES", variant->tiles);
     mc_spec_define(&spec, "SCALE_SUMS", variant->scale_sums);
     mc_spec_define(&spec, "TEAMS", variant->teams);
-    if (!variant->wgmma) {
-        mc_spec_define(&spec, "FUSED", variant->fused);
-        mc_spec_define(&spec, "ROW_WARPS", variant->members);
-        mc_spec_define(&spec, "INPUT_STAGES", variant->input_stages);
-        spec.params.max_registers = mc_variant_registers(problem, variant);
-        return gemm_mma_load(device, mc_spec_finish(&spec), &kernel->mma);
-    }
+    if (!variant->wgmma)
+        return load_mma(device, problem, variant, &spec, kernel);
     mc_spec_define(&spec, "WARPGROUPS", variant->members * variant->teams);
     mc_spec_define(&spec, "SPLIT", variant->splits);
     mc_spec_define(&spec, "BLOCKS", variant->blocks);
@@ -67,103 +99,8 @@ mircuda_status mc_input_pass_load(mircuda_device *device, const struct mc_proble
 {
     struct mc_spec spec;
     mc_spec_begin(&spec, "stage_input.cu");
-    define_input(&spec, problem, true);
-    mc_spec_define(&spec, "SUM_GROUP", mc_factor_group(problem, device->features));
+    mc_spec_input(&spec, problem, true);
+    mc_spec_define(&spec, "FACTOR_GROUP", mc_factor_group(problem, device->features));
+    mc_spec_define(&spec, "GROUPED", problem->kind == MC_SORTED);
     return stage_input_load(device, mc_spec_finish(&spec), kernel);
-}
-
-static int64_t staged_width(const struct mc_problem *problem)
-{
-    return (int64_t)mc_input_terms(problem) * problem->steps * RECORD_COLUMNS;
-}
-
-// The last tile reads its factors whole.
-static int64_t factor_stride(int64_t tokens)
-{
-    return round_up(tokens, 4) + WIDEST_TILE;
-}
-
-size_t mc_staged_bytes(const struct mc_problem *problem, int features, int64_t tokens)
-{
-    const int group = mc_factor_group(problem, features);
-    if (!group && !mc_transforms_input(problem))
-        return 0;
-    const int64_t groups = group ? (int64_t)problem->steps * RECORD_COLUMNS / group : 0;
-    return round_up(tokens * staged_width(problem) * 2 + groups * factor_stride(tokens) * 4, 256);
-}
-
-static mircuda_status run_input_pass(const mircuda_device *device, const struct mc_problem *problem,
-                                     struct stage_input_kernel kernel,
-                                     const struct mc_gemm_call *call, struct wgmma_args *next)
-{
-    const int64_t width = staged_width(problem);
-    const int64_t token_bytes = (int64_t)call->input.width * type_bits(problem->input_type) / 8;
-    // A few tokens are spread over blocks, one turn of each, for the sake of latency.
-    const int64_t turns =
-        ceil_div((int64_t)problem->steps * RECORD_COLUMNS, STAGE_INPUT_THREADS * 8);
-    const uint32_t spread = MIN(turns, ceil_div(2 * device->info.multiprocessors, call->tokens));
-    const bool cached = call->input.columns && spread < turns && token_bytes <= CACHED_TOKEN_BYTES;
-    const struct stage_input_args args = {
-        .input = call->input,
-        .steps = problem->steps,
-        .cached = cached,
-        .staged = call->scratch,
-        .token_factors = (float *)((char *)call->scratch + call->tokens * width * 2),
-        .factor_stride = factor_stride(call->tokens),
-    };
-    next->gemm.input = (struct gemm_input){call->scratch, width, .width = (int)width};
-    next->token_factors = args.token_factors;
-    next->factor_stride = args.factor_stride;
-    return stage_input_launch(kernel,
-                              mircuda_launch(.grid = {call->tokens, spread},
-                                             .block = {STAGE_INPUT_THREADS},
-                                             .shared_bytes = cached ? token_bytes : 0,
-                                             .stream = call->stream, .chained = true),
-                              args);
-}
-
-static mircuda_status map_input(const mircuda_device *device, struct wgmma_args *args,
-                                int box_tokens)
-{
-    const struct gemm_input *input = &args->gemm.input;
-    const uint64_t sizes[] = {input->width, args->gemm.tokens}, strides[] = {input->stride * 2};
-    const uint32_t box[] = {BOX_COLUMNS, box_tokens}, steps[] = {1, 1};
-    return CU_ON(device, TensorMapEncodeTiled, args->input_map, CU_MAP_U16, 2, input->data, sizes,
-                 strides, box, steps, 0, CU_MAP_SWIZZLE_128B, CU_MAP_PROMOTE_128B, 0);
-}
-
-mircuda_status mc_gemm_launch(const mircuda_device *device, const struct mc_problem *problem,
-                              const struct mc_plan *plan, struct mc_gemm_kernel kernel,
-                              struct stage_input_kernel input_pass, const struct mc_gemm_call *call)
-{
-    const struct mc_choice *choice = &plan->choice;
-    const struct mc_variant *variant = &choice->variant;
-    struct wgmma_args args = {.gemm = {call->records, problem->steps, call->tokens, plan->tiling,
-                                       call->input, call->output}};
-    args.gemm.tiling.token_blocks = (call->tokens + variant->tokens - 1) / variant->tokens;
-    const int64_t blocks =
-        (int64_t)args.gemm.tiling.row_blocks * args.gemm.tiling.token_blocks * choice->split;
-    REQUIRE(blocks <= INT32_MAX, "tokens: %d are too many for one call", call->tokens);
-    if (plan->staged)
-        TRY(run_input_pass(device, problem, input_pass, call, &args));
-
-    struct mircuda_launch *launch =
-        mircuda_launch(.grid = {blocks}, .cluster = choice->split,
-                       .shared_bytes = plan->shared_bytes, .stream = call->stream, .chained = true);
-    if (!variant->wgmma) {
-        if (variant->tokens <= OCTET) {
-            launch->grid[0] = args.gemm.tiling.row_blocks;
-            launch->grid[1] = args.gemm.tiling.token_blocks;
-        }
-        if (plan->tiling.experiment & 2)
-            launch->grid[0] = MAX(launch->grid[0], device->info.multiprocessors);
-        launch->block[0] = 32 * variant->members * variant->teams;
-        return gemm_mma_launch(kernel.mma, launch, args.gemm);
-    }
-    if (choice->split * variant->teams == 1)
-        launch->grid[0] = MIN(blocks, device->info.multiprocessors *
-                                          (plan->tiling.experiment & 2 ? 1 : choice->residents));
-    launch->block[0] = (variant->members * variant->teams + 1) * WARPGROUP_THREADS;
-    TRY(map_input(device, &args, variant->tokens));
-    return gemm_wgmma_launch(kernel.wgmma, launch, args);
 }

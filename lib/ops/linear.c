@@ -3,16 +3,9 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "ops/parts.h"
 #include "ops/rows.h"
 #include "runtime/numbers.h"
-
-enum { DEFAULT_MAX_TOKENS = 8192, MOST_TOKENS = 1 << 30, SCRATCH_ALIGNMENT = 256 };
-
-_Static_assert((int)ACTIVATION_SILU == MIRCUDA_ACTIVATION_SILU &&
-                   (int)ACTIVATION_GELU_TANH == MIRCUDA_ACTIVATION_GELU_TANH &&
-                   (int)TYPE_BF16 == MIRCUDA_BF16 && (int)TYPE_F16 == MIRCUDA_F16 &&
-                   (int)TYPE_F32 == MIRCUDA_F32,
-               "kernels take these public values as they are");
 
 static mircuda_status check_params(struct mircuda_linear_params *params)
 {
@@ -24,58 +17,31 @@ static mircuda_status check_params(struct mircuda_linear_params *params)
     REQUIRE(params->output_dtype == params->input_dtype || params->output_dtype == MIRCUDA_F32,
             "output_dtype: expected %s or F32, got %s", mircuda_dtype_name(params->input_dtype),
             mircuda_dtype_name(params->output_dtype));
-    REQUIRE(params->max_tokens >= 0 && params->max_tokens <= MOST_TOKENS,
-            "max_tokens: expected 0 to %d, got %" PRId64, MOST_TOKENS, params->max_tokens);
-    if (!params->max_tokens)
-        params->max_tokens = DEFAULT_MAX_TOKENS;
-
-    if (layout->gated)
-        REQUIRE(params->activation == MIRCUDA_ACTIVATION_SILU ||
-                    params->activation == MIRCUDA_ACTIVATION_GELU_TANH,
-                "activation: expected SILU or GELU_TANH for gated weights, got %d",
-                params->activation);
-    else
-        REQUIRE(!params->activation, "activation: expected none, as the weights are not gated");
-    REQUIRE(!layout->column_shard || !(layout->gated || params->rms_norm),
-            "%s needs whole rows, and the weights are a column shard",
-            layout->gated ? "activation" : "rms_norm");
+    TRY(mc_check_max_tokens(&params->max_tokens, 1));
+    TRY(mc_check_activation(layout, params->activation, params->activation_limit));
+    TRY(mc_check_fp8_input(params->fp8_input));
+    REQUIRE(!layout->column_shard || !params->rms_norm,
+            "rms_norm needs whole rows, and the weights are a column shard");
     REQUIRE(isfinite(params->norm_epsilon) && params->norm_epsilon >= 0,
             "norm_epsilon: expected a finite number of at least 0, got %g", params->norm_epsilon);
     return MIRCUDA_OK;
 }
 
-// A gate that cannot share its up's records goes to scratch first, in f32.
-static bool stores_gate(const mircuda_layout *layout)
-{
-    return layout->gated && layout->part_count == 2;
-}
-
-static struct mc_problem problem_of(const mircuda_linear *linear, int index)
+static struct mc_problem problem_of(const mircuda_linear *linear, int part)
 {
     const struct mircuda_linear_params *params = &linear->params;
-    const mircuda_layout *layout = &linear->layout;
-    const struct mc_part *part = &layout->parts[index];
-    struct mc_problem problem = {
-        .format = part->format,
-        .steps = part->steps,
-        .rows = part->rows,
-        .input_type = params->input_dtype,
-        .output_type = MIRCUDA_F32,
-        .norm = params->rms_norm,
-        .gather =
-            part->columns_at || part->lead % 8 || layout->inputs % 8 || params->unaligned_input,
-        .precise = params->output_dtype == MIRCUDA_F32,
-        .invariant = params->batch_invariant,
-    };
-    if (stores_gate(layout) && index == 0)
-        return problem;
-    problem.output_type = params->output_dtype;
-    problem.gating = stores_gate(layout) ? GATING_STORED
-                     : layout->gated     ? GATING_PAIRED
-                                         : GATING_NONE;
-    problem.activation = params->activation;
-    problem.residual = params->residual;
-    return problem;
+    return mc_problem_of_part(linear->device, &linear->layout, part,
+                              (struct mc_problem){
+                                  .input_type = params->input_dtype,
+                                  .output_type = params->output_dtype,
+                                  .activation = params->activation,
+                                  .fp8_input = params->fp8_input,
+                                  .residual = params->residual,
+                                  .norm = params->rms_norm,
+                                  .gather = params->unaligned_input,
+                                  .precise = params->output_dtype == MIRCUDA_F32,
+                                  .invariant = params->batch_invariant,
+                              });
 }
 
 mircuda_status mircuda_linear_create(mircuda_device *device,
@@ -117,8 +83,9 @@ void mircuda_linear_destroy(mircuda_linear *linear)
 
 static size_t gate_bytes(const mircuda_layout *layout, int64_t tokens)
 {
-    return stores_gate(layout) ? round_up(tokens * layout->parts[0].rows * 4, SCRATCH_ALIGNMENT)
-                               : 0;
+    return mc_stores_gate(layout)
+               ? round_up(tokens * layout->parts[0].rows * 4, MC_SCRATCH_ALIGNMENT)
+               : 0;
 }
 
 // The gates, then the staged input, which the parts use in turn.
@@ -129,8 +96,7 @@ size_t mircuda_linear_scratch_bytes(const mircuda_linear *linear, int64_t tokens
     tokens = MIN(tokens, linear->params.max_tokens);
     size_t staged = 0;
     for (int i = 0; i < linear->layout.part_count; i++) {
-        const size_t bytes =
-            mc_staged_bytes(&linear->gemms[i].problem, linear->device->features, tokens);
+        const size_t bytes = mc_gemm_scratch_bytes(&linear->gemms[i], linear->device, tokens);
         staged = MAX(staged, bytes);
     }
     return gate_bytes(&linear->layout, tokens) + staged;
@@ -140,61 +106,37 @@ struct operands {
     struct mc_rows input, output, residual, norm_weight, scratch;
 };
 
-static mircuda_status check_optional(struct mc_rows *rows, bool prepared)
-{
-    REQUIRE(prepared || !rows->data, "%s: expected NULL, as the layer was prepared without it",
-            rows->name);
-    return prepared ? mc_check_rows(rows) : MIRCUDA_OK;
-}
-
-static mircuda_status check_overlaps(const struct operands *is)
-{
-    const struct mc_rows *read[] = {&is->input, &is->norm_weight, &is->residual};
-    const bool in_place =
-        is->residual.data == is->output.data && is->residual.stride == is->output.stride;
-    for (size_t i = 0; i < COUNT_OF(read) - in_place; i++) {
-        TRY(mc_require_apart(&is->output, read[i]));
-        TRY(mc_require_apart(&is->scratch, read[i]));
-    }
-    return mc_require_apart(&is->scratch, &is->output);
-}
-
 static mircuda_status check_call(const mircuda_linear *linear,
                                  const struct mircuda_linear_call *call, struct operands *is)
 {
     const struct mircuda_linear_params *params = &linear->params;
     TRY(mc_require_weights(call->weights, linear->device, &linear->layout));
     const int64_t tokens = call->tokens;
-    REQUIRE(tokens > 0 && tokens <= params->max_tokens,
-            "tokens: expected 0 to max_tokens, %" PRId64 ", got %" PRId64, params->max_tokens,
-            tokens);
+    TRY(mc_check_tokens(tokens, params->max_tokens));
     const int64_t inputs = linear->layout.inputs, outputs = mircuda_layout_outputs(&linear->layout);
     const int in_bytes = type_bits(params->input_dtype) / 8;
     const int out_bytes = type_bits(params->output_dtype) / 8;
-    const int64_t scratch = (int64_t)mircuda_linear_scratch_bytes(linear, tokens);
     *is = (struct operands){
         {"input", call->input, tokens, inputs, call->input_stride, in_bytes},
         {"output", call->output, tokens, outputs, call->output_stride, out_bytes},
         {"residual", call->residual, tokens, outputs, call->residual_stride, out_bytes},
         {"norm_weight", call->norm_weight, 1, inputs, 0, in_bytes},
-        {"scratch", scratch ? call->scratch : NULL, 1, scratch / SCRATCH_ALIGNMENT, 0,
-         SCRATCH_ALIGNMENT},
     };
     TRY(mc_check_rows(&is->input));
     TRY(mc_check_rows(&is->output));
-    TRY(check_optional(&is->residual, params->residual));
-    TRY(check_optional(&is->norm_weight, params->rms_norm));
-    REQUIRE(call->scratch_bytes >= (size_t)scratch,
-            "scratch_bytes: expected at least %" PRId64 ", got %zu", scratch, call->scratch_bytes);
-    TRY(check_optional(&is->scratch, scratch));
+    TRY(mc_check_optional(&is->residual, params->residual));
+    TRY(mc_check_optional(&is->norm_weight, params->rms_norm));
+    TRY(mc_check_scratch(&is->scratch, call->scratch, call->scratch_bytes,
+                         mircuda_linear_scratch_bytes(linear, tokens)));
 
-    REQUIRE(params->unaligned_input || inputs % 8 || mc_rows_aligned(&is->input, 16),
-            "input: expected rows aligned to 16 bytes, got %p and a stride of %" PRId64
-            "; prepare with unaligned_input to allow that",
-            call->input, is->input.stride);
+    if (!params->unaligned_input && mc_require_vector_rows(&is->input))
+        return FAIL(MIRCUDA_ERROR_ARGUMENT, "%s; prepare with unaligned_input to allow that",
+                    mircuda_last_error());
     REQUIRE(is_aligned(call->norm_weight, 16),
             "norm_weight: expected alignment to 16 bytes, got %p", call->norm_weight);
-    return check_overlaps(is);
+    const struct mc_rows all[] = {is->output, is->scratch, is->input, is->norm_weight,
+                                  mc_unless_in_place(is->residual, &is->output)};
+    return mc_require_all_apart(all, 2, COUNT_OF(all));
 }
 
 static struct mc_rows from_column(struct mc_rows rows, int64_t column)
@@ -204,31 +146,33 @@ static struct mc_rows from_column(struct mc_rows rows, int64_t column)
     return rows;
 }
 
-static struct gemm_output output_of(const mircuda_linear *linear, int index,
-                                    const mircuda_weights *weights, const struct operands *is)
+static void aim_output(struct gemm_output *to, const mircuda_linear *linear, int index,
+                       const mircuda_weights *weights, const struct operands *is)
 {
     const mircuda_layout *layout = &linear->layout;
     const struct mc_part *part = &layout->parts[index];
     const int64_t first = layout->gated ? 0 : part->first_row;
     struct mc_rows output = from_column(is->output, first);
     struct mc_rows residual = from_column(is->residual, first);
-    if (stores_gate(layout) && index == 0)
+    if (mc_stores_gate(layout) && index == 0)
         output =
             (struct mc_rows){"gates", is->scratch.data, output.count, part->rows, part->rows, 4};
-    const int64_t pair_bytes = 2 * output.element_bytes;
     if (!linear->gemms[index].problem.residual || !weights->adds_residual)
         residual = (struct mc_rows){0};
-    return (struct gemm_output){
-        .data = (void *)output.data,
-        .stride = output.stride,
-        .residual = residual.data,
-        .residual_stride = residual.stride,
-        .gates = is->scratch.data,
-        .row_scales = mc_weights_array(weights, part->row_scales_at),
-        .biases = mc_weights_array(weights, part->biases_at),
-        .rows = part->rows,
-        .in_pairs = mc_rows_aligned(&output, pair_bytes) && mc_rows_aligned(&residual, pair_bytes),
-    };
+    const int64_t pair_bytes = 2 * output.element_bytes;
+    to->data = (void *)output.data;
+    to->stride = output.stride;
+    to->residual = residual.data;
+    to->residual_stride = residual.stride;
+    to->other = (void *)is->scratch.data;
+    to->in_pairs = mc_rows_aligned(&output, pair_bytes) && mc_rows_aligned(&residual, pair_bytes);
+    to->activation_limit = linear->params.activation_limit;
+}
+
+mircuda_status mc_linear_check(const mircuda_linear *linear, const struct mircuda_linear_call *call)
+{
+    struct operands is;
+    return check_call(linear, call, &is);
 }
 
 mircuda_status mircuda_linear_run(const mircuda_linear *linear,
@@ -244,17 +188,16 @@ mircuda_status mircuda_linear_run(const mircuda_linear *linear,
     const mircuda_layout *layout = &linear->layout;
     const mircuda_weights *weights = given.weights;
     for (int i = 0; i < layout->part_count; i++) {
-        const struct mc_part *part = &layout->parts[i];
-        const struct mc_gemm_call product = {
-            .records = weights->memory + part->records_at,
+        struct mc_gemm_call product = {
+            .args = mc_args_of_part(weights, i, given.input, is.input.stride),
             .tokens = (int)given.tokens,
-            .input = {given.input, is.input.stride, mc_weights_array(weights, part->columns_at),
-                      given.norm_weight, layout->inputs, part->lead, linear->params.norm_epsilon},
-            .output = output_of(linear, i, weights, &is),
             .scratch =
                 is.scratch.data ? (char *)given.scratch + gate_bytes(layout, given.tokens) : NULL,
             .stream = given.stream,
         };
+        product.args.input.norm_weight = given.norm_weight;
+        product.args.input.norm_epsilon = linear->params.norm_epsilon;
+        aim_output(&product.args.output, linear, i, weights, &is);
         TRY(mc_gemm_run(&linear->gemms[i], linear->device, &product));
     }
     return MIRCUDA_OK;

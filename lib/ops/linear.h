@@ -12,4 +12,8 @@ struct mircuda_linear {
     struct mc_gemm gemms[MIRCUDA_MAX_JOINED]; // by part
 };
 
+// Whether mircuda_linear_run() would accept the call.
+mircuda_status mc_linear_check(const mircuda_linear *linear,
+                               const struct mircuda_linear_call *call);
+
 #endif

@@ -10,14 +10,10 @@ static bool is_plain(const struct mc_problem *problem)
     return problem->format.bits > 8;
 }
 
-// How many numbers of the operands' type add up to one of `type`.
-static int terms_of(const struct mc_problem *problem, int type)
-{
-    return type == mc_operand_type(problem) ? 1 : type == TYPE_F16 ? 2 : 3;
-}
-
 int mc_operand_type(const struct mc_problem *problem)
 {
+    if (problem->fp8_input)
+        return TYPE_E4M3;
     const bool f16 = problem->input_type == TYPE_F16 &&
                      (!is_plain(problem) || problem->format.code_type == TYPE_F16);
     return f16 ? TYPE_F16 : TYPE_BF16;
@@ -25,17 +21,23 @@ int mc_operand_type(const struct mc_problem *problem)
 
 int mc_input_terms(const struct mc_problem *problem)
 {
-    return terms_of(problem, problem->input_type);
+    return terms_of(problem->input_type, mc_operand_type(problem));
 }
 
 int mc_weight_terms(const struct mc_problem *problem)
 {
-    return is_plain(problem) ? terms_of(problem, problem->format.code_type) : 1;
+    return is_plain(problem) ? terms_of(problem->format.code_type, mc_operand_type(problem)) : 1;
+}
+
+int mc_column_bytes(const struct mc_problem *problem)
+{
+    return mc_input_terms(problem) * type_bits(mc_operand_type(problem)) / 8;
 }
 
 bool mc_transforms_input(const struct mc_problem *problem)
 {
-    return problem->norm || problem->gather || mc_input_terms(problem) > 1;
+    return problem->norm || problem->gather || problem->unsorted_input ||
+           problem->input_type != mc_operand_type(problem);
 }
 
 bool mc_must_scale_sums(const struct mc_problem *problem)
@@ -45,14 +47,22 @@ bool mc_must_scale_sums(const struct mc_problem *problem)
     const bool foreign_scale = format->scale_type != TYPE_NONE && format->scale_type != operand;
     if (format->offset_type != TYPE_NONE && (foreign_scale || format->offset_type != operand))
         return true;
-    return problem->precise || (foreign_scale && operand == TYPE_F16); // f16 lacks the range
+    return problem->precise || problem->fp8_input ||
+           (foreign_scale && operand == TYPE_F16); // f16 lacks the range
 }
 
 int mc_factor_group(const struct mc_problem *problem, int features)
 {
     const bool needed =
-        features == 90 && problem->format.offset_type != TYPE_NONE && mc_must_scale_sums(problem);
+        problem->fp8_input ||
+        (features == 90 && problem->format.offset_type != TYPE_NONE && mc_must_scale_sums(problem));
     return needed ? problem->format.group : 0;
+}
+
+bool mc_needs_input_pass(const struct mc_problem *problem, const struct mc_variant *variant)
+{
+    return (mc_transforms_input(problem) && !variant->fused) ||
+           (variant->wgmma && mc_factor_group(problem, 90));
 }
 
 // A lane's share of a record.
@@ -69,9 +79,10 @@ static int sum_registers(const struct mc_variant *variant)
 int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *variant)
 {
     const int spare = wgmma_registers(variant->members * variant->teams, variant->blocks) -
-                      sum_registers(variant) - variant->tiles * record_registers(problem->format) -
-                      22;
-    int batch = variant->scale_sums ? MIN(4, problem->format.group / 16) : 4;
+                      sum_registers(variant) - variant->tiles * record_registers(problem->format) - (problem->kind == MC_SORTED ? 30 : 22);
+    int batch = problem->fp8_input    ? 2
+                : variant->scale_sums ? MIN(4, problem->format.group / 16)
+                                      : 4;
     while (batch && 8 * batch * mc_weight_terms(problem) > spare)
         batch /= 2;
     return batch;
@@ -82,12 +93,12 @@ int mc_variant_registers(const struct mc_problem *problem, const struct mc_varia
     const int members = variant->members * variant->teams;
     if (variant->wgmma)
         return mc_wgmma_batch(problem, variant) ? wgmma_registers(members, variant->blocks) : 0;
-    const int needed =
-        sum_registers(variant) +
-        variant->tiles * (record_registers(problem->format) + 4 * mc_weight_terms(problem)) +
-        (variant->fused         ? 36 + 8 * variant->tokens
-         : variant->tokens > 16 ? 48
-                                : 32);
+    const int others = variant->fused ? 36 + 8 * variant->tokens : variant->tokens > 16 ? 48 : 32;
+    int needed =
+        sum_registers(variant) + others +
+        variant->tiles * (record_registers(problem->format) + 4 * mc_weight_terms(problem));
+    if (problem->kind >= MC_DIRECT_UP)
+        needed = MAX(needed + 8, 40 + 3 * (int)ceil_div(problem->selection.experts, 32));
     // The most that still lets the same number of blocks share a multiprocessor.
     const int warps = (int)ceil_div(members, 4), blocks = 512 / warps / (int)round_up(needed, 8);
     return needed <= 255 && blocks ? MIN(512 / warps / blocks / 8 * 8, 255) : 0;
@@ -98,7 +109,7 @@ static int budget(const struct mc_hardware *hardware, int residents)
     return (hardware->block_bytes + RESERVED_BYTES) / residents / 128 * 128 - RESERVED_BYTES;
 }
 
-static void share_steps(struct gemm_tiling *tiling, int steps, int shares)
+void mc_share_steps(struct gemm_tiling *tiling, int steps, int shares)
 {
     tiling->share_steps = steps / shares;
     tiling->longer_shares = steps % shares;
@@ -110,23 +121,31 @@ static bool fit_mma(const struct mc_problem *problem, int tokens, int room, stru
     struct gemm_tiling *tiling = &plan->tiling;
     const int warps = variant->members * variant->teams,
               octets = (int)ceil_div(variant->tokens, OCTET);
-    if (variant->tokens < OCTET && tokens > variant->tokens)
+    if (problem->kind == MC_DENSE && variant->tokens < OCTET && tokens > variant->tokens)
         return false;
     tiling->row_blocks =
         (int)ceil_div(problem->rows, variant->members * variant->tiles * TILE_ROWS);
-    share_steps(tiling, problem->steps, variant->teams);
+    const bool down = problem->kind == MC_DIRECT_DOWN;
+    const int slots = down ? problem->selection.slots : 1;
+    plan->parts = down ? MIN(MAX(warps / slots, 1), problem->steps) : variant->teams;
+    mc_share_steps(tiling, problem->steps, plan->parts);
+    // The shared expert has as many parts as there are warps, at most.
+    const int sums_bytes =
+        down ? (slots * plan->parts + warps) * variant->tiles * TILE_ROWS * 4 : 0;
 
     const int input_bytes = variant->teams * variant->input_stages * mc_input_terms(problem) *
                             variant->tokens * INPUT_ROW_BYTES;
 
-    const int steps = (int)ceil_div(problem->steps, variant->teams);
+    const int steps = (int)ceil_div(problem->steps, plan->parts);
     const int stage_bytes = variant->tiles * record_bytes(problem->format);
-    tiling->weight_stages = MIN(MIN(plan->choice.weight_stages, steps),
-                                (room - input_bytes) / warps / (stage_bytes + BARRIER_BYTES));
+    tiling->weight_stages =
+        MIN(MIN(plan->choice.weight_stages, steps),
+            (room - input_bytes - sums_bytes) / warps / (stage_bytes + BARRIER_BYTES));
     tiling->warp_bytes = MAX(tiling->weight_stages * stage_bytes,
                              variant->teams > 1 ? variant->tiles * octets * UNIT_BYTES : 0);
     tiling->input_at = warps * tiling->warp_bytes;
-    tiling->barriers_at = tiling->input_at + input_bytes;
+    tiling->inbox_at = tiling->input_at + input_bytes;
+    tiling->barriers_at = tiling->inbox_at + sums_bytes;
     plan->shared_bytes = tiling->barriers_at + warps * tiling->weight_stages * BARRIER_BYTES;
     return tiling->weight_stages >= MIN(steps, 2);
 }
@@ -137,25 +156,26 @@ static bool fit_wgmma(const struct mc_problem *problem, int tokens, int room, st
     const struct mc_variant *variant = &choice->variant;
     struct gemm_tiling *tiling = &plan->tiling;
     const int tiles = variant->members * variant->tiles * BAND_TILES, teams = variant->teams;
-    const int terms = mc_input_terms(problem), factor_group = mc_factor_group(problem, 90);
-    const int halves = RECORD_COLUMNS / wgmma_stage_columns(variant->tokens, terms);
+    const int column_bytes = mc_column_bytes(problem), factor_group = mc_factor_group(problem, 90);
+    const int halves = RECORD_COLUMNS / wgmma_stage_columns(variant->tokens, column_bytes);
     if (teams > 1 && halves > 1)
         return false;
-    plan->staged |= factor_group != 0;
+
     tiling->row_blocks = (int)ceil_div(problem->rows, tiles * TILE_ROWS);
     tiling->split = choice->split;
-    share_steps(tiling, problem->steps, choice->split);
+    mc_share_steps(tiling, problem->steps, choice->split);
     const int senders = choice->split * teams - 1;
     const int inbox_bytes = (int)ceil_div(tiles / variant->tiles, choice->split) * senders *
                             variant->tiles * variant->tokens / OCTET * UNIT_BYTES;
 
     // A block that shares K with nobody may go on to another place.
-    const bool one_place = senders || (tokens <= variant->tokens && tiling->row_blocks < 64);
+    const bool one_place = senders || (problem->kind == MC_DENSE && tokens <= variant->tokens &&
+                                       tiling->row_blocks < 64);
     const int turns = one_place ? (int)ceil_div(problem->steps, choice->split * teams) : MAX_STAGES;
     const int input_turns = MIN(choice->input_stages / teams, turns * halves);
     tiling->input_stages = input_turns * teams;
     const int input_bytes =
-        tiling->input_stages * wgmma_stage_bytes(variant->tokens, terms, factor_group);
+        tiling->input_stages * wgmma_stage_bytes(variant->tokens, column_bytes, factor_group);
     const int barrier_bytes = (1 + 2 * (tiling->input_stages + MAX_STAGES)) * BARRIER_BYTES;
     const int stage_bytes = tiles * record_bytes(problem->format);
     room -= input_bytes + (choice->late_inbox ? 0 : inbox_bytes) + barrier_bytes;
@@ -173,9 +193,14 @@ bool mc_fit_plan(const struct mc_hardware *hardware, const struct mc_problem *pr
                  const struct mc_choice *choice, struct mc_plan *plan)
 {
     const struct mc_variant *variant = &choice->variant;
-    *plan = (struct mc_plan){*choice, .staged = mc_transforms_input(problem) && !variant->fused};
+    *plan = (struct mc_plan){*choice, .staged = mc_needs_input_pass(problem, variant)};
+    plan->tiling.streams = problem->kind == MC_DENSE ? tokens <= variant->tokens
+                           : problem->kind == MC_SORTED
+                               ? tokens * problem->hit_rate < variant->tokens
+                               : tokens == 1;
     plan->choice.variant.splits = choice->split > 1;
-    const int room = budget(hardware, choice->residents) - (variant->fused ? STATIC_BYTES : 0);
+    const int room = budget(hardware, choice->residents) -
+                     (variant->fused || problem->kind >= MC_DIRECT_UP ? STATIC_BYTES : 0);
     if (choice->split > problem->steps ||
         !(variant->wgmma ? fit_wgmma : fit_mma)(problem, tokens, room, plan) ||
         plan->shared_bytes > room)

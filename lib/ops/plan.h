@@ -16,19 +16,43 @@ struct mc_hardware {
     int clusters[MAX_SPLIT + 1]; // by size: how many fit, at one block per multiprocessor
 };
 
+// The constants of routing.cuh.
+struct mc_selection {
+    int slots, weight_type;
+    int experts; // 0 where a kernel is given the ids
+    int groups, top_groups, choice_bias_type, expert_scale_type;
+    bool sigmoid, renormalize, best_two, rounds_scores;
+};
+
+enum mc_kind {
+    MC_DENSE,
+    MC_SORTED,      // experts, each on its own run of rows
+    MC_DIRECT_UP,   // experts_up.cu
+    MC_DIRECT_DOWN, // experts_down.cu
+};
+
 struct mc_problem {
+    enum mc_kind kind;
     struct record_format format;
     int steps, rows;
     int input_type, output_type, gating, activation;
+    int fp8_input; // a mircuda_fp8_input from SCALED on, or 0
     bool residual, norm;
     bool gather;    // the input is read column by column
     bool precise;   // weights must not be rounded
     bool invariant; // the sums' order must not depend on the token count
+
+    // Experts alone
+    struct mc_selection selection;
+    int experts;     // in the bank
+    double hit_rate; // the chance that a token chooses a given one of them
+    bool unsorted_input, weighs_input, rounds_inner;
 };
 
 int mc_operand_type(const struct mc_problem *problem);
 int mc_input_terms(const struct mc_problem *problem);
 int mc_weight_terms(const struct mc_problem *problem);
+int mc_column_bytes(const struct mc_problem *problem); // of a token as operands, all terms together
 
 // Whether the input needs more than a copy.
 bool mc_transforms_input(const struct mc_problem *problem);
@@ -51,6 +75,7 @@ struct mc_variant {
     int splits;              // wgmma: the blocks of a cluster share K
 };
 
+bool mc_needs_input_pass(const struct mc_problem *problem, const struct mc_variant *variant);
 int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *variant);
 
 // The registers that a multiplying thread is given, or 0 if the variant would spill.
@@ -68,8 +93,11 @@ struct mc_plan {
     struct mc_choice choice;
     struct gemm_tiling tiling; // token_blocks is set for each call
     int shared_bytes;
+    int parts;   // MC_DIRECT_DOWN: into which each slot's K is cut
     bool staged; // the input pass runs first
 };
+
+void mc_share_steps(struct gemm_tiling *tiling, int steps, int shares);
 
 // Lays out shared memory for calls of up to `tokens` tokens. False if the choice cannot run.
 bool mc_fit_plan(const struct mc_hardware *hardware, const struct mc_problem *problem, int tokens,

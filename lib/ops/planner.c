@@ -6,18 +6,26 @@
 
 enum { SUMS = 1, WEIGHTS = 2 }; // where an entry of the menu may apply the scales
 
+
 static const struct mc_variant menu[] = {
-    {0, 8, 1, 1, 8, 1, 0, 3},         {0, 8, 2, 1, 8, 1, 0, 3},         {0, 32, 1, 4, 1, 1, 0, 2},
-    {1, 32, 1, 1, 2, 1, .blocks = 1}, {1, 64, 1, 2, 1, 1, .blocks = 1},
+    {0, 1, 1, 1, 8, 1, 0, 3},  {0, 8, 1, 1, 4, 1, 0, 2},         {0, 32, 1, 4, 1, 1, 0, 2},
+    {0, 16, 1, 2, 1, 1, 0, 2}, {1, 32, 1, 1, 1, 1, .blocks = 1}, {1, 64, 1, 2, 1, 1, .blocks = 1},
 };
 
 int mc_list_variants(const struct mc_problem *problem, int features, int max_tokens,
                      struct mc_variant variants[MC_MAX_VARIANTS])
 {
     int count = 0;
-    for (size_t i = 0; i < COUNT_OF(menu); i++)
-        if ((!menu[i].wgmma || features == 90) && mc_variant_registers(problem, &menu[i]))
-            variants[count++] = menu[i];
+    for (size_t i = 0; i < COUNT_OF(menu); i++) {
+        struct mc_variant v = menu[i];
+        if ((problem->kind >= MC_DIRECT_UP) != (v.tokens == 1) ||
+            (v.wgmma ? features != 90 : problem->fp8_input))
+            continue;
+        if (v.tokens == 1 && mc_transforms_input(problem))
+            v.fused = 1, v.input_stages = 2;
+        if (mc_variant_registers(problem, &v))
+            variants[count++] = v;
+    }
     return count;
 }
 

@@ -70,11 +70,12 @@ static void choose_group(const struct census *census, struct record_format *form
     }
 }
 
-static mircuda_status arrange(struct mc_columns *columns, struct census *census)
+static mircuda_status arrange(struct mc_columns *columns, struct census *census,
+                              struct mc_column_room room)
 {
-    const int record_group = columns->format.group;
-    const bool kept = keeps_order(census, record_group);
-    columns->steps = count_steps(census, record_group);
+    const int record_group = columns->format.group, steps = count_steps(census, record_group);
+    const bool kept = !room.mapped && keeps_order(census, record_group);
+    columns->steps = MAX(steps, room.steps);
     if (kept && census->first_group != census->last_group)
         columns->lead = -census->sizes[census->first_group] & (record_group - 1);
     if (!(columns->groups = malloc(mc_columns_groups_bytes(columns))) ||
@@ -98,7 +99,8 @@ static mircuda_status arrange(struct mc_columns *columns, struct census *census)
 }
 
 mircuda_status mc_columns_init(struct mc_columns *columns, const struct mc_source *source,
-                               const void *index, int first_input, int inputs)
+                               const void *index, int first_input, int inputs,
+                               const struct mc_column_room *room)
 {
     *columns = (struct mc_columns){.format = source->format};
     bool ordered = true;
@@ -112,8 +114,15 @@ mircuda_status mc_columns_init(struct mc_columns *columns, const struct mc_sourc
     columns->format.group = RECORD_COLUMNS;
     if (source->groups == 1 && columns->format.offset_type == TYPE_NONE)
         columns->format.scale_type = TYPE_NONE;
-    choose_group(&census, &columns->format);
-    const mircuda_status status = arrange(columns, &census);
+    // FP8 input has a scale for each whole record, so FP8 weights keep theirs that way if they can.
+    const bool whole = source->format.code_type == TYPE_E4M3 &&
+                       (source->groups == 1 || source->matrix.group_size % RECORD_COLUMNS == 0);
+    if (room)
+        columns->format.group = room->group;
+    else if (!whole)
+        choose_group(&census, &columns->format);
+    const mircuda_status status =
+        arrange(columns, &census, room ? *room : (struct mc_column_room){0});
     free(census.sizes);
     return status;
 }

@@ -13,9 +13,17 @@ struct mc_columns {
     int32_t *groups;             // as in pack_args
 };
 
-// `index` is the source's group_index in host memory, or NULL.
+// The columns of a part that holds several experts.
+struct mc_column_room {
+    int group, steps;
+    bool mapped;
+};
+
+// `index` is the source's group_index in host memory, or NULL. With `room`, the columns are laid
+// out to fill it, as far as they can be.
 mircuda_status mc_columns_init(struct mc_columns *columns, const struct mc_source *source,
-                               const void *index, int first_input, int inputs);
+                               const void *index, int first_input, int inputs,
+                               const struct mc_column_room *room);
 void mc_columns_free(struct mc_columns *columns);
 
 // Whether two matrices can be rows of the same records.

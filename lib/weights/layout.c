@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "mircuda/bank.h"
 #include "runtime/device.h"
 #include "runtime/numbers.h"
 
@@ -16,8 +17,12 @@ static mircuda_status download(mircuda_device *device, void *to, const void *fro
 }
 
 static mircuda_status order_columns(struct mc_member *member, mircuda_device *device,
-                                    const struct mircuda_weights_params *params)
+                                    const struct mircuda_weights_params *params,
+                                    const struct mc_part *into)
 {
+    const struct mc_column_room room =
+        into ? (struct mc_column_room){into->format.group, into->steps, into->columns_at}
+             : (struct mc_column_room){0};
     const struct mircuda_tensor *index = &member->source.matrix.group_index;
     void *copy = NULL;
     mircuda_status status = MIRCUDA_OK;
@@ -28,7 +33,8 @@ static mircuda_status order_columns(struct mc_member *member, mircuda_device *de
     }
     if (!status)
         status = mc_columns_init(&member->columns, &member->source, copy ? copy : index->data,
-                                 (int)params->first_input, (int)params->input_count);
+                                 (int)params->first_input, (int)params->input_count,
+                                 into ? &room : NULL);
     free(copy);
     return status;
 }
@@ -67,68 +73,75 @@ static mircuda_status read_matrices(struct mc_packing *packing)
     return MIRCUDA_OK;
 }
 
-static void assign_parts(struct mc_packing *packing)
+// Until assign_memory(), a part's offsets only say whether it has the array.
+static void assign_parts(struct mc_packing *packing, bool apart)
 {
     mircuda_layout *layout = &packing->layout;
     for (int i = 0; i < packing->count; i++) {
         struct mc_member *member = &packing->members[i];
         const struct mc_columns *columns = &member->columns;
-        if (i == 0 || !mc_columns_match(columns, &member[-1].columns))
+        if (i == 0 || apart || !mc_columns_match(columns, &member[-1].columns))
             layout->parts[layout->part_count++] = (struct mc_part){
                 columns->format, columns->steps, columns->lead, .first_row = layout->rows};
-        member->part = (int)layout->part_count - 1;
+        member->part = layout->part_count - 1;
         struct mc_part *part = &layout->parts[member->part];
         member->first_packed_row = layout->gated ? part->rows > 0 : part->rows;
         part->rows += (int)member->source.matrix.row_count;
         layout->rows += (int)member->source.matrix.row_count;
-    }
-}
 
-static int64_t reserve(mircuda_layout *layout, int64_t bytes)
-{
-    const int64_t at = layout->bytes;
-    layout->bytes += round_up(bytes, 256);
-    return at;
-}
-
-static void assign_memory(struct mc_packing *packing)
-{
-    mircuda_layout *layout = &packing->layout;
-    for (int i = 0; i < packing->count; i++) {
-        struct mc_member *member = &packing->members[i];
-        struct mc_part *part = &layout->parts[member->part];
-        const int64_t rows = round_up(part->rows, BAND_ROWS), floats = rows * (int)sizeof(float);
-        if (member->first_packed_row == 0) {
-            part->records_at =
-                reserve(layout, rows / TILE_ROWS * part->steps * record_bytes(part->format));
-            if (member->source.bytes[MC_SCALES] && part->format.scale_type == TYPE_NONE)
-                part->row_scales_at = reserve(layout, floats);
-            if (member->columns.map)
-                part->columns_at = reserve(layout, (int64_t)mc_columns_map_bytes(&member->columns));
-        }
         if (packing->params.first_input) {
             member->source.bytes[MC_BIAS] = 0;
             member->source.where.bias.data = NULL;
         }
-        if (member->source.bytes[MC_BIAS] && !part->biases_at)
-            part->biases_at = reserve(layout, floats);
+        part->row_scales_at =
+            member->source.bytes[MC_SCALES] && part->format.scale_type == TYPE_NONE;
+        part->biases_at |= member->source.bytes[MC_BIAS] > 0;
+        part->columns_at = columns->map != NULL;
+        layout->fp8_input = MAX(layout->fp8_input, member->source.matrix.fp8_input);
+    }
+}
+
+static void assign_memory(mircuda_layout *layout)
+{
+    layout->bytes = 0;
+    for (struct mc_part *part = layout->parts; part < layout->parts + layout->part_count; part++) {
+        const int64_t rows = round_up(part->rows, BAND_ROWS);
+        part->records_at = 1;
+        const struct {
+            int64_t *at, bytes;
+        } arrays[] = {
+            {&part->records_at, rows / TILE_ROWS * part->steps * record_bytes(part->format)},
+            {&part->row_scales_at, rows * (int)sizeof(float)},
+            {&part->biases_at, rows * (int)sizeof(float)},
+            {&part->columns_at, (int64_t)part->steps * RECORD_COLUMNS * (int)sizeof(int32_t)},
+        };
+        for (size_t i = 0; i < COUNT_OF(arrays); i++) {
+            if (!*arrays[i].at)
+                continue;
+            *arrays[i].at = layout->bytes;
+            layout->bytes += round_up(arrays[i].bytes, 256);
+        }
     }
 }
 
 mircuda_status mc_packing_init(struct mc_packing *packing, mircuda_device *device,
-                               const struct mircuda_weights_params *params)
+                               const struct mircuda_weights_params *params,
+                               const mircuda_layout *into)
 {
     *packing = (struct mc_packing){0};
     TRY(READ_PARAMS(packing->params, params));
     TRY(read_matrices(packing));
     for (int i = 0; i < packing->count; i++)
-        TRY(order_columns(&packing->members[i], device, &packing->params));
+        TRY(order_columns(&packing->members[i], device, &packing->params,
+                          into ? &into->parts[MIN(i, into->part_count - 1)] : NULL));
     mircuda_layout *layout = &packing->layout;
     layout->inputs = (int)packing->params.input_count;
     layout->gated = packing->params.gated;
     layout->column_shard = layout->inputs != packing->members[0].source.matrix.inputs;
-    assign_parts(packing);
-    assign_memory(packing);
+    assign_parts(packing, into && into->part_count > 1);
+    for (int i = 0; into && i < layout->part_count; i++)
+        layout->parts[i].biases_at |= into->parts[i].biases_at;
+    assign_memory(layout);
     return MIRCUDA_OK;
 }
 
@@ -145,12 +158,58 @@ mircuda_status mircuda_layout_create(mircuda_device *device,
     REQUIRE_GIVEN(layout);
     *layout = NULL;
     struct mc_packing packing;
-    const mircuda_status status = mc_packing_init(&packing, device, params);
+    const mircuda_status status = mc_packing_init(&packing, device, params, NULL);
     mc_packing_free(&packing);
     TRY(status);
     if (!(*layout = malloc(sizeof **layout)))
         return OUT_OF_MEMORY;
     **layout = packing.layout;
+    return MIRCUDA_OK;
+}
+
+static void part_gate_from_up(mircuda_layout *layout)
+{
+    if (!layout->gated || layout->part_count > 1)
+        return;
+    layout->parts[0].rows /= 2;
+    layout->parts[layout->part_count++] = layout->parts[0];
+    layout->parts[1].first_row = layout->parts[0].rows;
+}
+
+static bool merge_parts(struct mc_part *part, struct mc_part other)
+{
+    const bool mapped =
+        other.columns_at || part->format.group != other.format.group || part->lead != other.lead;
+    part->format.group = other.format.group = MIN(part->format.group, other.format.group);
+    part->steps = MAX(part->steps, other.steps); // a smaller group never needs more
+    part->biases_at |= other.biases_at;
+    part->columns_at |= mapped;
+    part->lead = part->columns_at ? 0 : part->lead;
+    return part->rows == other.rows && !memcmp(&part->format, &other.format, sizeof other.format);
+}
+
+mircuda_status mircuda_layout_merge(mircuda_layout *layout, const mircuda_layout *other)
+{
+    REQUIRE_GIVEN(layout);
+    REQUIRE_GIVEN(other);
+    mircuda_layout merged = *layout, added = *other;
+    if (merged.part_count != added.part_count) {
+        part_gate_from_up(&merged);
+        part_gate_from_up(&added);
+    }
+    bool alike = merged.inputs == added.inputs && merged.gated == added.gated &&
+                 merged.column_shard == added.column_shard &&
+                 merged.part_count == added.part_count && merged.fp8_input == added.fp8_input;
+    for (int i = 0; i < merged.part_count && alike; i++)
+        alike = merge_parts(&merged.parts[i], added.parts[i]);
+    if (!alike)
+        return FAIL(
+            MIRCUDA_ERROR_UNSUPPORTED,
+            "other: expected the same shape, bits and types, got %d-bit %dx%d beside %d-bit %dx%d",
+            other->parts[0].format.bits, other->inputs, other->rows, layout->parts[0].format.bits,
+            layout->inputs, layout->rows);
+    assign_memory(&merged);
+    *layout = merged;
     return MIRCUDA_OK;
 }
 

@@ -19,7 +19,9 @@ struct mircuda_layout {
     int inputs, rows;
     int gated; // in one part gate and up rows alternate; two parts are the gate and the up
     int column_shard;
-    int64_t part_count, bytes;
+    mircuda_fp8_input fp8_input;
+    int part_count;
+    int64_t bytes;
     struct mc_part parts[MIRCUDA_MAX_JOINED];
 };
 
@@ -35,9 +37,11 @@ struct mc_packing {
     } members[MIRCUDA_MAX_JOINED];
 };
 
+// With `into`, the layout of a bank, the result is that layout if it has room for the matrices.
 // Free the packing even after a failure.
 mircuda_status mc_packing_init(struct mc_packing *packing, mircuda_device *device,
-                               const struct mircuda_weights_params *params);
+                               const struct mircuda_weights_params *params,
+                               const mircuda_layout *into);
 void mc_packing_free(struct mc_packing *packing);
 
 // Fails with a message that names the difference.

@@ -118,32 +118,45 @@ static mircuda_status require_separate(const mircuda_weights *weights,
     return MIRCUDA_OK;
 }
 
-static mircuda_status find_memory(mircuda_weights *weights, const struct mc_packing *packing)
+mircuda_status mc_weights_fill(mircuda_weights *weights, const struct mc_packing *packing)
 {
-    const struct mircuda_weights_params *params = &packing->params;
-    const size_t bytes = weights->layout.bytes;
-    if (!params->memory) {
-        weights->owns_memory = true;
-        return mc_allocate(weights->device, bytes, params->stream, (void **)&weights->memory);
-    }
-    REQUIRE(params->memory_bytes >= bytes, "memory_bytes: expected at least %zu, got %zu", bytes,
-            params->memory_bytes);
-    REQUIRE(is_aligned(params->memory, 256), "memory: expected alignment to 256 bytes, got %p",
-            params->memory);
-    weights->memory = params->memory;
-    return require_separate(weights, packing);
+    TRY(mc_require_layout(&weights->layout, &packing->layout));
+    TRY(require_separate(weights, packing));
+    return fill(weights, packing);
+}
+
+mircuda_status mc_weights_init(mircuda_weights *weights, mircuda_device *device,
+                               const mircuda_layout *layout, int copies, void *memory,
+                               size_t memory_bytes, void *stream)
+{
+    *weights = (mircuda_weights){mc_device_retain(device), *layout, memory, .owns_memory = !memory};
+    const size_t bytes = (size_t)layout->bytes * copies;
+    if (!memory)
+        return mc_allocate(device, bytes, stream, (void **)&weights->memory);
+    REQUIRE(memory_bytes >= bytes, "memory_bytes: expected at least %zu, got %zu", bytes,
+            memory_bytes);
+    REQUIRE(is_aligned(memory, 256), "memory: expected alignment to 256 bytes, got %p", memory);
+    return MIRCUDA_OK;
+}
+
+void mc_weights_release(mircuda_weights *weights)
+{
+    if (weights->owns_memory)
+        mc_free(weights->device, weights->memory, NULL);
+    mircuda_device_close(weights->device);
 }
 
 static mircuda_status create(mircuda_device *device, const struct mc_packing *packing,
                              mircuda_weights **weights)
 {
+    const struct mircuda_weights_params *params = &packing->params;
     mircuda_weights *made = malloc(sizeof *made);
     if (!made)
         return OUT_OF_MEMORY;
-    *made = (mircuda_weights){.device = mc_device_retain(device), .layout = packing->layout};
-    mircuda_status status = find_memory(made, packing);
+    mircuda_status status = mc_weights_init(made, device, &packing->layout, 1, params->memory,
+                                            params->memory_bytes, params->stream);
     if (!status)
-        status = fill(made, packing);
+        status = mc_weights_fill(made, packing);
     if (status)
         mircuda_weights_destroy(made);
     else
@@ -159,18 +172,11 @@ mircuda_status mircuda_weights_create(mircuda_device *device,
     *weights = NULL;
     TRY(mc_require_gpu(device));
     struct mc_packing packing;
-    mircuda_status status = mc_packing_init(&packing, device, params);
+    mircuda_status status = mc_packing_init(&packing, device, params, NULL);
     if (!status)
         status = create(device, &packing, weights);
     mc_packing_free(&packing);
     return status;
-}
-
-static mircuda_status refill(mircuda_weights *weights, const struct mc_packing *packing)
-{
-    TRY(mc_require_layout(&weights->layout, &packing->layout));
-    TRY(require_separate(weights, packing));
-    return fill(weights, packing);
 }
 
 mircuda_status mircuda_weights_repack(mircuda_weights *weights,
@@ -178,20 +184,17 @@ mircuda_status mircuda_weights_repack(mircuda_weights *weights,
 {
     REQUIRE_GIVEN(weights);
     struct mc_packing packing;
-    mircuda_status status = mc_packing_init(&packing, weights->device, params);
+    mircuda_status status = mc_packing_init(&packing, weights->device, params, NULL);
     if (!status)
-        status = refill(weights, &packing);
+        status = mc_weights_fill(weights, &packing);
     mc_packing_free(&packing);
     return status;
 }
 
 void mircuda_weights_destroy(mircuda_weights *weights)
 {
-    if (!weights)
-        return;
-    if (weights->owns_memory)
-        mc_free(weights->device, weights->memory, NULL);
-    mircuda_device_close(weights->device);
+    if (weights)
+        mc_weights_release(weights);
     free(weights);
 }
 
