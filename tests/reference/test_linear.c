@@ -27,13 +27,6 @@ static void *random_rows(mircuda_dtype dtype, int64_t columns, uint64_t seed)
     return rows;
 }
 
-static double rounded(mircuda_dtype dtype, double value)
-{
-    float stored;
-    element_store(&stored, dtype, 0, value);
-    return element_load(&stored, dtype, 0);
-}
-
 static void gating_multiplies_by_the_activation_before_the_residual(void **state)
 {
     (void)state;
@@ -47,7 +40,7 @@ static void gating_multiplies_by_the_activation_before_the_residual(void **state
                                   .residual = true),
             mircuda_linear_call(.tokens = 1, .input = (float[]){1}, .residual = (float[]){10}),
             NULL, 1);
-        assert_near(rounded(MIRCUDA_BF16, y->exact - 10), expected[activation]);
+        assert_near(element_round(MIRCUDA_BF16, y->exact - 10), expected[activation]);
         free(y);
     }
 }
@@ -155,9 +148,9 @@ static struct reference_tally emulate(const struct mircuda_matrix *matrix, mircu
             float sum =
                 matrix->bias.data ? element_load(matrix->bias.data, matrix->bias.dtype, n) : 0;
             for (int64_t k = 0; k < inputs_used; k++)
-                sum +=
-                    element_load(x, dtype, token * matrix->inputs + k) * rounded(dtype, weights[k]);
-            reference_compare(&tally, token, n, rounded(dtype, sum),
+                sum += element_load(x, dtype, token * matrix->inputs + k) *
+                       element_round(dtype, weights[k]);
+            reference_compare(&tally, token, n, element_round(dtype, sum),
                               expected[token * matrix->outputs + n]);
         }
     }

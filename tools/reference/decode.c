@@ -159,6 +159,12 @@ static struct group group_at(const struct mircuda_matrix *m, int64_t n, int64_t 
     }
 }
 
+size_t reference_matrix_bytes(const struct mircuda_matrix *matrix)
+{
+    return matrix->codes.bytes + matrix->scales.bytes + matrix->zeros.bytes +
+           matrix->offsets.bytes + matrix->bias.bytes;
+}
+
 void reference_decode_row(const struct mircuda_matrix *matrix, int64_t row, double *weights,
                           double *sizes)
 {

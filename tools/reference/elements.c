@@ -80,6 +80,21 @@ void element_store(void *array, mircuda_dtype dtype, int64_t index, float value)
     memcpy((char *)array + index * sizeof half, &half, sizeof half);
 }
 
+double element_round(mircuda_dtype dtype, float value)
+{
+    float stored = 0;
+    element_store(&stored, dtype, 0, value);
+    return element_load(&stored, dtype, 0);
+}
+
+void *elements_convert(const void *array, mircuda_dtype from, mircuda_dtype to, int64_t count)
+{
+    void *converted = allocate(count, sizeof(float));
+    for (int64_t i = 0; i < count; i++)
+        element_store(converted, to, i, element_load(array, from, i));
+    return converted;
+}
+
 double element_precision(mircuda_dtype dtype)
 {
     return dtype == MIRCUDA_BF16 ? 0x1p-8 : dtype == MIRCUDA_F16 ? 0x1p-11 : 0x1p-24;

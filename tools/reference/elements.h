@@ -10,6 +10,12 @@ double element_load(const void *array, mircuda_dtype dtype, int64_t index);
 // Writes BF16, F16 or F32, rounding to nearest even.
 void element_store(void *array, mircuda_dtype dtype, int64_t index, float value);
 
+// The nearest BF16, F16 or F32.
+double element_round(mircuda_dtype dtype, float value);
+
+// A new array of `count` elements, each rounded to the type `to`. Free it.
+void *elements_convert(const void *array, mircuda_dtype from, mircuda_dtype to, int64_t count);
+
 // The largest relative error of rounding a normal number to BF16, F16 or F32.
 double element_precision(mircuda_dtype dtype);
 

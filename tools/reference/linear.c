@@ -14,6 +14,7 @@ struct problem {
     const struct mircuda_linear_call *call;
     int64_t inputs, outputs;
     double *tokens; // [call->tokens][inputs], normalized if the layer does that
+    double *errors; // what each of them allows, or NULL
 };
 
 static int64_t row_step(const struct mircuda_matrix *matrix)
@@ -77,6 +78,18 @@ static double e4m3_rounding(const struct problem *problem, const double *x, cons
     return 0x1p-4 * relative + 0x1p-9 * largest / 448 * all_sizes;
 }
 
+// The worst case, in which all inputs err in one direction, would admit any output. They err
+// independently, and each far less than it may, so their effects add in squares.
+static double carried_error(const struct problem *problem, const double *errors,
+                            const double *weights)
+{
+    double squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int64_t k = 0; k < problem->inputs; k++)
+        squares += errors[k] * weights[k] * errors[k] * weights[k];
+    return 3 * sqrt(squares);
+}
+
 static void load_token(const struct problem *problem, int64_t token)
 {
     const struct mircuda_linear_call *call = problem->call;
@@ -128,9 +141,12 @@ static void project(const struct problem *problem, int64_t row, double *workspac
     const int64_t first = problem->source->first_input;
     const double bias =
         matrix->bias.data && !first ? element_load(matrix->bias.data, matrix->bias.dtype, row) : 0;
-    for (int64_t token = 0; token < problem->call->tokens; token++)
-        values[token] = dot(problem, problem->tokens + token * problem->inputs, weights + first,
-                            sizes + first, bias);
+    for (int64_t token = 0; token < problem->call->tokens; token++) {
+        const int64_t at = token * problem->inputs;
+        values[token] = dot(problem, problem->tokens + at, weights + first, sizes + first, bias);
+        if (problem->errors)
+            values[token].allowed += carried_error(problem, problem->errors + at, weights + first);
+    }
 }
 
 // Gate and up may each be rounded to the input's type first, and the activation is taken in f32.
@@ -173,40 +189,61 @@ static struct reference_value finish(const struct problem *problem, int64_t toke
     return value;
 }
 
-struct reference_value *reference_linear(const struct mircuda_weights_params *source,
-                                         const struct mircuda_linear_params *options,
-                                         const struct mircuda_linear_call *call,
-                                         const int64_t *outputs, int64_t count)
+// Frees the problem's tokens.
+static struct reference_value *solve(const struct problem *problem, const int64_t *outputs,
+                                     int64_t count)
 {
-    const int64_t tokens = call->tokens, inputs = reference_inputs(source);
-    const struct problem problem = {source,
-                                    options,
-                                    call,
-                                    inputs,
-                                    reference_outputs(source),
-                                    allocate(tokens * inputs, sizeof(double))};
-    for (int64_t token = 0; token < tokens; token++)
-        load_token(&problem, token);
-
+    const struct mircuda_weights_params *source = problem->source;
+    const struct mircuda_linear_params *options = problem->options;
+    const int64_t tokens = problem->call->tokens;
     struct reference_value *values = allocate(tokens * count, sizeof *values);
-#pragma omp parallel if (count * inputs > 1 << 18)
+#pragma omp parallel if (count * problem->inputs > 1 << 18)
     {
         double *workspace = allocate(2 * source->matrices[0]->inputs, sizeof *workspace);
         struct reference_value *sums = allocate(2 * tokens, sizeof *sums), *ups = sums + tokens;
 #pragma omp for schedule(dynamic, 16)
         for (int64_t i = 0; i < count; i++) {
             const int64_t output = outputs ? outputs[i] : i;
-            project(&problem, output, workspace, sums);
+            project(problem, output, workspace, sums);
             if (source->gated)
-                project(&problem, problem.outputs + output, workspace, ups);
+                project(problem, problem->outputs + output, workspace, ups);
             for (int64_t t = 0; t < tokens; t++)
                 values[t * count + i] =
-                    finish(&problem, t, output,
+                    finish(problem, t, output,
                            options->activation ? activate(options, sums[t], ups[t]) : sums[t]);
         }
         free(workspace);
         free(sums);
     }
-    free(problem.tokens);
+    free(problem->tokens);
     return values;
+}
+
+struct reference_value *reference_linear(const struct mircuda_weights_params *source,
+                                         const struct mircuda_linear_params *options,
+                                         const struct mircuda_linear_call *call,
+                                         const int64_t *outputs, int64_t count)
+{
+    struct problem problem = {source, options, call, reference_inputs(source),
+                              reference_outputs(source)};
+    problem.tokens = allocate(call->tokens * problem.inputs, sizeof(double));
+    for (int64_t token = 0; token < call->tokens; token++)
+        load_token(&problem, token);
+    return solve(&problem, outputs, count);
+}
+
+struct reference_value *reference_product(const struct mircuda_weights_params *source,
+                                          const struct mircuda_linear_params *options,
+                                          const struct reference_value *inputs, int64_t tokens)
+{
+    struct problem problem = {source, options, mircuda_linear_call(.tokens = tokens),
+                              reference_inputs(source), reference_outputs(source)};
+    const int64_t count = tokens * problem.inputs;
+    problem.tokens = allocate(2 * count, sizeof(double));
+    problem.errors = problem.tokens + count;
+    for (int64_t i = 0; i < count; i++) {
+        problem.tokens[i] = inputs[i].exact;
+        problem.errors[i] = inputs[i].allowed;
+    }
+    return solve(&problem, NULL, problem.outputs);
 }

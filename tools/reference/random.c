@@ -81,6 +81,15 @@ static struct mircuda_tensor bell(const struct random_recipe *recipe, enum seque
     return tensor;
 }
 
+struct mircuda_tensor random_vector(mircuda_dtype dtype, int64_t count, double mean,
+                                    double deviation, uint64_t seed)
+{
+    if (!dtype)
+        return (struct mircuda_tensor){0};
+    return bell(&(struct random_recipe){.seed = seed}, BIAS, new_tensor(dtype, count, 0), mean,
+                deviation);
+}
+
 // `spread` is the root mean square of what the scales multiply.
 static struct mircuda_tensor scales(const struct random_recipe *recipe, int64_t rows,
                                     int64_t columns, double spread)
@@ -208,8 +217,7 @@ struct mircuda_matrix random_matrix(const struct random_recipe *recipe)
     }
     if (recipe->order)
         m.group_index = group_index(recipe, group_size, groups);
-    if (recipe->bias_dtype)
-        m.bias = bell(recipe, BIAS, new_tensor(recipe->bias_dtype, n, 0), 0, 0.5);
+    m.bias = random_vector(recipe->bias_dtype, n, 0, 0.5, recipe->seed);
     return m;
 }
 

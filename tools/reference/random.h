@@ -39,4 +39,8 @@ struct random_recipe {
 struct mircuda_matrix random_matrix(const struct random_recipe *recipe);
 void random_matrix_free(struct mircuda_matrix *matrix);
 
+// Absent if `dtype` is none. Free its data.
+struct mircuda_tensor random_vector(mircuda_dtype dtype, int64_t count, double mean,
+                                    double deviation, uint64_t seed);
+
 #endif

@@ -12,6 +12,9 @@
 void reference_decode_row(const struct mircuda_matrix *matrix, int64_t row, double *weights,
                           double *sizes);
 
+// Of its codes, scales, zeros, offsets and bias.
+size_t reference_matrix_bytes(const struct mircuda_matrix *matrix);
+
 // The shape that joining, gating and sharding give.
 int64_t reference_inputs(const struct mircuda_weights_params *source);
 int64_t reference_outputs(const struct mircuda_weights_params *source);
@@ -34,6 +37,12 @@ struct reference_value *reference_linear(const struct mircuda_weights_params *so
                                          const struct mircuda_linear_params *options,
                                          const struct mircuda_linear_call *call,
                                          const int64_t *outputs, int64_t count);
+
+// The same for all outputs, of dense inputs that may each be off by what they allow. It has no norm
+// and no residual.
+struct reference_value *reference_product(const struct mircuda_weights_params *source,
+                                          const struct mircuda_linear_params *options,
+                                          const struct reference_value *inputs, int64_t tokens);
 
 // The largest relative L2 error of such a result, or infinity if too few values carry its norm.
 double reference_l2_limit(const struct mircuda_linear_params *options,

@@ -1,4 +1,4 @@
-#include "trial/trial.h"
+#include "trial/moe.h"
 
 #define BF16 MIRCUDA_BF16
 #define F16 MIRCUDA_F16
@@ -44,5 +44,93 @@ struct trial_case trial_catalog(int index)
     struct trial_case layer = {.recipes = {entries[index].recipe},
                                .options.input_dtype = entries[index].activations};
     layer.recipes[0].seed = index;
+    return layer;
+}
+
+#define SIGMOID MIRCUDA_SCORING_SIGMOID
+#define ACTIVATION(name) MIRCUDA_ACTIVATION_##name
+
+static const struct {
+    mircuda_dtype activations;
+    struct random_block_recipe recipe; // hidden, width, routing, activation, then the formats
+} blocks[] = {
+    // Mixtral, with act-order.
+    {F16,
+     {256,
+      384,
+      {.experts = 8, .top_k = 2, .renormalize = true},
+      ACTIVATION(SILU),
+      {FORMAT(GPTQ_V1), 4, .group_size = 128, F16, .order = ORDER_SHUFFLED}}},
+    // Qwen.
+    {BF16,
+     {256,
+      128,
+      {.experts = 60, .top_k = 4},
+      ACTIVATION(SILU),
+      {FORMAT(AWQ), 4, .group_size = 128, F16},
+      .shared_width = 384,
+      .shared_gate = true}},
+    // DeepSeek-V3.
+    {BF16,
+     {256,
+      192,
+      {.experts = 32,
+       .top_k = 6,
+       SIGMOID,
+       8,
+       3,
+       .weight_scale = 2.5f,
+       F32,
+       .renormalize = true,
+       .groups_by_best_two = true},
+      ACTIVATION(SILU),
+      {FORMAT(FP8), .group_size = 128, F32, .block_rows = 128},
+      .shared_width = 192}},
+    // Gemma-4.
+    {BF16,
+     {320,
+      192,
+      {.experts = 24,
+       .top_k = 8,
+       .score_scale = 0.75f,
+       .expert_scale_dtype = BF16,
+       .renormalize = true},
+      ACTIVATION(GELU_TANH),
+      {FORMAT(MLX_AFFINE), 4, .group_size = 64, BF16},
+      .router = {FORMAT(MLX_AFFINE), 8, .group_size = 64, BF16},
+      .norm_dtype = BF16}},
+    // gpt-oss.
+    {BF16,
+     {160,
+      160,
+      {.experts = 16, .top_k = 4, .renormalize = true},
+      ACTIVATION(CLAMPED_SWIGLU),
+      {FORMAT(MLX_AFFINE), 6, .group_size = 32, BF16, BF16},
+      .router = {FORMAT(PLAIN), .scale_dtype = BF16, BF16}}},
+    // Llama-4.
+    {BF16,
+     {200,
+      136,
+      {.experts = 16, .top_k = 1, SIGMOID},
+      ACTIVATION(SILU),
+      {FORMAT(COMPRESSED_TENSORS), 8, .group_size = -1, BF16, .symmetric = true},
+      .shared = {FORMAT(PLAIN), .scale_dtype = BF16},
+      .shared_width = 136,
+      .weight_on_input = true}},
+    // Nemotron-H.
+    {F16,
+     {192,
+      100,
+      {.experts = 20, .top_k = 3, SIGMOID, .choice_bias_dtype = F32, .renormalize = true},
+      ACTIVATION(RELU_SQUARED),
+      {FORMAT(COMPRESSED_TENSORS), 3, .group_size = 64, F16}}},
+};
+
+const int moe_catalog_count = sizeof blocks / sizeof *blocks;
+
+struct moe_case moe_catalog(int index)
+{
+    struct moe_case layer = {blocks[index].recipe, .options.dtype = blocks[index].activations};
+    layer.recipe.seed = index;
     return layer;
 }

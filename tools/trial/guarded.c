@@ -46,6 +46,11 @@ size_t guarded_row_bytes(const struct guarded *guarded)
     return guarded->columns * mircuda_dtype_size(guarded->dtype);
 }
 
+int64_t guarded_stride_argument(const struct guarded *guarded)
+{
+    return guarded->stride == guarded->columns ? 0 : guarded->stride;
+}
+
 void guarded_poison(struct guarded *guarded)
 {
     if (guarded->mirror)

@@ -33,6 +33,7 @@ void guarded_poison(struct guarded *guarded);
 bool guarded_intact(const struct guarded *guarded);
 
 size_t guarded_row_bytes(const struct guarded *guarded);
+int64_t guarded_stride_argument(const struct guarded *guarded); // for a call: 0 if rows are dense
 
 // Both wait for the stream, and do nothing for rows that were never created.
 mircuda_status guarded_upload(const struct guarded *guarded);

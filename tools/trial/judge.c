@@ -50,17 +50,24 @@ mircuda_fp8_input trial_fp8_input(const mircuda_device *device,
     return MIRCUDA_FP8_INPUT_NEVER;
 }
 
-// One output from each of `count` equal ranges, the very first and last among them.
-static int64_t *sample_outputs(int64_t outputs, int64_t count, uint64_t seed)
+int64_t *trial_sample(int64_t end, int64_t count, uint64_t seed)
 {
     int64_t *sample = allocate(count, sizeof *sample);
     for (int64_t i = 1; i < count; i++) {
-        const int64_t first = i * outputs / count, end = (i + 1) * outputs / count;
-        sample[i] = first + random_bits(seed, i) % (end - first);
-        if (end == outputs)
-            sample[i] = end - 1;
+        const int64_t first = i * end / count, next = (i + 1) * end / count;
+        sample[i] =
+            next == end ? end - 1 : first + (int64_t)(random_bits(seed, i) % (next - first));
     }
     return sample;
+}
+
+struct trial_verdict trial_overrun(struct trial_verdict compared, const char *overrun)
+{
+    if (!overrun)
+        return compared;
+    struct trial_verdict verdict = {.error = compared.error};
+    snprintf(verdict.text, sizeof verdict.text, "wrote outside %s; %.400s", overrun, compared.text);
+    return verdict;
 }
 
 static struct trial_verdict compare(const struct trial *trial, const struct trial_run *run)
@@ -69,7 +76,7 @@ static struct trial_verdict compare(const struct trial *trial, const struct tria
     const struct mircuda_linear_call call = trial_host_call(run);
     const int64_t cost = trial->source.matrices[0]->inputs * (call.tokens + DECODING_COST);
     const int64_t count = MIN(output->columns, MAX(PRODUCT_BUDGET / cost, FEWEST_SAMPLES));
-    int64_t *sample = sample_outputs(output->columns, count, run->asked.seed + output->rows);
+    int64_t *sample = trial_sample(output->columns, count, run->asked.seed + output->rows);
     struct mircuda_linear_params options = trial->options;
     options.fp8_input = trial_fp8_input(trial->device, &trial->source, &options, output->rows);
     struct reference_value *values =
@@ -103,14 +110,9 @@ struct trial_verdict trial_judge(const struct trial *trial, struct trial_run *ru
         status = guarded_download(&run->scratch);
     if (status)
         return trial_failure(status);
-    const struct trial_verdict compared = compare(trial, run);
     const char *overrun = !guarded_intact(&run->output)     ? "the output's rows"
                           : !guarded_intact(&run->scratch)  ? "the scratch"
                           : !guarded_intact(&trial->memory) ? "the packed weights"
                                                             : NULL;
-    if (!overrun)
-        return compared;
-    struct trial_verdict verdict = {.error = compared.error};
-    snprintf(verdict.text, sizeof verdict.text, "wrote outside %s; %.400s", overrun, compared.text);
-    return verdict;
+    return trial_overrun(compare(trial, run), overrun);
 }

@@ -1,15 +1,17 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "trial/trial.h"
+#include "trial/moe.h"
 
+static const char *const activations[] = {"", " silu", " gelu", " clamped", " relu2"};
 static const char *const fp8_inputs[] = {"", " no fp8 input", " fp8 input", " ue8m0 input"};
 
 static void print_recipe(FILE *out, const struct random_recipe *recipe)
 {
     static const char *const orders[] = {"", " ascending", " shuffled", " uneven"};
-    fprintf(out, "%s %" PRId64 "x%" PRId64, mircuda_format_name(recipe->format), recipe->inputs,
-            recipe->outputs);
+    fputs(mircuda_format_name(recipe->format), out);
+    if (recipe->inputs)
+        fprintf(out, " %" PRId64 "x%" PRId64, recipe->inputs, recipe->outputs);
     if (recipe->bits)
         fprintf(out, " %d-bit", recipe->bits);
     if (recipe->group_size)
@@ -29,7 +31,6 @@ static void print_recipe(FILE *out, const struct random_recipe *recipe)
 
 static void print_options(FILE *out, const struct mircuda_linear_params *options)
 {
-    static const char *const activations[] = {"", " silu", " gelu", " clamped", " relu2"};
     fprintf(out, "; %s", mircuda_dtype_name(options->input_dtype));
     if (options->output_dtype)
         fprintf(out, " to %s", mircuda_dtype_name(options->output_dtype));
@@ -69,5 +70,86 @@ struct trial_label trial_label(const struct trial_case *layer, const struct tria
         print_placement(out, "residual", call->residual);
     }
     fclose(out);
+    return label;
+}
+
+static void print_routing(FILE *out, const struct mircuda_routing *routing)
+{
+    fprintf(out, "top %d of %d, %s%s", routing->top_k, routing->experts,
+            routing->scoring ? "sigmoid" : "softmax", routing->renormalize ? " renormalized" : "");
+    if (routing->groups)
+        fprintf(out, ", %d of %d groups%s", routing->top_groups, routing->groups,
+                routing->groups_by_best_two ? " by best two" : "");
+    fprintf(out, "%s%s", routing->choice_bias_dtype ? ", choice bias" : "",
+            routing->expert_scale_dtype ? ", expert scales" : "");
+}
+
+static void print_part(FILE *out, const char *name, const struct random_recipe *recipe)
+{
+    if (!recipe->format)
+        return;
+    fprintf(out, "; %s", name);
+    print_recipe(out, recipe);
+}
+
+static void print_range(FILE *out, const char *name, struct reference_range range)
+{
+    if (range.first || range.count)
+        fprintf(out, ", %s %" PRId64 "+%" PRId64, name, range.first, range.count);
+}
+
+static void print_block(FILE *out, const struct random_block_recipe *recipe)
+{
+    fprintf(out, "moe %" PRId64 "x%" PRId64 "%s, ", recipe->hidden, recipe->width,
+            activations[recipe->activation]);
+    print_routing(out, &recipe->routing);
+    if (recipe->shared_width)
+        fprintf(out, ", %sshared %" PRId64, recipe->shared_gate ? "gated " : "",
+                recipe->shared_width);
+    fprintf(out, "%s%s%s", recipe->norm_dtype ? ", norm" : "",
+            recipe->weight_on_input ? ", weight on input" : "", recipe->mixed ? ", mixed" : "");
+    print_part(out, "", &recipe->up);
+    print_part(out, "gate ", &recipe->gate);
+    print_part(out, "down ", &recipe->down);
+    print_part(out, "shared ", &recipe->shared);
+    print_part(out, "router ", &recipe->router);
+}
+
+struct trial_label moe_label(const struct moe_case *layer, const struct moe_call *call)
+{
+    static const char *const starts[] = {"", " from scores", " from ids"};
+    static const char *const spreads[] = {"uniform", "skewed", "all on one"};
+    struct trial_label label = {""};
+    FILE *out = fmemopen(label.text, sizeof label.text, "w");
+    if (!out)
+        return label;
+    print_block(out, &layer->recipe);
+    print_range(out, "experts", layer->shard.experts);
+    print_range(out, "width", layer->shard.width);
+    print_range(out, "shared width", layer->shard.shared_width);
+    const struct mircuda_moe_params *options = &layer->options;
+    fprintf(out, "; %s%s%s%s%s", mircuda_dtype_name(options->dtype), starts[options->start],
+            fp8_inputs[options->fp8_input], options->residual ? " residual" : "",
+            layer->from_device ? ", from device" : "");
+    if (call) {
+        fprintf(out, "; %" PRId64 " tokens %s%s%s%s", call->tokens, spreads[call->spread],
+                call->skips ? " with skips" : "", call->in_place ? " in place" : "",
+                call->router_input ? ", router input" : "");
+        print_placement(out, "input", call->input);
+        print_placement(out, "output", call->output);
+        print_placement(out, "residual", call->residual);
+    }
+    fclose(out);
+    return label;
+}
+
+struct trial_label select_label(const struct mircuda_routing *routing)
+{
+    struct trial_label label = {""};
+    FILE *out = fmemopen(label.text, sizeof label.text, "w");
+    if (out) {
+        print_routing(out, routing);
+        fclose(out);
+    }
     return label;
 }

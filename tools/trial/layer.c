@@ -3,32 +3,33 @@
 
 #include "trial/trial.h"
 
-enum { TENSORS = 6 };
-
-struct device_matrix {
-    struct mircuda_matrix matrix;
-    struct guarded copies[TENSORS];
-};
-
-static mircuda_status upload_matrix(const struct trial *trial, struct device_matrix *to)
+mircuda_status trial_upload_matrix(struct device_matrix *to, mircuda_device *device, void *stream,
+                                   const struct mircuda_matrix *matrix)
 {
+    *to = (struct device_matrix){*matrix};
     struct mircuda_matrix *m = &to->matrix;
-    struct mircuda_tensor *tensors[TENSORS] = {&m->codes,   &m->scales, &m->zeros,
-                                               &m->offsets, &m->bias,   &m->group_index};
-    for (int i = 0; i < TENSORS; i++) {
+    struct mircuda_tensor *tensors[TRIAL_TENSORS] = {&m->codes,   &m->scales, &m->zeros,
+                                                     &m->offsets, &m->bias,   &m->group_index};
+    for (int i = 0; i < TRIAL_TENSORS; i++) {
         struct mircuda_tensor *tensor = tensors[i];
         struct guarded *copy = &to->copies[i];
         if (!tensor->data)
             continue;
         const struct placement shifted = {.shift = mircuda_dtype_size(tensor->dtype)};
-        RETURN_IF_FAILED(guarded_create(copy, trial->device, trial->stream, MIRCUDA_U8, 1,
-                                        tensor->bytes, shifted));
+        RETURN_IF_FAILED(
+            guarded_create(copy, device, stream, MIRCUDA_U8, 1, tensor->bytes, shifted));
         memcpy(guarded_row(copy, 0), tensor->data, tensor->bytes);
         RETURN_IF_FAILED(guarded_upload(copy));
         tensor->data = copy->data;
         tensor->on_device = true;
     }
     return MIRCUDA_OK;
+}
+
+void trial_release_matrix(struct device_matrix *matrix)
+{
+    for (int i = 0; i < TRIAL_TENSORS; i++)
+        guarded_destroy(&matrix->copies[i]);
 }
 
 static mircuda_status provide_memory(struct trial *trial, struct mircuda_weights_params *params)
@@ -48,9 +49,9 @@ static mircuda_status pack(struct trial *trial, const struct trial_case *layer,
 {
     struct mircuda_weights_params params = trial->source;
     for (int i = 0; layer->from_device && i < MIRCUDA_MAX_JOINED && params.matrices[i]; i++) {
-        uploaded[i].matrix = *params.matrices[i];
+        RETURN_IF_FAILED(
+            trial_upload_matrix(&uploaded[i], trial->device, trial->stream, params.matrices[i]));
         params.matrices[i] = &uploaded[i].matrix;
-        RETURN_IF_FAILED(upload_matrix(trial, &uploaded[i]));
     }
     if (layer->own_memory)
         RETURN_IF_FAILED(provide_memory(trial, &params));
@@ -77,8 +78,8 @@ mircuda_status trial_open(struct trial *trial, mircuda_device *device,
 
     struct device_matrix uploaded[MIRCUDA_MAX_JOINED] = {0};
     const mircuda_status status = pack(trial, layer, uploaded);
-    for (int i = 0; i < MIRCUDA_MAX_JOINED * TENSORS; i++)
-        guarded_destroy(&uploaded[i / TENSORS].copies[i % TENSORS]);
+    for (int i = 0; i < MIRCUDA_MAX_JOINED; i++)
+        trial_release_matrix(&uploaded[i]);
     if (status || !trial->options.input_dtype)
         return status;
     trial->options.struct_size = sizeof trial->options;

@@ -31,12 +31,6 @@ static mircuda_status fill(struct guarded *rows, uint64_t seed, int64_t first_co
     return guarded_upload(rows);
 }
 
-// Dense rows go by the default stride.
-static int64_t stride_argument(const struct guarded *rows)
-{
-    return rows->stride == rows->columns ? 0 : rows->stride;
-}
-
 mircuda_status trial_begin(const struct trial *trial, const struct trial_call *call,
                            struct trial_run *run)
 {
@@ -74,11 +68,11 @@ mircuda_status trial_begin(const struct trial *trial, const struct trial_call *c
         .weights = trial->weights,
         .tokens = tokens,
         .input = run->input.data,
-        .input_stride = stride_argument(&run->input),
+        .input_stride = guarded_stride_argument(&run->input),
         .output = run->output.data,
-        .output_stride = stride_argument(&run->output),
+        .output_stride = guarded_stride_argument(&run->output),
         .residual = residual->data,
-        .residual_stride = stride_argument(residual),
+        .residual_stride = guarded_stride_argument(residual),
         .norm_weight = run->norm_weight.data,
         .scratch = run->scratch.data,
         .scratch_bytes = scratch_bytes,

@@ -49,6 +49,16 @@ mircuda_status trial_open(struct trial *trial, mircuda_device *device,
                           const struct trial_case *layer);
 void trial_close(struct trial *trial);
 
+// A matrix whose tensors are in GPU memory, with no more than their types' alignment.
+enum { TRIAL_TENSORS = 6 };
+struct device_matrix {
+    struct mircuda_matrix matrix;
+    struct guarded copies[TRIAL_TENSORS];
+};
+mircuda_status trial_upload_matrix(struct device_matrix *to, mircuda_device *device, void *stream,
+                                   const struct mircuda_matrix *matrix);
+void trial_release_matrix(struct device_matrix *matrix); // also after a failure
+
 // One call on random input. An input value depends only on the seed, its token and its column in
 // the whole layer, so shards and batches of different sizes see the same tokens.
 struct trial_call {
@@ -87,6 +97,9 @@ void trial_end(struct trial_run *run);
 enum { TRIAL_DISTINCT_TOKENS = 32 };
 int64_t trial_original_token(int64_t token);
 
+// One index from each of `count` equal ranges below `end`, the very first and last among them.
+int64_t *trial_sample(int64_t end, int64_t count, uint64_t seed);
+
 // The call for the reference: the distinct tokens, from the run's mirrors.
 struct mircuda_linear_call trial_host_call(const struct trial_run *run);
 
@@ -98,6 +111,9 @@ mircuda_fp8_input trial_fp8_input(const mircuda_device *device,
 
 struct trial_verdict trial_failure(mircuda_status status); // with the library's message
 struct trial_verdict trial_summary(const struct reference_tally *tally, double l2_limit);
+
+// The verdict as it is or, if `overrun` names memory whose canaries were hit, a failure.
+struct trial_verdict trial_overrun(struct trial_verdict compared, const char *overrun);
 
 // One line with all that tells the case from others. `call` may be NULL.
 struct trial_label {
