@@ -16,6 +16,7 @@ mircuda_command = executable(
     'command/apply.c',
     'command/bench.c',
     'command/bench_linear.c',
+    'command/bench_moe.c',
     'command/bench_text.c',
     'command/bench_timer.c',
     'command/check.c',

@@ -113,7 +113,8 @@ static void check_fails_on_wrong_results(void **state)
     expect(WITH_GPU MIRCUDA "check model", 1, "layer at 17 tokens: ");
     assert_non_null(strstr(text_of("stdout"), "FAILED"));
     write_input(two_tokens);
-    expect(MIRCUDA "check input.safetensors", 1, "expected quantized layers, found none");
+    expect(MIRCUDA "check input.safetensors", 1,
+           "expected quantized layers or MoE blocks, found none");
 }
 
 static void warm_fills_the_cache_for_a_machine_without_a_compiler(void **state)

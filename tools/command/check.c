@@ -1,8 +1,9 @@
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "command/command.h"
-#include "trial/trial.h"
+#include "trial/moe.h"
 
 static const int64_t token_counts[] = {1, 4, 17, 100};
 enum { COUNTS = sizeof token_counts / sizeof *token_counts };
@@ -47,6 +48,36 @@ static struct outcome check_layer(const struct subject *subject, int64_t index)
     return outcome;
 }
 
+static struct outcome check_block(const struct subject *subject, int64_t index)
+{
+    struct outcome outcome = {.opened.passed = true};
+    struct reference_block block = {0};
+    struct moe_case layer = {.block = &block};
+    if (!subject->checkpoint)
+        layer = moe_catalog((int)index);
+    if (subject->dtype)
+        layer.options.dtype = subject->dtype;
+    layer.options.max_tokens = token_counts[COUNTS - 1];
+
+    mircuda_status status = MIRCUDA_OK;
+    if (subject->checkpoint) {
+        const char *name = mircuda_checkpoint_block_name(subject->checkpoint, index);
+        snprintf(outcome.name.text, sizeof outcome.name.text, "%s", name);
+        status = block_read(subject->checkpoint, name, &block);
+    } else {
+        outcome.name = moe_label(&layer, NULL);
+    }
+    struct moe_trial trial = {0};
+    if (status || (status = moe_open(&trial, subject->device, NULL, &layer)))
+        outcome.opened = trial_failure(status);
+    for (int i = 0; !status && i < COUNTS; i++)
+        outcome.verdicts[i] =
+            moe_check(&trial, &(struct moe_call){.tokens = token_counts[i], .seed = index + i});
+    moe_close(&trial);
+    free(block.experts);
+    return outcome;
+}
+
 static bool report(const struct outcome *outcome)
 {
     const char *name = outcome->name.text;
@@ -69,30 +100,49 @@ static bool report(const struct outcome *outcome)
     return passed;
 }
 
+struct score {
+    int64_t done, failed, count;
+};
+
+static void record(const struct outcome *outcome, struct score *score)
+{
+    score->failed += !report(outcome);
+    progress("checked %" PRId64 " of %" PRId64 " layers", ++score->done, score->count);
+}
+
 static int check_all(const struct subject *subject)
 {
-    const int64_t count = subject->checkpoint ? mircuda_checkpoint_layer_count(subject->checkpoint)
-                                              : trial_catalog_count;
+    const mircuda_checkpoint *checkpoint = subject->checkpoint;
+    const int64_t layers =
+        checkpoint ? mircuda_checkpoint_layer_count(checkpoint) : trial_catalog_count;
+    // Mixtures take no F32, so the built-in ones are left out then.
+    const int64_t blocks = checkpoint ? mircuda_checkpoint_block_count(checkpoint)
+                           : subject->dtype == MIRCUDA_F32 ? 0
+                                                           : moe_catalog_count;
     printf("Relative L2 error against the f64 reference on %s, by token count\n",
            mircuda_device_get_info(subject->device)->name);
     for (int i = 0; i < COUNTS; i++)
         printf("%9" PRId64 " ", token_counts[i]);
     putchar('\n');
     progress("preparing the kernels");
-    int64_t failed = 0;
+    struct score score = {.count = layers + blocks};
+    // A real block takes gigabytes of GPU memory, so those go one at a time.
+    const int64_t side_by_side = checkpoint ? layers : score.count;
 #pragma omp parallel for ordered schedule(dynamic)
-    for (int64_t i = 0; i < count; i++) {
-        const struct outcome outcome = check_layer(subject, i);
+    for (int64_t i = 0; i < side_by_side; i++) {
+        const struct outcome outcome =
+            i < layers ? check_layer(subject, i) : check_block(subject, i - layers);
 #pragma omp ordered
-        {
-            failed += !report(&outcome);
-            progress("checked %" PRId64 " of %" PRId64 " layers", i + 1, count);
-        }
+        record(&outcome, &score);
+    }
+    for (int64_t i = side_by_side; i < score.count; i++) {
+        const struct outcome outcome = check_block(subject, i - layers);
+        record(&outcome, &score);
     }
     progress_clear();
-    if (failed)
-        return input_error("%" PRId64 " of %" PRId64 " layers failed", failed, count);
-    printf("%" PRId64 " of %" PRId64 " layers passed\n", count, count);
+    if (score.failed)
+        return input_error("%" PRId64 " of %" PRId64 " layers failed", score.failed, score.count);
+    printf("%" PRId64 " of %" PRId64 " layers passed\n", score.count, score.count);
     return EXIT_OK;
 }
 

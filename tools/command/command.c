@@ -108,9 +108,10 @@ int open_model(const char *path, mircuda_checkpoint **checkpoint, mircuda_dtype 
     const int status = exit_status(mircuda_checkpoint_open(path, checkpoint));
     if (status)
         return status;
-    if (!mircuda_checkpoint_layer_count(*checkpoint)) {
+    if (!mircuda_checkpoint_layer_count(*checkpoint) &&
+        !mircuda_checkpoint_block_count(*checkpoint)) {
         mircuda_checkpoint_close(*checkpoint);
-        return input_error("%s: expected quantized layers, found none", path);
+        return input_error("%s: expected quantized layers or MoE blocks, found none", path);
     }
     if (!*dtype)
         *dtype = mircuda_checkpoint_dtype(*checkpoint);

@@ -13,6 +13,7 @@ int command_demo(int argc, char **argv);
 int command_info(int argc, char **argv);
 int command_inspect(int argc, char **argv);
 int command_warm(int argc, char **argv);
+int bench_moe_command(int argc, char **argv); // argv[1] is "moe" or "router"
 
 #define COMMAND_PRINTF __attribute__((format(printf, 1, 2)))
 
@@ -49,8 +50,8 @@ int parse_arguments(int argc, char **argv, const struct argument *arguments);
 int parse_dtype(const char *text, mircuda_dtype *dtype); // bf16, f16 or f32
 int parse_count(const char *name, const char *text, int64_t most, int64_t *count); // from 1
 
-// Opens a checkpoint that has quantized layers. Unless `*dtype` is set, it becomes the type of
-// the model's activations.
+// Opens a checkpoint that has quantized layers or MoE blocks. Unless `*dtype` is set, it becomes
+// the type of the model's activations.
 int open_model(const char *path, mircuda_checkpoint **checkpoint, mircuda_dtype *dtype);
 
 // Compiles all that packing and running a layer of `options->layout` needs.

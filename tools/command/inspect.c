@@ -1,9 +1,11 @@
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
 #include "command/command.h"
+#include "trial/moe.h"
 
 static void print_layer(const char *name, int width, const struct mircuda_matrix *matrix)
 {
@@ -12,10 +14,46 @@ static void print_layer(const char *name, int width, const struct mircuda_matrix
         snprintf(group, sizeof group, "%" PRId64, matrix->group_size);
     else if (matrix->block_rows < 0)
         snprintf(group, sizeof group, "tensor");
+    const bool fp8 = matrix->format == MIRCUDA_FORMAT_FP8;
+    const int bits = fp8 || !matrix->scales.data ? 8 * (int)mircuda_dtype_size(matrix->codes.dtype)
+                                                 : matrix->bits;
     printf("%-*s  %-18s  %4d  %7s  %" PRId64 "x%" PRId64 "%s\n", width, name,
-           mircuda_format_name(matrix->format),
-           matrix->format == MIRCUDA_FORMAT_FP8 ? 8 : matrix->bits, group, matrix->inputs,
-           matrix->outputs, matrix->bias.data ? " + bias" : "");
+           mircuda_format_name(matrix->format), bits, matrix->scales.data ? group : "-",
+           matrix->inputs, reference_outputs(mircuda_weights_params(.matrices = {matrix})),
+           matrix->bias.data ? " + bias" : "");
+}
+
+// The first routed expert stands for all, as a bank holds only those that agree.
+static void print_block(const char *name, int width, const struct reference_block *block)
+{
+    const struct mircuda_block *common = &block->common;
+    printf("%-*s  MoE: %s\n", width, name, select_label(&common->routing).text);
+    const struct {
+        const char *name;
+        const struct mircuda_matrix *matrix;
+    } parts[] = {
+        {"  router", &common->router},           {"  gate", &block->experts->gate},
+        {"  up", &block->experts->up},           {"  down", &block->experts->down},
+        {"  shared gate", &common->shared.gate}, {"  shared up", &common->shared.up},
+        {"  shared down", &common->shared.down}, {"  shared score", &common->shared_gate},
+    };
+    for (size_t i = 0; i < sizeof parts / sizeof *parts; i++)
+        if (parts[i].matrix->format)
+            print_layer(parts[i].name, width, parts[i].matrix);
+}
+
+static int inspect_block(const mircuda_checkpoint *checkpoint, const char *name, int width)
+{
+    struct reference_block block;
+    struct block_plan plan = {0};
+    int status = exit_status(block_read(checkpoint, name, &block));
+    if (!status && block_plan_create(&plan, &block, &(struct mircuda_moe_params){0}))
+        status = input_error("%s: %s", name, mircuda_last_error());
+    if (!status)
+        print_block(name, width, &block);
+    block_plan_destroy(&plan);
+    free(block.experts);
+    return status;
 }
 
 int command_inspect(int argc, char **argv)
@@ -29,7 +67,10 @@ int command_inspect(int argc, char **argv)
         return exit_status(status);
 
     const int64_t count = mircuda_checkpoint_layer_count(checkpoint);
-    int width = (int)strlen("layer");
+    const int64_t blocks = mircuda_checkpoint_block_count(checkpoint);
+    int width = (int)strlen(blocks ? "  shared score" : "layer");
+    for (int64_t i = 0; i < blocks; i++)
+        width = MAX(width, (int)strlen(mircuda_checkpoint_block_name(checkpoint, i)));
     for (int64_t i = 0; i < count; i++)
         width = MAX(width, (int)strlen(mircuda_checkpoint_layer_name(checkpoint, i)));
     printf("%-*s  %-18s  %4s  %7s  %s\n", width, "layer", "format", "bits", "group", "KxN");
@@ -42,9 +83,14 @@ int command_inspect(int argc, char **argv)
         else
             print_layer(name, width, &matrix);
     }
+    for (int64_t i = 0; i < blocks; i++)
+        refused += inspect_block(checkpoint, mircuda_checkpoint_block_name(checkpoint, i), width) !=
+                   EXIT_OK;
     mircuda_checkpoint_close(checkpoint);
     if (refused)
-        return input_error("%" PRId64 " of %" PRId64 " layers were refused", refused, count);
-    printf("%" PRId64 " quantized layer%s\n", count, count == 1 ? "" : "s");
+        return input_error("%" PRId64 " of %" PRId64 " layers were refused", refused,
+                           count + blocks);
+    printf("%" PRId64 " quantized layer%s and %" PRId64 " MoE block%s\n", count,
+           count == 1 ? "" : "s", blocks, blocks == 1 ? "" : "s");
     return EXIT_OK;
 }

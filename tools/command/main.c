@@ -5,6 +5,12 @@
 #include "command/bench.h"
 #include "command/command.h"
 
+static int run_bench(int argc, char **argv)
+{
+    const bool mixture = argc > 1 && (!strcmp(argv[1], "moe") || !strcmp(argv[1], "router"));
+    return (mixture ? bench_moe_command : command_bench)(argc, argv);
+}
+
 static const struct command {
     const char *name;
     int (*run)(int argc, char **argv);
@@ -12,14 +18,19 @@ static const struct command {
 } commands[] = {
     {"demo", command_demo, "", "Make a small AWQ checkpoint, then check and time its layer."},
     {"info", command_info, "", "Show the driver, NVRTC, GPUs and cache, or what is missing."},
-    {"inspect", command_inspect, " DIR", "List and check a checkpoint's quantized layers."},
+    {"inspect", command_inspect, " DIR",
+     "List and check a checkpoint's quantized layers and MoE blocks."},
     {"apply", command_apply, " DIR LAYER --input FILE --output FILE [--reference]",
      "Run a layer on the tensor \"input\" of a safetensors file, on the GPU or in f64 on the CPU."},
     {"check", command_check, " [DIR] [--dtype bf16|f16|f32]",
      "Compare the GPU with the reference, on built-in cases or every layer of a checkpoint."},
-    {"bench", command_bench,
+    {"bench", run_bench,
      " linear --shape KxN --tokens 1,16 [--bits 4] [--group 128] [--dtype bf16] [--csv]\n"
-     "        [--format NAME] [--act-order] [--gated] [--norm] [--residual] [--invariant]",
+     "        [--format NAME] [--act-order] [--gated] [--norm] [--residual] [--invariant]\n"
+     "  bench moe|router --shape HIDDENxINTERMEDIATExEXPERTSxTOPK --tokens 1,16 [--bits 4] "
+     "[--csv]\n"
+     "        [--group 128] [--dtype bf16] [--format NAME] [--act-order] [--with-router] "
+     "[--skewed]",
      "Check and time a layer of any shape."},
     {"warm", command_warm, " DIR [--arch sm_90a] [--dtype bf16|f16|f32] [--max-tokens 8192]",
      "Compile a checkpoint's kernels into the cache. Needs no GPU."},

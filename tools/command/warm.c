@@ -5,12 +5,14 @@
 #include <string.h>
 
 #include "command/command.h"
-#include "reference/elements.h"
+#include "trial/block.h"
 
 struct warming {
     struct mircuda_linear_params options;
     mircuda_layout **layouts; // all different
     int64_t count;
+    const mircuda_checkpoint *checkpoint;
+    int64_t blocks;
 };
 
 static int parse_architecture(const char *text, int32_t *architecture)
@@ -55,6 +57,38 @@ mircuda_status warm_layout(mircuda_device *device, const struct mircuda_linear_p
     return status;
 }
 
+static mircuda_status warm_block(mircuda_device *device, const struct warming *warming,
+                                 int64_t index)
+{
+    const char *name = mircuda_checkpoint_block_name(warming->checkpoint, index);
+    struct reference_block block;
+    struct block_plan plan = {0};
+    mircuda_moe *moe = NULL;
+    mircuda_status status = block_read(warming->checkpoint, name, &block);
+    if (!status)
+        status = block_plan_create(&plan, &block,
+                                   mircuda_moe_params(.dtype = warming->options.input_dtype,
+                                                      .max_tokens = warming->options.max_tokens));
+    for (enum block_part part = 0; part < BLOCK_PARTS && !status; part++)
+        status = plan.layouts[part] ? mircuda_layout_warm(device, plan.layouts[part]) : MIRCUDA_OK;
+    if (!status)
+        status = mircuda_moe_create(device, &plan.params, &moe);
+    mircuda_moe_destroy(moe);
+    block_plan_destroy(&plan);
+    free(block.experts);
+    return status;
+}
+
+// The layouts, then the blocks.
+static mircuda_status warm_one(mircuda_device *device, const struct warming *warming, int64_t index)
+{
+    if (index >= warming->count)
+        return warm_block(device, warming, index - warming->count);
+    struct mircuda_linear_params options = warming->options;
+    options.layout = warming->layouts[index];
+    return warm_layout(device, &options);
+}
+
 static int prepare_all(const struct warming *warming, const struct mircuda_device_params *params,
                        struct mircuda_jit_counters *counters)
 {
@@ -62,17 +96,16 @@ static int prepare_all(const struct warming *warming, const struct mircuda_devic
     int status = exit_status(mircuda_device_open(params, &device));
     if (status)
         return status;
-    progress("compiling for %" PRId64 " layouts", warming->count);
+    const int64_t count = warming->count + warming->blocks;
+    progress("compiling for %" PRId64 " layouts and blocks", count);
     int64_t done = 0;
     atomic_bool stopped = false;
 #pragma omp parallel for schedule(dynamic)
-    for (int64_t i = 0; i < warming->count; i++) {
-        struct mircuda_linear_params options = warming->options;
-        options.layout = warming->layouts[i];
-        const mircuda_status prepared = stopped ? MIRCUDA_OK : warm_layout(device, &options);
+    for (int64_t i = 0; i < count; i++) {
+        const mircuda_status prepared = stopped ? MIRCUDA_OK : warm_one(device, warming, i);
 #pragma omp critical
         if (!status) {
-            progress("compiled %" PRId64 " of %" PRId64 " layouts", ++done, warming->count);
+            progress("compiled %" PRId64 " of %" PRId64 " layouts and blocks", ++done, count);
             status = exit_status(prepared);
             stopped = status != EXIT_OK;
         }
@@ -100,9 +133,10 @@ static int warm(const struct warming *warming, struct mircuda_device_params *par
     if (counters.disk_errors && prepare_all(warming, params, &(struct mircuda_jit_counters){0}))
         return input_error("the kernels did not reach the cache; set MIRCUDA_CACHE_DIR to a folder "
                            "that can be written");
-    printf("%" PRId64 " kernels for %" PRId64 " layouts in %s on sm_%d: %" PRId64
-           " compiled, %" PRId64 " already cached\n",
-           counters.entries, warming->count, mircuda_dtype_name(warming->options.input_dtype),
+    printf("%" PRId64 " kernels for %" PRId64 " layouts and %" PRId64
+           " MoE blocks in %s on sm_%d: %" PRId64 " compiled, %" PRId64 " already cached\n",
+           counters.entries, warming->count, warming->blocks,
+           mircuda_dtype_name(warming->options.input_dtype),
            params->architecture ? params->architecture : gpu.architecture, counters.misses,
            counters.disk_hits);
     return EXIT_OK;
@@ -128,6 +162,8 @@ int command_warm(int argc, char **argv)
     if (status)
         return status;
 
+    warming.checkpoint = checkpoint;
+    warming.blocks = mircuda_checkpoint_block_count(checkpoint);
     const int64_t layers = mircuda_checkpoint_layer_count(checkpoint);
     warming.layouts = allocate(layers, sizeof *warming.layouts);
     for (int64_t i = 0; !status && i < layers; i++)
