@@ -9,8 +9,12 @@
 constexpr bool SPLIT = SPEC_SPLIT; // the blocks of a cluster share K
 constexpr bool SHARES_K = SPLIT || TEAMS > 1;
 
-class ClusterSum
+DEVICE void sync_multipliers()
 {
+    asm volatile("bar.sync 1, %0;" ::"n"(WARPGROUPS * WARPGROUP_THREADS) : "memory");
+}
+
+class ClusterSum {
     static constexpr int TEAM_WARPS = TEAM_WARPGROUPS * 4, WARP_BYTES = TILES * OCTETS * UNIT_BYTES;
     const gemm_tiling &tiling;
     const int split = SPLIT ? tiling.split : 1, senders = split * TEAMS - 1;
@@ -36,19 +40,32 @@ class ClusterSum
         filled.arrive_expecting(owned * senders * WARP_BYTES);
     }
 
-    // Returns true, with the whole sums, in the owner. Every block's inbox must be open.
-    DEVICE bool add(Sums (&totals)[TILES]) const
+    // An inbox that lies over the rings opens only when they are drained.
+    DEVICE bool opens_late() const { return tiling.inbox_at == 0; }
+
+    // Returns true, with the whole sums, in the owner.
+    DEVICE bool add(Unit (&totals)[TILES][OCTETS]) const
     {
-        if (place >= 0) {
-            UNROLL
-            for (int i = 0; i < TILES * OCTETS; i++)
-                store_to_block(owner,
-                               shared_address(shared_memory) + inbox + place * WARP_BYTES +
-                                   i * UNIT_BYTES,
-                               filled, totals[i / OCTETS][i % OCTETS]);
-            return false;
+        if (opens_late())
+            SPLIT ? cluster_arrive() : sync_multipliers();
+        if constexpr (SPLIT)
+            cluster_wait();
+        UNROLL
+        for (int i = 0; i < TILES * OCTETS; i++) {
+            if (place < 0)
+                break;
+            u8 *to = shared_memory + inbox + place * WARP_BYTES + i * UNIT_BYTES;
+            if constexpr (SPLIT)
+                store_to_block(owner, shared_address(to), filled, totals[i / OCTETS][i % OCTETS]);
+            else
+                store_to_shared(to, totals[i / OCTETS][i % OCTETS]);
         }
-        filled.wait(0);
+        if constexpr (!SPLIT)
+            sync_multipliers();
+        if (place >= 0)
+            return false;
+        if constexpr (SPLIT)
+            filled.wait(0);
         _Pragma("unroll (OCTETS * TILES <= 2 ? 4 : 1)") for (int sender = 0; sender < senders;
                                                              sender++)
         {

@@ -29,6 +29,11 @@ DEVICE void add_group(Unit &total, const Unit &partial, float2 scale, float2 off
     }
 }
 
+DEVICE void store_to_shared(u8 *to, const Unit &sums)
+{
+    *(float4 *)to = {sums[0], sums[1], sums[2], sums[3]};
+}
+
 DEVICE void add_from_shared(Unit &sums, const u8 *from)
 {
     const float4 part = *(const float4 *)from;

@@ -37,14 +37,12 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
         weight_ring.init(lane);
     else if (warp == 1)
         input_ring.init(lane);
-    else if (SHARES_K && warp == 2 && lane == 0)
+    else if (SPLIT && warp == 2 && lane == 0)
         cluster.init();
     publish_barriers();
     __syncthreads();
-    // The cluster's barrier says that all inboxes are open. One that lies over the rings opens only
-    // when they are drained.
-    const bool opens_late = tiling.inbox_at == 0 && warp < WARPS;
-    if (SHARES_K && !opens_late)
+    // The cluster's barrier says that all inboxes are open.
+    if (SPLIT && (warp >= WARPS || !cluster.opens_late()))
         cluster_arrive();
 
     if (warp >= WARPS) {
@@ -60,7 +58,7 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
                 args, [&](Place place) { load_input(input_ring, all, place.first_token, range); });
         }
         __syncwarp();
-        if (SHARES_K)
+        if (SPLIT)
             cluster_wait();
         return;
     }
@@ -68,6 +66,7 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     asm volatile(
         "setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(wgmma_registers(WARPGROUPS, SPEC_BLOCKS)));
     const int my_tile = member / 4 * TILES * BAND_TILES + member % 4;
+    const int my_steps = (u32)(range.count - team + TEAMS - 1) / TEAMS;
     wait_for_previous_kernel();
     for_each_place(args, [&](Place place) {
         const int tile = place.row_block * BLOCK_BANDS * BAND_TILES + my_tile;
@@ -75,18 +74,11 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
         if (lane < TILES)
             Epilogue::prefetch_tile(output, tile + lane * BAND_TILES);
         WgmmaMultiplier multiplier(lane);
-        NO_UNROLL
-        for (int step = team; step < range.count; step += TEAMS)
-            multiplier.multiply_step(weight_ring, input_ring, my_tile);
-        multiplier.drain(input_ring);
-
-        if constexpr (SHARES_K) {
-            if (opens_late)
-                cluster_arrive();
-            cluster_wait();
+        multiplier.multiply(weight_ring, input_ring, my_tile, my_steps,
+                            place.token_end - place.first_token);
+        if constexpr (SHARES_K)
             if (!cluster.add(multiplier.totals))
                 return;
-        }
         UNROLL
         for (int i = 0; i < TILES; i++)
             Epilogue(output, tile + i * BAND_TILES, place.first_token, place.token_end, lane)

@@ -19,8 +19,7 @@ DEVICE void mma(Unit &sums, const u32 (&weights)[4], u32 input_low, u32 input_hi
 }
 
 // With SCALE_SUMS, exact codes are multiplied and each group's sums are scaled afterwards.
-class MmaMultiplier
-{
+class MmaMultiplier {
     static constexpr bool SCALE_SUMS = SPEC_SCALE_SUMS;
     using Operands = u32[TILES][Weights::TERMS][4];
 
@@ -100,9 +99,8 @@ class MmaMultiplier
 
 // Adds the teams' sums in order. The warps of team t get units t, t + TEAMS and so on, counted
 // through their tiles, octets first.
-class TeamSum
-{
-    const u8 *first_team;
+class TeamSum {
+    u8 *const first_team;
     const int team_bytes;
 
   public:
@@ -115,12 +113,10 @@ class TeamSum
           team_bytes(ROW_WARPS * tiling.warp_bytes)
     {
         UNROLL
-        for (int unit = 0; unit < UNITS; unit++) {
-            const Unit &sums = totals[unit / OCTETS][unit % OCTETS];
+        for (int unit = 0; unit < UNITS; unit++)
             if (live)
-                *(float4 *)(first_team + warp.team * team_bytes +
-                            unit * UNIT_BYTES) = {sums[0], sums[1], sums[2], sums[3]};
-        }
+                store_to_shared(first_team + warp.team * team_bytes + unit * UNIT_BYTES,
+                                totals[unit / OCTETS][unit % OCTETS]);
         __syncthreads();
     }
 

@@ -61,7 +61,8 @@ DEVICE void place_pairs(const route_args &args, bool placed, RowOf row_of)
         UNROLL
         for (int i = 0; i < BATCH; i++)
             if (first + i * THREADS < pairs)
-                args.pair_rows[first + i * THREADS] = experts[i] < 0 ? -1 : row_of(experts[i], rows[i]);
+                args.pair_rows[first + i * THREADS] =
+                    experts[i] < 0 ? -1 : row_of(experts[i], rows[i]);
     }
 }
 

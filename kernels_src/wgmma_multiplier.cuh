@@ -4,16 +4,9 @@
 #include "epilogue.cuh"
 #include "wgmma_loaders.cuh"
 
-using Sums = Unit[OCTETS];
-
-// An operand list has no loops, so the host writes the WGMMA_ macros for this token count.
-DEVICE void wgmma(Sums &sums, const u32 (&weights)[4], u64 input, bool accumulate)
-{
-    asm volatile(WGMMA_INSTRUCTION
-                 : WGMMA_SUMS(sums)
-                 : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(input),
-                   "r"((int)accumulate));
-}
+// An operand list has no loops, so the host writes this function for each width that is used:
+//     void wgmma(Unit (&sums)[octets], const u32 (&weights)[4], u64 input, bool accumulate)
+WGMMA_FUNCTIONS
 
 template <int PENDING>
 DEVICE void wgmma_wait()
@@ -22,10 +15,11 @@ DEVICE void wgmma_wait()
 }
 
 // Keeps the compiler from moving a use of the sums across a wait.
-DEVICE void pin(Sums &sums)
+template <int WIDTH>
+DEVICE void pin(Unit (&sums)[WIDTH])
 {
     UNROLL
-    for (int i = 0; i < 4 * OCTETS; i++)
+    for (int i = 0; i < 4 * WIDTH; i++)
         asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
@@ -37,6 +31,7 @@ DEVICE u64 box_descriptor(const void *box)
 
 // Fragments go to the tensor cores in batches. The next batch is converted while they work.
 class WgmmaMultiplier {
+    using Sums = Unit[OCTETS];
     static constexpr int DEPTH = 32 / OPERAND_BYTES; // the columns of a fragment
     static constexpr int BATCH = SPEC_BATCH, STAGE_FRAGMENTS = STAGE_COLUMNS / DEPTH;
     static_assert(!SCALE_SUMS || BATCH * DEPTH <= GROUP);
@@ -61,6 +56,7 @@ class WgmmaMultiplier {
         }
     }
 
+    template <int WIDTH>
     DEVICE void issue(Sums &sums, const Operands &from, u64 stage, int first, bool accumulate)
     {
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -70,27 +66,25 @@ class WgmmaMultiplier {
             const int column = (first + operand % BATCH) % STAGE_FRAGMENTS * DEPTH;
             const int at = (term * STAGE_BOXES + column / BOX_COLUMNS) * BOX_BYTES +
                            column % BOX_COLUMNS * OPERAND_BYTES;
-            wgmma(sums, from[operand % BATCH][operand / BATCH], stage + at / 16, accumulate || i);
+            wgmma((Unit(&)[WIDTH])sums, from[operand % BATCH][operand / BATCH], stage + at / 16,
+                  accumulate || i);
         }
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
 
     // Needs the tile's wgmmas to have finished.
+    template <int WIDTH>
     DEVICE void add_partials(int tile)
     {
-        pin(partials[tile]);
+        pin((Unit(&)[WIDTH])partials[tile]);
         UNROLL
-        for (int octet = 0; octet < OCTETS; octet++)
+        for (int octet = 0; octet < WIDTH; octet++)
             add_group(totals[tile][octet], partials[tile][octet], scales[tile], offsets[tile],
                       HAS_FACTORS && factors ? factors[octet * OCTET / 2] : float2{});
     }
 
-  public:
-    Sums totals[TILES] = {};
-
-    DEVICE explicit WgmmaMultiplier(int lane) : lane(lane) {}
-
     // `record` is this warp's first within a stage of weights.
+    template <int WIDTH>
     DEVICE void multiply_step(WeightRing &weight_ring, InputRing &input_ring, int record)
     {
         Weights weights[TILES];
@@ -114,13 +108,13 @@ class WgmmaMultiplier {
                 wgmma_wait<0>();
                 UNROLL
                 for (int i = 0; i < TILES; i++) {
-                    add_partials(i);
+                    add_partials<WIDTH>(i);
                     scales[i] = weights[i].scale(first * DEPTH / GROUP);
                     offsets[i] = weights[i].offset(first * DEPTH / GROUP);
                 }
             }
-            issue(SCALE_SUMS ? partials[tile] : totals[tile], operands[batch % 2],
-                  box_descriptor(input_ring.memory(stage)), first, !new_group);
+            issue<WIDTH>(SCALE_SUMS ? partials[tile] : totals[tile], operands[batch % 2],
+                         box_descriptor(input_ring.memory(stage)), first, !new_group);
             wgmma_wait<1>();
             factors = (const float2 *)(input_ring.memory(stage) + FACTORS_AT) +
                       first % STAGE_FRAGMENTS * DEPTH / GROUP * TOKENS / 2 + lane % 4;
@@ -135,17 +129,38 @@ class WgmmaMultiplier {
         }
     }
 
+    template <int WIDTH>
     DEVICE void drain(InputRing &input_ring)
     {
         wgmma_wait<0>();
         UNROLL
         for (int tile = 0; tile < TILES; tile++) {
             if constexpr (SCALE_SUMS)
-                add_partials(tile);
+                add_partials<WIDTH>(tile);
             else
-                pin(totals[tile]);
+                pin((Unit(&)[WIDTH])totals[tile]);
         }
         __syncwarp();
         input_ring.release(held_stage, lane == 0 && held_stage >= 0);
+    }
+
+  public:
+    Sums totals[TILES] = {};
+
+    DEVICE explicit WgmmaMultiplier(int lane) : lane(lane) {}
+
+    // Multiplies at least the first `tokens` tokens.
+    template <int INDEX = 0>
+    DEVICE void multiply(WeightRing &weight_ring, InputRing &input_ring, int record, int steps,
+                         int tokens)
+    {
+        constexpr int WIDTH = wgmma_width(TOKENS, INDEX), NEXT = wgmma_width(TOKENS, INDEX + 1);
+        if constexpr (SPEC_GROUPED && INDEX + 1 < WGMMA_WIDTHS && NEXT < WIDTH)
+            if (tokens <= NEXT * OCTET)
+                return multiply<INDEX + 1>(weight_ring, input_ring, record, steps, tokens);
+        NO_UNROLL
+        for (int step = 0; step < steps; step++)
+            multiply_step<WIDTH>(weight_ring, input_ring, record);
+        drain<WIDTH>(input_ring);
     }
 };

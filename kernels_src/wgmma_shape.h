@@ -26,6 +26,16 @@ SHARED_FUNCTION int wgmma_stage_bytes(int tokens, int token_bytes, int factor_gr
     return token_bytes * tokens * columns + (factors + 1023) / 1024 * 1024;
 }
 
+// An expert seldom fills its tile, so a kernel for sorted tokens has this many widths, in octets,
+// and takes the narrowest that will do. Most loads lie just below the tile's size.
+enum { WGMMA_WIDTHS = 4 };
+SHARED_FUNCTION int wgmma_width(int tokens, int index)
+{
+    const int octets = tokens / 8, step = (octets + 5) / 10 > 1 ? (octets + 5) / 10 : 1;
+    const int width = index < WGMMA_WIDTHS - 1 ? octets - index * step : octets / 3;
+    return width > 1 ? width : 1;
+}
+
 // What a multiplying thread gets, once the loaders have given up all that they can.
 SHARED_FUNCTION int wgmma_registers(int warpgroups, int blocks)
 {

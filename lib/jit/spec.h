@@ -12,7 +12,7 @@ extern const size_t mc_source_count;
 struct mc_spec {
     struct mircuda_kernel_params params; // points into this struct
     char name[512];                      // the file and its constants, for messages
-    char text[8192];
+    char text[16384];
 };
 
 void mc_spec_begin(struct mc_spec *spec, const char *file);

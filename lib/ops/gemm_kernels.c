@@ -3,6 +3,7 @@
 #include "runtime/device.h"
 
 #include "weights/layout.h"
+#include "wgmma_shape.h"
 
 void mc_spec_input(struct mc_spec *spec, const struct mc_problem *problem, bool transforms)
 {
@@ -29,21 +30,33 @@ void mc_spec_selection(struct mc_spec *spec, const struct mc_selection *selectio
     mc_spec_define(spec, "ROUNDS_SCORES", used->rounds_scores);
 }
 
-static void write_wgmma(struct mc_spec *spec, int tokens, int operand_type)
+static void write_wgmma(struct mc_spec *spec, int octets, int operand_type)
 {
     const bool fp8 = operand_type == TYPE_E4M3;
     const char *type = fp8 ? "e4m3" : operand_type == TYPE_BF16 ? "bf16" : "f16";
-    const int sums = tokens / 2;
+    const int sums = 4 * octets;
     mc_spec_append(spec,
-                   "#define WGMMA_INSTRUCTION \"{ .reg .pred p; setp.ne.b32 p, %%%d, 0; "
-                   "wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s {",
-                   sums + 5, tokens, fp8 ? 32 : 16, type, type);
+                   " DEVICE void wgmma(Unit (&d)[%d], const u32 (&a)[4], u64 b, bool accumulate) {"
+                   " asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %%%d, 0;"
+                   " wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s {",
+                   octets, sums + 5, octets * OCTET, fp8 ? 32 : 16, type, type);
     for (int i = 0; i < sums; i++)
         mc_spec_append(spec, "%s%%%d", i ? "," : "", i);
-    mc_spec_append(spec, "}, {%%%d,%%%d,%%%d,%%%d}, %%%d, p, 1, 1%s; }\"\n#define WGMMA_SUMS(d) ",
-                   sums, sums + 1, sums + 2, sums + 3, sums + 4, fp8 ? "" : ", 0");
+    mc_spec_append(spec, "}, {%%%d,%%%d,%%%d,%%%d}, %%%d, p, 1, 1%s; }\" :", sums, sums + 1,
+                   sums + 2, sums + 3, sums + 4, fp8 ? "" : ", 0");
     for (int i = 0; i < sums; i++)
         mc_spec_append(spec, "%s\"+f\"(d[%d][%d])", i ? "," : "", i / 4, i % 4);
+    mc_spec_append(
+        spec,
+        ": \"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3]), \"l\"(b), \"r\"(+accumulate)); }");
+}
+
+static void write_wgmma_functions(struct mc_spec *spec, const struct mc_problem *problem,
+                                  int tokens)
+{
+    mc_spec_append(spec, "#define WGMMA_FUNCTIONS");
+    for (int i = 0; i < mc_wgmma_widths(problem, tokens); i++)
+        write_wgmma(spec, wgmma_width(tokens, i), mc_operand_type(problem));
     mc_spec_append(spec, "\n");
 }
 
@@ -90,7 +103,7 @@ mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_probl
     mc_spec_define(&spec, "SPLIT", variant->splits);
     mc_spec_define(&spec, "BLOCKS", variant->blocks);
     mc_spec_define(&spec, "BATCH", mc_wgmma_batch(problem, variant));
-    write_wgmma(&spec, variant->tokens, mc_operand_type(problem));
+    write_wgmma_functions(&spec, problem, variant->tokens);
     return gemm_wgmma_load(device, mc_spec_finish(&spec), &kernel->wgmma);
 }
 

@@ -76,14 +76,26 @@ static int sum_registers(const struct mc_variant *variant)
     return variant->tiles * MAX(variant->tokens, OCTET) / 2 * (variant->scale_sums ? 2 : 1);
 }
 
+int mc_wgmma_widths(const struct mc_problem *problem, int tokens)
+{
+    int count = 1;
+    while (problem->kind == MC_SORTED && count < WGMMA_WIDTHS &&
+           wgmma_width(tokens, count) < wgmma_width(tokens, count - 1))
+        count++;
+    return count;
+}
+
 int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *variant)
 {
     const int spare = wgmma_registers(variant->members * variant->teams, variant->blocks) -
-                      sum_registers(variant) - variant->tiles * record_registers(problem->format) - (problem->kind == MC_SORTED ? 30 : 22);
+                      sum_registers(variant) - variant->tiles * record_registers(problem->format) -
+                      24;
+    // ptxas shares only some of the operands' registers between the widths of a kernel.
+    const double copies = 1 + 0.55 * (mc_wgmma_widths(problem, variant->tokens) - 1);
     int batch = problem->fp8_input    ? 2
                 : variant->scale_sums ? MIN(4, problem->format.group / 16)
                                       : 4;
-    while (batch && 8 * batch * mc_weight_terms(problem) > spare)
+    while (batch && 8 * batch * mc_weight_terms(problem) * copies > spare)
         batch /= 2;
     return batch;
 }

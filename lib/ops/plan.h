@@ -76,6 +76,7 @@ struct mc_variant {
 };
 
 bool mc_needs_input_pass(const struct mc_problem *problem, const struct mc_variant *variant);
+int mc_wgmma_widths(const struct mc_problem *problem, int tokens);
 int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *variant);
 
 // The registers that a multiplying thread is given, or 0 if the variant would spill.

@@ -6,7 +6,6 @@
 
 enum { SUMS = 1, WEIGHTS = 2 }; // where an entry of the menu may apply the scales
 
-
 static const struct mc_variant menu[] = {
     {0, 1, 1, 1, 8, 1, 0, 3},  {0, 8, 1, 1, 4, 1, 0, 2},         {0, 32, 1, 4, 1, 1, 0, 2},
     {0, 16, 1, 2, 1, 1, 0, 2}, {1, 32, 1, 1, 1, 1, .blocks = 1}, {1, 64, 1, 2, 1, 1, .blocks = 1},
