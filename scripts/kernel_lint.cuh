@@ -13,6 +13,7 @@
 #define SPEC_INPUT_TYPE TYPE_BF16
 #define SPEC_OPERAND_TYPE TYPE_BF16
 #define SPEC_OUTPUT_TYPE TYPE_BF16
+#define SPEC_ALIGNED 1
 #define SPEC_GATHER 1
 #define SPEC_NORM 1
 #define SPEC_FUSED 1
@@ -74,4 +75,18 @@ float __uint_as_float(unsigned);
 float __expf(float), rsqrtf(float);
 float __fdividef(float, float), __fmul_rn(float, float);
 float fmaf(float, float, float);
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, int lanes);
+template <class T>
+T __reduce_max_sync(unsigned mask, T value);
+template <class T, class Value>
+T atomicAdd(T *, Value);
+int __float_as_int(float);
+bool isnan(float), isfinite(float);
+float fabsf(float);
+float fminf(float, float), fmaxf(float, float);
+float __frcp_rn(float);
+float copysignf(float, float), __fdiv_rn(float, float), __fmaf_ru(float, float, float);
+float __double2float_ru(double);
+double sqrt(double);
 #pragma clang force_cuda_host_device end

@@ -12,10 +12,13 @@ typedef struct mircuda_fp8 mircuda_fp8;
 struct mircuda_fp8_params {
     uint32_t struct_size;
     mircuda_dtype dtype;     // required: BF16 or F16, of the source, the input and the logits
-    int64_t inputs, outputs; // K and N, each 1 to 2^24
+    int64_t inputs, outputs; // K and N, each 1 to 2^24, and at most 2^40 weights
 };
 #define mircuda_fp8_params(...) MIRCUDA_PARAMS(mircuda_fp8_params, __VA_ARGS__)
 
+// Compiles or loads the kernels. The calls below are then as safe under threads and capture as
+// mircuda_linear_run(). They take dense device arrays. Where K is a multiple of 8, the source and
+// the input must be aligned to 16 bytes and the codes to 8.
 MIRCUDA_API mircuda_status mircuda_fp8_create(mircuda_device *device,
                                               const struct mircuda_fp8_params *params,
                                               mircuda_fp8 **fp8);
@@ -26,7 +29,7 @@ MIRCUDA_API void mircuda_fp8_destroy(mircuda_fp8 *fp8);
 // IEEE. NaN is left out of a and gets a NaN code.
 struct mircuda_fp8_quantize_call {
     uint32_t struct_size;
-    const void *source; // [N][K]; all three are dense device arrays
+    const void *source; // [N][K]
     uint8_t *codes;     // [N][K]
     float *scales;      // [N][ceil(K / 128)]
     void *stream;
@@ -41,8 +44,8 @@ MIRCUDA_API mircuda_status mircuda_fp8_quantize(const mircuda_fp8 *fp8,
 // The true arg-max need not be among them: head.h guarantees that.
 struct mircuda_fp8_refine_call {
     uint32_t struct_size;
-    int64_t tokens;     // at most 65,535; 0 succeeds and launches nothing
-    const void *source; // [N][K]; all three are dense device arrays
+    int64_t tokens;     // 0 succeeds and launches nothing
+    const void *source; // [N][K]
     const void *input;  // [tokens][K]
     void *logits;       // [tokens][N]
     void *scratch;      // as in mircuda_linear_call

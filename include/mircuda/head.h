@@ -19,14 +19,15 @@ struct mircuda_head_params {
     uint32_t struct_size;
     mircuda_dtype dtype;          // required: BF16 or F16, of the input and the original weights
     const mircuda_layout *layout; // required: one matrix with all its columns, in any format
-    int64_t max_tokens;           // at most 65,535; 0 means 64
+    int64_t max_tokens;           // per call; 0 means 64
     int32_t top_k;                // 1 to 64, and at most N; 0 means 1
-    int32_t vocabulary_offset;    // added to every id, so that ranks can merge their results
-    bool exhaustive;              // computes every row from the original weights, for checking
+    int32_t vocabulary_offset; // from 0; added to every id, so that ranks can merge their results
+    bool exhaustive;           // computes every row from the original weights, for checking
 };
 #define mircuda_head_params(...) MIRCUDA_PARAMS(mircuda_head_params, __VA_ARGS__)
 
-// Pointers are device pointers to dense arrays, 16-byte aligned.
+// All arrays are in device memory and aligned for their type. Where K is a multiple of 8, the rows
+// of the original weights and of the input must be aligned to 16 bytes.
 struct mircuda_head_weights {
     const mircuda_weights *quantized; // its bias, if any, is the head's
     const void *original;             // [N][K]
@@ -36,14 +37,18 @@ struct mircuda_head_weights {
 struct mircuda_head_call {
     uint32_t struct_size;
     struct mircuda_head_weights weights;
-    int64_t tokens;    // 0 succeeds and launches nothing
-    const void *input; // [tokens][K]
-    int64_t input_stride;
+    int64_t tokens;       // 0 succeeds and launches nothing
+    const void *input;    // [tokens][K]
+    int64_t input_stride; // in elements; 0 means K
 
     // [tokens][top_k], best first. On a tie the lower id comes first; NaN ranks as -infinity.
+    // A token's result does not depend on its batch.
     int32_t *ids;
     float *logits;
-    int32_t *recomputed; // [tokens], optional: how many rows were computed again
+
+    // [tokens], optional: how many rows were computed from the original weights. That includes the
+    // 128 that set the threshold.
+    int32_t *recomputed;
 
     void *scratch; // as in mircuda_linear_call
     size_t scratch_bytes;
@@ -55,9 +60,12 @@ MIRCUDA_API mircuda_status mircuda_head_create(mircuda_device *device,
                                                const struct mircuda_head_params *params,
                                                mircuda_head **head);
 MIRCUDA_API void mircuda_head_destroy(mircuda_head *head);
+
+// Enough for any call of up to `tokens` tokens: about 12 bytes for each token and row.
 MIRCUDA_API size_t mircuda_head_scratch_bytes(const mircuda_head *head, int64_t tokens);
 
-// Enqueues the comparison of the two sets of weights. Needed once, and after either changes.
+// Enqueues the comparison of the two sets of weights. Needed once, and after either changes:
+// with stale norms the ids are valid, but may not be the best.
 MIRCUDA_API mircuda_status mircuda_head_measure(const mircuda_head *head,
                                                 const struct mircuda_head_weights *weights,
                                                 void *stream);
