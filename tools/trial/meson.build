@@ -2,8 +2,8 @@ trial_dep = declare_dependency(
   dependencies: [mircuda_dep, reference_dep],
   link_with: static_library(
     'trial',
-    files('block.c', 'catalog.c', 'guarded.c', 'judge.c', 'label.c', 'layer.c', 'moe_judge.c',
-          'moe_layer.c', 'moe_run.c', 'run.c', 'select.c'),
+    files('block.c', 'catalog.c', 'guarded.c', 'head.c', 'judge.c', 'label.c', 'layer.c',
+          'moe_judge.c', 'moe_layer.c', 'moe_run.c', 'run.c', 'select.c'),
     dependencies: reference_dep,
   ),
 )
