@@ -15,6 +15,7 @@ mircuda_command = executable(
   files(
     'command/apply.c',
     'command/bench.c',
+    'command/bench_head.c',
     'command/bench_linear.c',
     'command/bench_moe.c',
     'command/bench_text.c',

@@ -7,6 +7,7 @@
 #include "command/command.h"
 
 struct request {
+    const char *operation;
     int64_t shapes[MOST_SHAPES][2], tokens[MOST_COUNTS];
     int shape_count, token_count;
     struct random_recipe recipe;
@@ -37,8 +38,13 @@ static int parse_request(int argc, char **argv, struct request *request)
     };
     if (parse_arguments(argc, argv, arguments))
         return EXIT_USAGE;
-    if (!operation || strcmp(operation, "linear") != 0)
-        return usage_error("bench: expected the operation linear, got \"%s\"", operation);
+    const bool fp8 = operation && !strcmp(operation, "fp8");
+    if (!fp8 && !(operation && !strcmp(operation, "linear")))
+        return usage_error("bench: expected linear, fp8, head, moe or router, got \"%s\"",
+                           operation);
+    if (fp8 && (format || bits || act_order))
+        return usage_error("bench fp8: --format, --bits and --act-order do not apply");
+    request->operation = operation;
     request->csv = csv;
     request->options = (struct mircuda_linear_params){
         .input_dtype = MIRCUDA_BF16,
@@ -47,13 +53,14 @@ static int parse_request(int argc, char **argv, struct request *request)
         .rms_norm = norm,
         .norm_epsilon = 1e-6F,
         .batch_invariant = invariant,
+        .fp8_input = fp8 ? MIRCUDA_FP8_INPUT_SCALED : MIRCUDA_FP8_INPUT_DEFAULT,
     };
     if (parse_shapes(shapes, "KxN", request->shapes[0], &request->shape_count) ||
         parse_tokens(tokens, request->tokens, &request->token_count) ||
         parse_dtype(dtype, &request->options.input_dtype))
         return EXIT_USAGE;
-    return parse_recipe(format, bits, group, act_order, request->options.input_dtype,
-                        &request->recipe);
+    return parse_recipe(fp8 ? mircuda_format_name(MIRCUDA_FORMAT_FP8) : format, bits, group,
+                        act_order, request->options.input_dtype, &request->recipe);
 }
 
 static int run_shape(const struct request *request, const struct bench_gpu *gpu,
@@ -78,12 +85,15 @@ static int run_shape(const struct request *request, const struct bench_gpu *gpu,
     for (int i = 0; i <= gated; i++)
         random_matrix_free(&matrices[i]);
     for (int i = 0; i < request->token_count && !status; i++)
-        status = bench_print_row(request->csv, "linear", name, request->tokens[i], &results[i]);
+        status = bench_print_row(request->csv, request->operation, name, request->tokens[i],
+                                 &results[i]);
     return status;
 }
 
 int command_bench(int argc, char **argv)
 {
+    if (argc > 1 && !strcmp(argv[1], "head"))
+        return bench_head_command(argc, argv);
     struct request request = {0};
     if (parse_request(argc, argv, &request))
         return EXIT_USAGE;

@@ -10,6 +10,7 @@ struct bench_result {
 };
 
 int command_bench(int argc, char **argv);
+int bench_head_command(int argc, char **argv);
 
 // GPU 0, opened once with dependent launch and once without.
 enum bench_mode { PLAIN, CHAINED, BENCH_MODES };
@@ -25,6 +26,9 @@ int bench_copies(size_t bytes);
 
 // The least time in which the card can move the bytes and do the 16-bit operations.
 double bench_floor_us(const struct bench_gpu *gpu, double bytes, double operations);
+
+// An operation on two FP8 operands counts as this much of a 16-bit one.
+#define BENCH_FP8_OPERATION (850.0 / 1550)
 
 struct bench_work {
     mircuda_status (*enqueue)(void *user, int call); // on the GPU's stream

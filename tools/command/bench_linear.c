@@ -29,11 +29,8 @@ static mircuda_status enqueue(void *user, int call)
 static double checkpoint_bytes(const struct mircuda_weights_params *source)
 {
     size_t bytes = 0;
-    for (int i = 0; i < MIRCUDA_MAX_JOINED && source->matrices[i]; i++) {
-        const struct mircuda_matrix *m = source->matrices[i];
-        bytes +=
-            m->codes.bytes + m->scales.bytes + m->zeros.bytes + m->offsets.bytes + m->bias.bytes;
-    }
+    for (int i = 0; i < MIRCUDA_MAX_JOINED && source->matrices[i]; i++)
+        bytes += reference_matrix_bytes(source->matrices[i]);
     return (double)bytes;
 }
 
@@ -61,10 +58,13 @@ static mircuda_status check_and_time(const struct bench_gpu *gpu, const struct l
     const double weights = (double)reference_inputs(&trial->source) *
                            (double)reference_outputs(&trial->source) *
                            (trial->source.gated ? 2 : 1);
-    *result = (struct bench_result){NAN, NAN,
-                                    bench_floor_us(gpu, checkpoint_bytes(&trial->source),
-                                                   2 * weights * (double)run->call.tokens),
-                                    verdict.passed ? verdict.error : NAN};
+    const bool fp8 = trial_fp8_input(trial->device, &trial->source, &trial->options,
+                                     run->call.tokens) != MIRCUDA_FP8_INPUT_NEVER;
+    const double operations =
+        2 * weights * (double)run->call.tokens * (fp8 ? BENCH_FP8_OPERATION : 1);
+    *result = (struct bench_result){
+        NAN, NAN, bench_floor_us(gpu, checkpoint_bytes(&trial->source), operations),
+        verdict.passed ? verdict.error : NAN};
     if (!verdict.passed) {
         complain("wrong at %" PRId64 " tokens: %s", run->call.tokens, verdict.text);
         return MIRCUDA_OK;

@@ -1,4 +1,8 @@
-"""Times mircuda's int4 linear layer beside its peers: group 128, zero points, bf16.
+"""Times mircuda beside its peers, on bf16 activations.
+
+  --op linear  int4 weights in groups of 128, with zero points
+  --op fp8     FP8 weights in blocks of 128x128; rounding the activations counts towards the time
+  --op head    the output head and its arg-max; mircuda's first pass is FP8
 
 Calls rotate through 200 MB or more of random weights, back to back in one CUDA graph, and each
 figure is the median replay over the calls. A peer is checked against the dequantized product
@@ -14,19 +18,9 @@ import re
 import sys
 
 from layers import GROUP, Shape
-from measure import PEERS, time_mircuda, time_peer
+from measure import OPERATIONS, time_mircuda, time_peer
 from results import Results
 
-DEFAULT_SHAPES = [
-    Shape(4096, 4096),
-    Shape(4096, 6144),
-    Shape(4096, 28672),
-    Shape(14336, 4096),
-    Shape(8192, 57344),
-    Shape(28672, 8192),
-    Shape(2048, 512),
-    Shape(896, 4864),
-]
 POSITIVE = "[1-9][0-9]*"
 
 
@@ -43,50 +37,49 @@ def parse_tokens(text: str) -> list[int]:
     return [int(count) for count in text.split(",")]
 
 
-def parse_peers(text: str) -> list[str]:
-    names = text.split(",")
-    if not set(names) <= PEERS.keys():
-        raise argparse.ArgumentTypeError(f"expected some of {','.join(PEERS)}, got {text!r}")
-    return names
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python3 tools/peers",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--op", choices=OPERATIONS, default="linear", help="default: %(default)s")
     parser.add_argument(
         "--shape",
         type=parse_shape,
         action="append",
         metavar="KxN",
-        help=f"may be repeated (default: {' '.join(map(str, DEFAULT_SHAPES))})",
+        help="may be repeated (default: shapes of well-known models)",
     )
-    parser.add_argument(
-        "--tokens", type=parse_tokens, default="1,16,64,256,4096", help="default: %(default)s"
-    )
-    parser.add_argument(
-        "--peers", type=parse_peers, default=",".join(PEERS), help="default: %(default)s"
-    )
+    parser.add_argument("--tokens", type=parse_tokens, help="such as 1,16")
+    parser.add_argument("--peers", help="some of the operation's, with commas (default: all)")
     parser.add_argument(
         "--mircuda", default="build/tools/mircuda", metavar="PROGRAM", help="default: %(default)s"
     )
     parser.add_argument(
         "--csv", type=argparse.FileType("w"), metavar="FILE", help="also write every figure here"
     )
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    operation = OPERATIONS[arguments.op]
+    arguments.shape = arguments.shape or [*map(parse_shape, operation.shapes.split())]
+    arguments.tokens = arguments.tokens or parse_tokens(operation.tokens)
+    known = ",".join(operation.peers)
+    names = (arguments.peers or known).split(",")
+    if not set(names) <= operation.peers.keys():
+        parser.error(f"argument --peers: expected some of {known}, got {arguments.peers!r}")
+    arguments.peers = names
+    return arguments
 
 
 def main() -> int:
     arguments = parse_arguments()
-    shapes = arguments.shape or DEFAULT_SHAPES
+    op, shapes = arguments.op, arguments.shape
     results = Results()
     with results.attempt("mircuda"):
-        results.extend(time_mircuda(arguments.mircuda, shapes, arguments.tokens))
+        results.extend(time_mircuda(op, arguments.mircuda, shapes, arguments.tokens))
     for name in arguments.peers:
         with results.attempt(name):
-            results.extend(time_peer(name, shapes, arguments.tokens))
+            results.extend(time_peer(op, name, shapes, arguments.tokens))
     print(results.table())
     if arguments.csv:
         with arguments.csv as file:

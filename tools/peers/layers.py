@@ -1,15 +1,18 @@
 """The layers that peers are timed on, and what a peer has to provide."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 GROUP = 128
 DTYPE = torch.bfloat16
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448
 
 Weights = dict[str, Tensor]
 Kernel = Callable[[Tensor, Weights], Tensor]
@@ -24,10 +27,39 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Int4Layer:
+class Layer(ABC):
+    codes: Tensor  # [N, K]
+
+    # Leaves room for peers that pass partial sums through bf16. A wrong layout errs by about 1.
+    MAX_ERROR: ClassVar[float] = 2e-2
+
+    @staticmethod
+    @abstractmethod
+    def random(shape: Shape, device: torch.device) -> "Layer": ...
+
+    @abstractmethod
+    def dequantize(self) -> Tensor:
+        """The weights as f32 [N, K]."""
+
+    @property
+    def shape(self) -> Shape:
+        n, k = self.codes.shape
+        return Shape(k, n)
+
+    def random_input(self, tokens: int) -> Tensor:
+        return torch.randn(tokens, self.shape.k, dtype=DTYPE, device=self.codes.device)
+
+    def reference(self, inputs: Tensor) -> Tensor:
+        return inputs.float() @ self.dequantize().T
+
+    def error(self, output: Tensor, expected: Tensor) -> float:
+        return float(torch.dist(output.float(), expected) / torch.linalg.norm(expected))
+
+
+@dataclass(frozen=True)
+class Int4Layer(Layer):
     """A linear layer whose weights are (code - zero) * scale, by groups of GROUP inputs."""
 
-    codes: Tensor  # uint8 [N, K]
     zeros: Tensor  # uint8 [N, K / GROUP]
     scales: Tensor  # DTYPE [N, K / GROUP]
 
@@ -40,33 +72,61 @@ class Int4Layer:
             scales=torch.empty(groups, dtype=DTYPE, device=device).uniform_(0.001, 0.004),
         )
 
-    @property
-    def shape(self) -> Shape:
-        n, k = self.codes.shape
-        return Shape(k, n)
-
-    def random_input(self, tokens: int) -> Tensor:
-        return torch.randn(tokens, self.shape.k, dtype=DTYPE, device=self.codes.device)
-
     def dequantize(self) -> Tensor:
-        """The weights as f32 [N, K], which holds them exactly."""
         grouped = self.codes.view(*self.scales.shape, GROUP).float()
         return grouped.sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(1)
 
-    def reference(self, inputs: Tensor) -> Tensor:
-        return inputs.float() @ self.dequantize().T
+
+@dataclass(frozen=True)
+class Fp8Layer(Layer):
+    """A linear layer of E4M3 weights, with a scale for each block of GROUP by GROUP."""
+
+    scales: Tensor  # f32 [ceil(N / GROUP), K / GROUP]
+
+    MAX_ERROR = 4e-2  # activations may be rounded to E4M3
+
+    @staticmethod
+    def random(shape: Shape, device: torch.device) -> "Fp8Layer":
+        values = torch.randn(shape.n, shape.k, device=device).mul_(FP8_MAX / 4)
+        blocks = (math.ceil(shape.n / GROUP), shape.k // GROUP)
+        return Fp8Layer(
+            codes=values.clamp_(-FP8_MAX, FP8_MAX).to(FP8),
+            scales=torch.empty(blocks, device=device).uniform_(0.0001, 0.0004),
+        )
+
+    def dequantize(self) -> Tensor:
+        scales = self.scales.repeat_interleave(GROUP, dim=0)[: self.shape.n]
+        return self.codes.float().view(*scales.shape, GROUP).mul_(scales[..., None]).flatten(1)
 
 
-class Peer(ABC):
+class Head(Layer):
+    """An output head with DTYPE weights, whose result is each token's arg-max."""
+
+    @staticmethod
+    def random(shape: Shape, device: torch.device) -> "Head":
+        return Head(torch.randn(shape.n, shape.k, dtype=DTYPE, device=device).mul_(0.02))
+
+    def dequantize(self) -> Tensor:
+        return self.codes.float()
+
+    def error(self, output: Tensor, expected: Tensor) -> float:
+        """Of the chosen rows' logits against the largest, as rounding may change the winner."""
+        return super().error(expected.gather(1, output[:, None])[:, 0], expected.amax(dim=1))
+
+
+LayerType = TypeVar("LayerType", bound=Layer)
+
+
+class Peer(ABC, Generic[LayerType]):
     """Another library's way to run a layer."""
 
     version: str
 
-    def compile(self, shapes: Sequence[Shape], token_counts: Sequence[int]) -> None:  # noqa: B027
+    def compile(self, shapes: Sequence[Shape], token_counts: Sequence[int]) -> None:
         """Is given every case up front, so that a peer with a JIT can build them in parallel."""
 
     @abstractmethod
-    def pack(self, layer: Int4Layer) -> Weights:
+    def pack(self, layer: LayerType) -> Weights:
         """Every tensor that a call reads from the layer, in the peer's layout."""
 
     @abstractmethod

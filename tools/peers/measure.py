@@ -10,28 +10,50 @@ import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-from layers import Int4Layer, Kernel, Peer, Shape, Weights
+from layers import Fp8Layer, Head, Int4Layer, Kernel, Layer, Peer, Shape, Weights
 from results import OWN_COLUMNS, Results, Timing
 from torch import Tensor
 
-OP = "linear"
 
-# Imported on use, since a peer need not be installed.
-PEERS = {
-    "cublas": "peer_torch:Cublas",
-    "int4pack": "peer_torch:Int4Pack",
-    "humming": "peer_humming:Humming",
+@dataclass(frozen=True)
+class Operation:
+    layer: type[Layer]
+    peers: dict[str, str]  # imported on use, since a peer need not be installed
+    shapes: str  # the defaults
+    tokens: str
+
+
+OPERATIONS = {
+    "linear": Operation(
+        Int4Layer,
+        {
+            "cublas": "peer_torch:Cublas",
+            "int4pack": "peer_torch:Int4Pack",
+            "humming": "peer_humming:Humming",
+        },
+        "4096x4096 4096x6144 4096x28672 14336x4096 8192x57344 28672x8192 2048x512 896x4864",
+        "1,16,64,256,4096",
+    ),
+    "fp8": Operation(
+        Fp8Layer,
+        {
+            "cublas": "peer_torch:Cublas",
+            "scaled_mm": "peer_torch:ScaledMm",
+            "scaled_mm-compiled": "peer_torch:ScaledMmCompiled",
+        },
+        "7168x2112 7168x4096 2048x7168 16384x7168",
+        "1,16,64,128,4096",
+    ),
+    "head": Operation(Head, {"cublas": "peer_torch:CublasArgmax"}, "4096x128256 2816x262144", "1"),
 }
 
 COLD_BYTES = 200 << 20  # several times the L2 cache
 MIN_REPLAY_US = 2000  # long enough that launching the graph does not count
 REPLAYS = 7
-
-# Leaves room for peers that pass partial sums through bf16. A wrong layout errs by about 1.
-MAX_RELATIVE_ERROR = 2e-2
 
 
 def cold_copies(weights: Weights) -> list[Weights]:
@@ -39,10 +61,10 @@ def cold_copies(weights: Weights) -> list[Weights]:
     return [{name: tensor.clone() for name, tensor in weights.items()} for _ in range(count)]
 
 
-def checked_error(output: Tensor, expected: Tensor) -> float:
-    error = float(torch.dist(output.float(), expected) / torch.linalg.norm(expected))
-    if not error <= MAX_RELATIVE_ERROR:
-        raise ValueError(f"expected a relative error within {MAX_RELATIVE_ERROR}, got {error:.3g}")
+def checked_error(layer: Layer, output: Tensor, expected: Tensor) -> float:
+    error = layer.error(output, expected)
+    if not error <= layer.MAX_ERROR:
+        raise ValueError(f"expected a relative error within {layer.MAX_ERROR}, got {error:.3g}")
     return error
 
 
@@ -71,7 +93,7 @@ def call_us(kernel: Kernel, inputs: Tensor, copies: list[Weights]) -> float:
     return total / (len(copies) * rounds)
 
 
-def time_layer(peer: Peer, layer: Int4Layer, token_counts: Sequence[int]) -> Results:
+def time_layer(op: str, peer: Peer[Layer], layer: Layer, token_counts: Sequence[int]) -> Results:
     results = Results()
     shape = layer.shape
     copies = cold_copies(peer.pack(layer))
@@ -81,18 +103,20 @@ def time_layer(peer: Peer, layer: Int4Layer, token_counts: Sequence[int]) -> Res
         for column, kernel in peer.kernels(shape, tokens).items():
             case = f"{column} at {shape}, tokens {tokens}"
             with results.attempt(case):
-                error = checked_error(kernel(inputs, copies[0]), expected)
+                error = checked_error(layer, kernel(inputs, copies[0]), expected)
                 us = call_us(kernel, inputs, copies)
                 print(f"{case}: {us:.2f} us, error {error:.1e}", file=sys.stderr)
                 results.timings.append(
-                    Timing(OP, str(shape), tokens, column, us, peer.version, error)
+                    Timing(op, str(shape), tokens, column, us, peer.version, error)
                 )
     return results
 
 
-def time_peer_here(name: str, shapes: Sequence[Shape], token_counts: Sequence[int]) -> Results:
+def time_peer_here(
+    op: str, name: str, shapes: Sequence[Shape], token_counts: Sequence[int]
+) -> Results:
     start = time.monotonic()
-    peer: Peer = pkgutil.resolve_name(PEERS[name])()
+    peer: Peer[Layer] = pkgutil.resolve_name(OPERATIONS[op].peers[name])()
     device = torch.device("cuda", torch.cuda.current_device())
     peer.compile(shapes, token_counts)
     print(f"{name}: ready after {time.monotonic() - start:.1f} s", file=sys.stderr)
@@ -101,26 +125,29 @@ def time_peer_here(name: str, shapes: Sequence[Shape], token_counts: Sequence[in
     for shape in shapes:
         with results.attempt(f"{name} at {shape}"):
             torch.manual_seed(0)
-            results.extend(time_layer(peer, Int4Layer.random(shape, device), token_counts))
+            layer = OPERATIONS[op].layer.random(shape, device)
+            results.extend(time_layer(op, peer, layer, token_counts))
     return results
 
 
-def time_peer(name: str, shapes: Sequence[Shape], token_counts: Sequence[int]) -> Results:
+def time_peer(op: str, name: str, shapes: Sequence[Shape], token_counts: Sequence[int]) -> Results:
     """Gives the peer a process of its own, since a faulting kernel ruins the CUDA context.
 
     Forking saves importing PyTorch again, and works as long as this process never uses CUDA.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        return process.submit(time_peer_here, name, shapes, token_counts).result()
+        return process.submit(time_peer_here, op, name, shapes, token_counts).result()
 
 
-def time_mircuda(program: str, shapes: Sequence[Shape], token_counts: Sequence[int]) -> Results:
-    command = [program, "bench", OP, "--tokens", ",".join(map(str, token_counts)), "--csv"]
+def time_mircuda(
+    op: str, program: str, shapes: Sequence[Shape], token_counts: Sequence[int]
+) -> Results:
+    command = [program, "bench", op, "--tokens", ",".join(map(str, token_counts)), "--csv"]
     command += ["--shape", ",".join(map(str, shapes))]
     process = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     results = Results()
     for row in csv.DictReader(process.stdout.splitlines()):
-        case = (OP, row["shape"], int(row["tokens"]))
+        case = (op, row["shape"], int(row["tokens"]))
         results.timings += [Timing(*case, name, float(row[f"{name}_us"])) for name in OWN_COLUMNS]
     if process.returncode != 0:
         results.failures.append(f"mircuda: {program} exited with status {process.returncode}")

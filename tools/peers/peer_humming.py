@@ -49,7 +49,7 @@ def pack_rows(nibbles: Tensor) -> Tensor:
     return pairs.flatten().view(torch.int32).view(len(nibbles), -1)
 
 
-class Humming(Peer):
+class Humming(Peer[Int4Layer]):
     version = humming.__version__
 
     def __init__(self) -> None:
