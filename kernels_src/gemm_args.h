@@ -50,17 +50,20 @@ struct gemm_output {
 
 // How the host has cut the work, and laid out shared memory.
 struct gemm_tiling {
-    int row_blocks, token_blocks;
-    int streams; // each weight is read about once
-                 // All who share K get this many steps, and the first few one more.
+    // What the first load of weights needs comes first, in one line of the constant cache.
+    int rows;
+    // All who share K get this many steps, and the first few one more.
     int share_steps, longer_shares;
     int weight_stages;
-    int input_at, barriers_at; // the weights are at 0
-    int experiment;
+    int barriers_at; // the weights are at 0
+    int warp_bytes;  // mma.sync alone
 
+    int row_blocks, token_blocks;
+    int streams; // each weight is read about once
+    int input_at;
     int inbox_at;            // where sums meet; for wgmma, 0 lies over the rings
-    int warp_bytes;          // mma.sync alone
     int input_stages, split; // wgmma alone; `split` is the blocks of a cluster
+    int experiment;
 };
 
 // Sorted rows of one expert.
@@ -106,6 +109,7 @@ struct normalize_args {
 struct stage_input_args {
     struct gemm_input input;
     struct pair_source pairs;
+    int block_pairs; // at most 32
     int power_of_two_scales;
     int steps;
     int cached; // the token fits in shared memory

@@ -23,7 +23,7 @@ extern "C" __global__ void gemm_mma(gemm_args args)
     WeightRing weights(tiling, warp, TOKENS < OCTET ? EVICT_FIRST : weight_policy(tiling));
     weights.start(
         args.records + place.expert_offset +
-            record_offset(tile * TILE_ROWS < args.output.rows ? tile : 0, range.begin, args.steps),
+            record_offset(tile * TILE_ROWS < tiling.rows ? tile : 0, range.begin, args.steps),
         range.count);
 
     const int first_token = place.first_token;

@@ -66,6 +66,8 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     asm volatile(
         "setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(wgmma_registers(WARPGROUPS, SPEC_BLOCKS)));
     const int my_tile = member / 4 * TILES * BAND_TILES + member % 4;
+    if (SPEC_TURNS && warp / 4 == WARPGROUPS - 1)
+        asm volatile("bar.arrive 2, 256;" ::: "memory");
     const int my_steps = (u32)(range.count - team + TEAMS - 1) / TEAMS;
     wait_for_previous_kernel();
     for_each_place(args, [&](Place place) {

@@ -13,8 +13,6 @@ constexpr int INPUT_BYTES = type_bits(INPUT_TYPE) / 8;
 constexpr bool GATHER = SPEC_GATHER; // columns are mapped or unaligned, so are read one by one
 constexpr bool NORM = SPEC_NORM;
 
-using Terms = u32[INPUT_TERMS][4];
-
 // An expert's arrays lie `offset` bytes after the first expert's.
 DEVICE gemm_input of_expert(gemm_input input, i64 offset)
 {
@@ -22,11 +20,32 @@ DEVICE gemm_input of_expert(gemm_input input, i64 offset)
     return input;
 }
 
+// Eight numbers as they were loaded. Nothing waits for them until they are widened.
+struct Loaded {
+    u32 words[GATHER ? 8 : 2 * INPUT_BYTES];
+
+    DEVICE Eight widened() const
+    {
+        const auto one = [&](int i) {
+            return INPUT_BYTES == 4 ? __uint_as_float(words[i]) : widen<INPUT_TYPE>(words[i]).x;
+        };
+        Eight values;
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            values.pairs[i] =
+                GATHER ? float2{one(2 * i), one(2 * i + 1)} : two_of<INPUT_TYPE>(words, i);
+        return values;
+    }
+};
+
 // Eight neighbouring packed columns, and where a token keeps them.
 class Columns {
-    int sources[GATHER ? 8 : 1], width;
+    int sources[GATHER ? 8 : 1] = {};
+    u32 width = 0;
 
   public:
+    Columns() = default; // all zero
+
     DEVICE Columns(const int *map, int first, int lead, int width) : width(width)
     {
         if (GATHER && map) {
@@ -38,19 +57,20 @@ class Columns {
         }
     }
 
-    DEVICE Eight read(const void *token) const
+    DEVICE Loaded read(const void *token) const
     {
-        if constexpr (!GATHER)
-            return (u32)sources[0] < (u32)width ? load_eight<INPUT_TYPE>(token, sources[0])
-                                                : Eight{};
-        const auto one = [&](int i) {
-            return (u32)sources[i] < (u32)width ? load_number<INPUT_TYPE>(token, sources[i]) : 0;
-        };
-        Eight values;
+        Loaded loaded = {};
         UNROLL
-        for (int i = 0; i < 4; i++)
-            values.pairs[i] = {one(2 * i), one(2 * i + 1)};
-        return values;
+        for (int i = 0; i < (GATHER ? 8 : 1); i++) {
+            const u8 *from = (const u8 *)token + (u32)sources[i] * INPUT_BYTES;
+            if ((u32)sources[i] >= width)
+                continue;
+            if constexpr (GATHER)
+                loaded.words[i] = INPUT_BYTES == 4 ? *(const u32 *)from : *(const u16 *)from;
+            else
+                load_words<2 * INPUT_BYTES>(loaded.words, from);
+        }
+        return loaded;
     }
 };
 
@@ -59,39 +79,36 @@ template <int MAX>
 class Transformer {
     const gemm_input &input;
     const u8 *first_token;
-
     const int tokens;
     float norm_factors[MAX];
 
-    DEVICE void read(const Columns &columns, Eight (&values)[MAX]) const
-    {
-        UNROLL
-        for (int token = 0; token < MAX; token++)
-            values[token] = token < tokens
-                                ? columns.read(first_token + token * input.stride * INPUT_BYTES)
-                                : Eight{};
-    }
-
   public:
+    struct Fetched {
+        Loaded values[MAX], weights;
+    };
+
     DEVICE Transformer(const gemm_input &input, const void *first_token, int tokens)
         : input(input), first_token((const u8 *)first_token), tokens(tokens)
     {
     }
 
-    // The map is part of the packed weights, so this may precede the wait.
-    DEVICE void prefetch_map(int first) const
+    // Packed columns first to first + 7.
+    DEVICE Columns columns(int first) const
     {
-        if (GATHER && input.columns)
-            prefetch(input.columns + first);
+        return {input.columns, first, input.lead, input.width};
     }
 
-    DEVICE void prefetch_columns(int first) const
+    DEVICE Fetched fetch(const Columns &columns, bool with_weights = NORM) const
     {
-        prefetch_map(first);
+        Fetched fetched = {};
         UNROLL
         for (int token = 0; token < MAX; token++)
-            if (!GATHER && !NORM && token < tokens && first < input.width)
-                prefetch(first_token + (token * input.stride + first) * INPUT_BYTES);
+            if (token < tokens)
+                fetched.values[token] =
+                    columns.read(first_token + token * input.stride * INPUT_BYTES);
+        if (with_weights)
+            fetched.weights = columns.read(input.norm_weight);
+        return fetched;
     }
 
     // Finds what the norm needs, with all threads of the block.
@@ -104,11 +121,10 @@ class Transformer {
             __shared__ float room[WARPS * MAX];
             float squares[MAX] = {};
             for (int first = 8 * thread; first < input.width; first += 8 * threads) {
-                Eight values[MAX];
-                read(Columns(nullptr, first, 0, input.width), values);
+                const Fetched fetched = fetch(Columns(nullptr, first, 0, input.width), false);
                 UNROLL
                 for (int i = 0; i < MAX * 4; i++) {
-                    const float2 pair = values[i / 4].pairs[i % 4];
+                    const float2 pair = fetched.values[i / 4].widened().pairs[i % 4];
                     squares[i / 4] = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, squares[i / 4]));
                 }
             }
@@ -128,19 +144,16 @@ class Transformer {
         }
     }
 
-    // Calls use(token, values) for packed columns first to first + 7. `multiplier` scales the
-    // norm's weight, or without a norm the input.
+    // Calls use(token, values). `multiplier` scales the norm's weight, or without a norm the input.
     template <class Use>
-    DEVICE void transform(int first, float multiplier, Use use) const
+    DEVICE void transform(const Fetched &fetched, float multiplier, Use use) const
     {
-        const Columns columns(input.columns, first, input.lead, input.width);
-        Eight values[MAX];
-        read(columns, values);
-        const Eight weights = NORM ? columns.read(input.norm_weight) : Eight{};
+        const Eight weights = fetched.weights.widened();
         UNROLL
         for (int token = 0; token < MAX; token++) {
             if (token >= tokens)
                 break;
+            Eight values = fetched.values[token].widened();
             const auto change = [&](float value, float weight) {
                 const auto times = [&](float number) {
                     return multiplier == 1 ? number : rounded<INPUT_TYPE>(number * multiplier);
@@ -150,22 +163,31 @@ class Transformer {
             };
             UNROLL
             for (int i = 0; i < 4; i++) {
-                float2 &pair = values[token].pairs[i];
+                float2 &pair = values.pairs[i];
                 pair = {change(pair.x, weights.pairs[i].x), change(pair.y, weights.pairs[i].y)};
             }
-            use(token, values[token]);
+            use(token, values);
         }
+    }
+
+    template <class Use>
+    DEVICE void transform(int first, float multiplier, Use use) const
+    {
+        transform(fetch(columns(first)), multiplier, use);
     }
 };
 
 // Stores eight columns as operands, with their terms `distance` bytes apart.
+template <bool HALVE_LAST = false>
 DEVICE void store_terms(u8 *to, i64 distance, Eight values)
 {
     UNROLL
     for (int term = 0; term < INPUT_TERMS; term++) {
         const auto take = [&](int i) {
             float2 &pair = values.pairs[i];
-            return INPUT_TERMS == 1 ? narrow<OPERAND_TYPE>(pair.x, pair.y) : take_bf16_term(pair);
+            const float share = HALVE_LAST ? 0.5f : 1;
+            return term + 1 == INPUT_TERMS ? narrow<OPERAND_TYPE>(pair.x * share, pair.y * share)
+                                           : take_bf16_term(pair, term == 0);
         };
         *(uint4 *)(to + term * distance) = {take(0), take(1), take(2), take(3)};
     }

@@ -10,6 +10,12 @@ constexpr int TOKENS = SPEC_TOKENS, OCTETS = (TOKENS + OCTET - 1) / OCTET, TILES
 constexpr int ROW_WARPS = SPEC_ROW_WARPS, TEAMS = SPEC_TEAMS, WARPS = ROW_WARPS * TEAMS;
 constexpr bool FUSED = SPEC_FUSED; // the kernel transforms its input by itself
 
+// The three terms of a few f32 tokens share an octet, as terms 0, 1, 2 and 2 again, with the last
+// one halved. The columns of a token are added up at the end.
+constexpr bool FOLDS_TERMS = FUSED && INPUT_TERMS == 3;
+constexpr int FOLD_TOKENS = TOKENS > 2 ? 4 : 2;
+constexpr int PASSES = FOLDS_TERMS ? FOLD_TOKENS / 2 : INPUT_TERMS; // mma.sync per fragment
+
 struct Warp {
     int lane = threadIdx.x % 32, index = (u32)uniform(threadIdx.x / 32) % WARPS;
     int team = (u32)index / ROW_WARPS, member = (u32)index % ROW_WARPS;
@@ -114,9 +120,10 @@ class InputStages {
   public:
     // The address that this lane gives to load_matrices(), less the stage's. Rows past the last
     // token hold anything, or repeat others; their sums are never used.
-    DEVICE u32 matrix_row(int octet, int term) const
+    DEVICE u32 matrix_row(int octet, int pass) const
     {
         const int token = octet * OCTET + warp.lane % 8;
+        const int term = FOLDS_TERMS ? min((pass * OCTET + token) / FOLD_TOKENS, 2) : pass;
         return shared_address(shared_memory) + at + term * TERM_BYTES +
                token % TOKENS * INPUT_ROW_BYTES + warp.lane / 8 * 16;
     }
@@ -160,7 +167,10 @@ class CopiedInput : public InputStages {
           column(range.begin * RECORD_COLUMNS + warp.lane % 16 * 8 - input.lead),
           unrequested(range.count)
     {
-        settle(place), settle(source), settle((u32 &)column);
+        settle(place);
+        // Harmless before the wait, and it has the address worked out by then.
+        if (copier < tokens && (u32)column < (u32)input.width)
+            prefetch_to_l2(source + 2 * (u32)column);
     }
 
     DEVICE void start()
@@ -189,12 +199,29 @@ class CopiedInput : public InputStages {
     }
 };
 
-// Any other input is transformed by the warp that uses it, two steps at a time.
+// Any other input is transformed by the warp that uses it, two steps at a time. The next two wait
+// in registers meanwhile.
 class TransformedInput : public InputStages {
-    Transformer<FUSED ? TOKENS : 1> transformer;
+    using MyTransformer = Transformer<FUSED ? TOKENS : 1>;
+    MyTransformer transformer;
     int column, unrequested, stage = 0;
+    Columns upcoming = find_columns();
+    MyTransformer::Fetched fetched;
+
+    DEVICE Columns find_columns() const
+    {
+        return warp.lane / 16 < unrequested ? transformer.columns(column) : Columns();
+    }
+
+    DEVICE void fetch()
+    {
+        fetched = transformer.fetch(upcoming);
+        column += 2 * RECORD_COLUMNS, unrequested -= 2;
+        upcoming = find_columns();
+    }
 
   public:
+    // Reads only the map of columns, which is part of the packed weights.
     DEVICE TransformedInput(const gemm_args &args, const Warp &warp, StepRange range,
                             i64 first_token, int tokens)
         : InputStages(args, warp, tokens),
@@ -203,24 +230,23 @@ class TransformedInput : public InputStages {
           column(range.begin * RECORD_COLUMNS + warp.lane * 8), unrequested(range.count)
     {
         static_assert(!FUSED || (STAGES == 2 && ROW_WARPS == 1));
-        if (warp.lane / 16 < unrequested)
-            transformer.prefetch_map(column);
     }
 
-    // With all threads of the block.
-    DEVICE void start() { transformer.measure<WARPS>(); }
+    // With all threads of the block, if there is a norm.
+    DEVICE void start()
+    {
+        fetch();
+        transformer.measure<WARPS>();
+    }
 
     DEVICE int wait()
     {
         if (stage == 0) {
             u8 *place = shared_memory + at + warp.lane / 16 * STAGE_BYTES + warp.lane % 16 * 16;
-            if (warp.lane / 16 + 2 < unrequested)
-                transformer.prefetch_columns(column + 2 * RECORD_COLUMNS);
-            if (warp.lane / 16 < unrequested)
-                transformer.transform(column, 1, [&](int token, const Eight &values) {
-                    store_terms(place + token * INPUT_ROW_BYTES, TERM_BYTES, values);
-                });
-            column += 2 * RECORD_COLUMNS, unrequested -= 2;
+            transformer.transform(fetched, 1, [&](int token, const Eight &values) {
+                store_terms<FOLDS_TERMS>(place + token * INPUT_ROW_BYTES, TERM_BYTES, values);
+            });
+            fetch();
             __syncwarp();
         }
         return stage * STAGE_BYTES;

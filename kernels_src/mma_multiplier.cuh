@@ -23,18 +23,19 @@ class MmaMultiplier {
     static constexpr bool SCALE_SUMS = SPEC_SCALE_SUMS;
     using Operands = u32[TILES][Weights::TERMS][4];
 
+    using Inputs = u32[PASSES][4];
     Weights weights[TILES];
 
     // Per octet: the tiles' sums over the current group, and then the input's own sum.
     using Partials = Unit[TILES + 1];
 
     DEVICE void multiply_fragment(int fragment, int octet, const Operands &operands,
-                                  const Terms &inputs, Partials &partials)
+                                  const Inputs &inputs, Partials &partials)
     {
         constexpr u32 ONE = pair_constant<OPERAND_TYPE>(1);
         const int half = fragment % 2 * 2, group = fragment * 16 / GROUP;
         UNROLL
-        for (int term = INPUT_TERMS - 1; term >= 0; term--) {
+        for (int term = PASSES - 1; term >= 0; term--) {
             UNROLL
             for (int i = 0; i < TILES * Weights::TERMS; i++)
                 mma(SCALE_SUMS ? partials[i % TILES] : totals[i % TILES][octet],
@@ -73,9 +74,9 @@ class MmaMultiplier {
             }
             UNROLL
             for (int octet = 0; octet < OCTETS; octet++) {
-                Terms inputs;
+                Inputs inputs;
                 UNROLL
-                for (int term = 0; term < INPUT_TERMS; term++)
+                for (int term = 0; term < PASSES; term++)
                     load_matrices(inputs[term], input.matrix_row(octet, term) + stage + first * 32);
                 multiply_fragment(first, octet, operands[0], inputs, partials[octet]);
                 multiply_fragment(first + 1, octet, operands[1], inputs, partials[octet]);
@@ -94,6 +95,13 @@ class MmaMultiplier {
         NO_UNROLL
         for (int step = 0; step < steps; step++)
             multiply_step(weight_ring, input, lane);
+        UNROLL
+        for (int i = 0; i < (FOLDS_TERMS ? 4 * TILES : 0); i++) {
+            float &total = totals[i / 4][0][i % 4];
+            UNROLL
+            for (int distance = FOLD_TOKENS / 2; distance < 4; distance *= 2)
+                total += __shfl_xor_sync(~0u, total, distance);
+        }
     }
 };
 

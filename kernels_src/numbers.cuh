@@ -60,12 +60,13 @@ DEVICE constexpr u32 pair_constant(int mantissa, int exponent = 0)
 }
 
 // Takes the leading bf16 term off two floats. Three terms give an f32 exactly, two an f16.
-DEVICE u32 take_bf16_term(float2 &rest)
+DEVICE u32 take_bf16_term(float2 &rest, bool may_be_infinite = true)
 {
     const u32 term = __byte_perm(__float_as_uint(rest.x), __float_as_uint(rest.y), 0x7632);
     const float2 taken = widen<TYPE_BF16>(term);
     // The comparison keeps an infinity from leaving NaN behind.
-    rest = {rest.x == taken.x ? 0 : rest.x - taken.x, rest.y == taken.y ? 0 : rest.y - taken.y};
+    rest = {may_be_infinite && rest.x == taken.x ? 0 : rest.x - taken.x,
+            may_be_infinite && rest.y == taken.y ? 0 : rest.y - taken.y};
     return term;
 }
 

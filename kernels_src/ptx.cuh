@@ -77,6 +77,12 @@ DEVICE void prefetch(const void *global)
     asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
 
+// L2 is coherent, so this cannot leave stale data behind.
+DEVICE void prefetch_to_l2(const void *global)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 // An mbarrier. A phase ends when all arrivals, and all announced bytes, have come.
 struct Barrier {
     u32 address;

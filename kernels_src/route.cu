@@ -3,7 +3,7 @@
 #include "routing.cuh"
 
 constexpr bool SORTS = SPEC_SORTS;
-constexpr int WARPS = SORTS ? SORT_WARPS : SELECT_WARPS, THREADS = 32 * WARPS;
+constexpr int WARPS = route_warps(SELECTS, SORTS), THREADS = 32 * WARPS;
 
 // The sum of the lanes before this one.
 DEVICE int sum_before(int value, int lane)
@@ -44,37 +44,49 @@ DEVICE void list_tiles(const tile_table &table, int experts, const int *counts, 
         table.tiles[tile] = {};
 }
 
-// Replaces each pair's row by row_of(expert, row), reading the old one only if `placed`.
-template <class RowOf>
-DEVICE void place_pairs(const route_args &args, bool placed, RowOf row_of)
-{
-    constexpr int BATCH = 8; // loads in flight
-    const int pairs = args.route.tokens * SLOTS;
-    for (int first = threadIdx.x; first < pairs; first += BATCH * THREADS) {
-        int experts[BATCH], rows[BATCH];
-        UNROLL
-        for (int i = 0; i < BATCH; i++) {
-            const int pair = first + i * THREADS;
-            experts[i] = pair < pairs ? in_bank(args.route, args.route.ids[pair]) : -1;
-            rows[i] = pair < pairs && placed ? args.pair_rows[pair] : 0;
-        }
-        UNROLL
-        for (int i = 0; i < BATCH; i++)
-            if (first + i * THREADS < pairs)
-                args.pair_rows[first + i * THREADS] =
-                    experts[i] < 0 ? -1 : row_of(experts[i], rows[i]);
-    }
-}
-
 // Atomics decide the order of an expert's rows, on which no result depends.
 DEVICE void sort(const route_args &args, int *counts, int *starts, int warp, int lane)
 {
-    place_pairs(args, false, [&](int expert, int) { return atomicAdd(&counts[expert], 1); });
+    constexpr int BATCH = SELECTS ? 4 : 16; // pairs that a thread holds
+    const int pairs = args.route.tokens * SLOTS;
+    int experts[BATCH], places[BATCH];
+    const auto read_experts = [&](int first) {
+        UNROLL
+        for (int i = 0; i < BATCH; i++)
+            experts[i] = first + i * THREADS < pairs
+                             ? in_bank(args.route, args.route.ids[first + i * THREADS])
+                             : -1;
+    };
+    // The last batch stays in registers, and the others wait in `pair_rows`.
+    int first = threadIdx.x;
+    for (;; first += BATCH * THREADS) {
+        read_experts(first);
+        UNROLL
+        for (int i = 0; i < BATCH; i++)
+            places[i] = experts[i] < 0 ? 0 : atomicAdd(&counts[experts[i]], 1);
+        if (first + BATCH * THREADS >= pairs)
+            break;
+        UNROLL
+        for (int i = 0; i < BATCH; i++)
+            args.pair_rows[first + i * THREADS] = places[i];
+    }
     __syncthreads();
     if (warp < args.table_count)
         list_tiles(args.tables[warp], args.route.experts, counts, warp ? nullptr : starts, lane);
     __syncthreads();
-    place_pairs(args, true, [&](int expert, int place) { return starts[expert] + place; });
+    for (;;) {
+        UNROLL
+        for (int i = 0; i < BATCH; i++)
+            if (first + i * THREADS < pairs)
+                args.pair_rows[first + i * THREADS] =
+                    experts[i] < 0 ? -1 : starts[experts[i]] + places[i];
+        if ((first -= BATCH * THREADS) < 0)
+            return;
+        read_experts(first);
+        UNROLL
+        for (int i = 0; i < BATCH; i++)
+            places[i] = args.pair_rows[first + i * THREADS];
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

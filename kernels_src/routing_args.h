@@ -3,16 +3,22 @@
 #define MC_ROUTING_ARGS_H
 
 #include "gemm_args.h"
+#include "types.h"
 
 enum {
     MAX_EXPERTS = 1024,
     MAX_DIRECT_SLOTS = 32, // per token, for the kernels that need no sort
-    SELECT_WARPS = 4,
-    SORT_WARPS = 16,
+
     MAX_TILE_TABLES = 3,
     EXPERT_ROW_ALIGNMENT = 4, // an expert's first sorted row; bulk copies of token factors need it
     COMBINE_THREADS = 128,
 };
+
+// Of a block of route.cu. Selecting takes many registers.
+SHARED_FUNCTION int route_warps(int selects, int sorts)
+{
+    return !sorts ? 4 : selects ? 16 : 32;
+}
 
 // A pair is a slot of a token, numbered token * slots + slot.
 struct route {

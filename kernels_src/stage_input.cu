@@ -1,5 +1,5 @@
 // Writes activations into scratch as the matrix kernels want them. The grid's x is the token, or
-// for sorted experts the pair, and its y shares the columns.
+// for sorted experts a run of pairs, and its y shares the columns.
 #include "input.cuh"
 #include "record_format.h"
 
@@ -69,27 +69,19 @@ DEVICE float store_fp8(u8 *to, const Eight &values, bool power_of_two)
     return scale;
 }
 
-extern "C" __global__ void __launch_bounds__(STAGE_INPUT_THREADS) stage_input(stage_input_args args)
+// `source` is a token or, for sorted experts, a pair.
+DEVICE void stage(const stage_input_args &args, i64 source, i64 to, int start)
 {
     gemm_input input = args.input;
     const pair_source &pairs = args.pairs;
     const i64 columns = (i64)args.steps * RECORD_COLUMNS;
-    const int start = (blockIdx.y * STAGE_INPUT_THREADS + threadIdx.x) * 8;
-    if (GATHER && input.columns && start < columns)
-        prefetch(input.columns + start);
-    wait_for_previous_kernel();
-    let_next_kernel_start();
-
-    i64 from = blockIdx.x, to = blockIdx.x;
+    i64 from = source;
     float multiplier = 1;
     if constexpr (SPEC_GROUPED) {
-        if ((to = pairs.rows[blockIdx.x]) < 0)
-            return;
-        from = pairs.per_source ? blockIdx.x / pairs.per_source : to;
+        from = pairs.per_source ? (u32)source / pairs.per_source : to;
         if (GATHER)
-            input =
-                of_expert(input, (pairs.ids[blockIdx.x] - pairs.first_expert) * pairs.expert_bytes);
-        multiplier = pairs.weights ? pairs.weights[blockIdx.x] : 1;
+            input = of_expert(input, (pairs.ids[source] - pairs.first_expert) * pairs.expert_bytes);
+        multiplier = pairs.weights ? pairs.weights[source] : 1;
     }
     const void *row = (const u8 *)input.data + from * input.stride * INPUT_BYTES;
     if (GATHER && args.cached)
@@ -111,4 +103,26 @@ extern "C" __global__ void __launch_bounds__(STAGE_INPUT_THREADS) stage_input(st
                 if (first % FACTOR_GROUP == 0)
                     args.token_factors[first / FACTOR_GROUP * args.factor_stride + to] = factor;
         });
+}
+
+extern "C" __global__ void __launch_bounds__(STAGE_INPUT_THREADS) stage_input(stage_input_args args)
+{
+    const int start = (blockIdx.y * STAGE_INPUT_THREADS + threadIdx.x) * 8;
+    if (GATHER && args.input.columns && start < args.steps * RECORD_COLUMNS)
+        prefetch(args.input.columns + start);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    if constexpr (!SPEC_GROUPED)
+        return stage(args, blockIdx.x, blockIdx.x, start);
+
+    const int lane = threadIdx.x % 32, first = blockIdx.x * args.block_pairs;
+    const int my_row = lane < args.block_pairs ? args.pairs.rows[first + lane] : -1;
+    NO_UNROLL
+    for (int i = 0; i < args.block_pairs; i++) {
+        const int row = __shfl_sync(~0u, my_row, i);
+        if (row >= 0)
+            stage(args, first + i, row, start);
+        if (GATHER && args.cached)
+            __syncthreads();
+    }
 }

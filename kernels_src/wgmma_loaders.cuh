@@ -76,7 +76,7 @@ using InputRing =
 DEVICE void load_weights(WeightRing &ring, const gemm_args &args, Place place, StepRange range)
 {
     const int first_band = place.row_block * BLOCK_BANDS;
-    const int bands = min(BLOCK_BANDS, (args.output.rows + BAND_ROWS - 1) / BAND_ROWS - first_band);
+    const int bands = min(BLOCK_BANDS, (args.tiling.rows + BAND_ROWS - 1) / BAND_ROWS - first_band);
     const i64 band_bytes = (i64)args.steps * BAND_STEP_BYTES;
     const u8 *from = args.records + place.expert_offset +
                      record_offset(first_band * BAND_TILES, range.begin, args.steps);

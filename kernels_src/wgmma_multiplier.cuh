@@ -34,10 +34,15 @@ class WgmmaMultiplier {
     using Sums = Unit[OCTETS];
     static constexpr int DEPTH = 32 / OPERAND_BYTES; // the columns of a fragment
     static constexpr int BATCH = SPEC_BATCH, STAGE_FRAGMENTS = STAGE_COLUMNS / DEPTH;
+    static constexpr int BATCHES = RECORD_COLUMNS / DEPTH / BATCH * TILES;
     static_assert(!SCALE_SUMS || BATCH * DEPTH <= GROUP);
+    // Words that are operands as they are must be loaded batch by batch. Loaded at the start of a
+    // step, they would overwrite those of the wgmmas still under way, and ptxas does not notice.
+    static constexpr bool LOADS_LATE = PLAIN || FP8_INPUT;
     using Operands = u32[BATCH][Weights::TERMS][4];
 
-    const int lane;
+    static constexpr int TURNS = SPEC_TURNS;
+    const int lane, my_turn = uniform(threadIdx.x / 128);
     Operands operands[2];
     Sums partials[SCALE_SUMS ? TILES : 1] = {};
     // For the group in `partials`.
@@ -80,7 +85,7 @@ class WgmmaMultiplier {
         UNROLL
         for (int octet = 0; octet < WIDTH; octet++)
             add_group(totals[tile][octet], partials[tile][octet], scales[tile], offsets[tile],
-                      HAS_FACTORS && factors ? factors[octet * OCTET / 2] : float2{});
+                      HAS_FACTORS ? factors[octet * OCTET / 2] : float2{});
     }
 
     // `record` is this warp's first within a stage of weights.
@@ -89,17 +94,17 @@ class WgmmaMultiplier {
     {
         Weights weights[TILES];
         const int weight_stage = weight_ring.wait();
-        UNROLL
-        for (int tile = 0; tile < TILES; tile++)
-            weights[tile].load(weight_ring.memory(weight_stage) + record * RECORD_BYTES +
-                                   tile * BAND_STEP_BYTES,
-                               lane);
+        const u8 *records = weight_ring.memory(weight_stage) + record * RECORD_BYTES;
         int stage = 0;
         UNROLL
-        for (int batch = 0; batch < RECORD_COLUMNS / DEPTH / BATCH * TILES; batch++) {
+        for (int batch = 0; batch < BATCHES; batch++) {
             const int first = batch / TILES * BATCH, tile = batch % TILES;
             const bool new_stage = tile == 0 && first % STAGE_FRAGMENTS == 0;
             const bool new_group = SCALE_SUMS && first * DEPTH % GROUP == 0;
+            UNROLL
+            for (int i = 0; i < TILES; i++)
+                if (LOADS_LATE || batch == 0) // only the words that are used
+                    weights[i].load(records + i * BAND_STEP_BYTES, lane);
             convert(operands[batch % 2], weights[tile], first);
             if (new_stage)
                 stage = input_ring.wait();
@@ -108,19 +113,26 @@ class WgmmaMultiplier {
                 wgmma_wait<0>();
                 UNROLL
                 for (int i = 0; i < TILES; i++) {
-                    add_partials<WIDTH>(i);
+                    if (!HAS_FACTORS || first || held_stage >= 0)
+                        add_partials<WIDTH>(i);
                     scales[i] = weights[i].scale(first * DEPTH / GROUP);
                     offsets[i] = weights[i].offset(first * DEPTH / GROUP);
                 }
             }
+            if (TURNS == 1 || (TURNS == 2 && batch == 0))
+                asm volatile("bar.sync %0, 256;" ::"r"(2 + my_turn) : "memory");
             issue<WIDTH>(SCALE_SUMS ? partials[tile] : totals[tile], operands[batch % 2],
                          box_descriptor(input_ring.memory(stage)), first, !new_group);
+            if (TURNS == 1 || (TURNS == 2 && batch == BATCHES - 1))
+                asm volatile("bar.arrive %0, 256;" ::"r"(2 + (my_turn + 1) % WARPGROUPS)
+                             : "memory");
             wgmma_wait<1>();
             factors = (const float2 *)(input_ring.memory(stage) + FACTORS_AT) +
                       first % STAGE_FRAGMENTS * DEPTH / GROUP * TOKENS / 2 + lane % 4;
-            if (HAS_FACTORS || batch == 0)
+            const bool weights_read = batch == (LOADS_LATE ? BATCHES - 1 : 0);
+            if (HAS_FACTORS || weights_read)
                 __syncwarp();
-            if (batch == 0)
+            if (weights_read)
                 weight_ring.release(weight_stage, lane == 0);
             if (new_stage) {
                 input_ring.release(held_stage, lane == 0 && held_stage >= 0);
@@ -135,10 +147,10 @@ class WgmmaMultiplier {
         wgmma_wait<0>();
         UNROLL
         for (int tile = 0; tile < TILES; tile++) {
-            if constexpr (SCALE_SUMS)
-                add_partials<WIDTH>(tile);
-            else
+            if constexpr (!SCALE_SUMS)
                 pin((Unit(&)[WIDTH])totals[tile]);
+            else if (!HAS_FACTORS || held_stage >= 0)
+                add_partials<WIDTH>(tile);
         }
         __syncwarp();
         input_ring.release(held_stage, lane == 0 && held_stage >= 0);

@@ -1,9 +1,203 @@
-#include "ops/planner.h"
+// A model of a call's time, a blend of chained and plain. A multiprocessor is limited by its pipes,
+// by the latency of one warp's chain of steps, or by what it can take in from L2, and the card by
+// its memory. The rates are fitted to timings of every plan, over many shapes, on an H100.
+#include <math.h>
 
+#include "ops/planner.h"
 #include "runtime/numbers.h"
+#include "wgmma_shape.h"
+
+#ifndef MC_RATES
+#define MC_RATES const
+#endif
+
+// Nanoseconds, unless they say otherwise.
+struct rates {
+    double pipe_tensor, pipe_instruction, pipe_record;  // per cycle, instruction and record
+    double chain_tensor, chain_instruction, chain_step; // the same for a warp on its own
+    double intake_input, intake_weights;                // per KiB
+    double place, place_unit, sender, inbox_kib, late;  // the end of each place
+    double launch, cold_launch, cold_work;    // cold: it cannot start beside the kernel before
+    double latency, queue, imbalance, reread; // of memory; the last three are shares
+    double input_pass, fused_instructions, shallow;
+    double sharpness; // of the maximum among the limits
+};
+
+// clang-format off
+static MC_RATES struct rates family_rates[2] = {
+    {1.47, 0.0185, 0.466, 0.00352, 0.00475, 228, 7.64, 0.157, 809, 0.514, 18.8, 0.578, 109, 916, 7.05, 11.2, 24.2, 0.0395, 0.0619, 0.0054, 1260, 36, 0.0279, 1.46},
+    {0.399, 0.576, 7.78, 0.00226, 0.0228, 159, 7.06, 0.14, 33.9, 22.4, 22.9, 40.9, 191, 1670, 96.5, 803, 674, 0.505, 0.172, 0.443, 1990, 3, 0.791, 2.58},
+};
+// clang-format on
+
+double mc_record_instructions(const struct mc_problem *problem, const struct mc_variant *variant)
+{
+    const struct record_format *format = &problem->format;
+    const int groups = RECORD_COLUMNS / format->group, width = MAX(variant->tokens, OCTET);
+    double count = 0;
+    if (format->code_type == TYPE_INTEGER)
+        count = 72 + (format->bits == 5 ? 60 : format->bits % 3 == 0 ? 4 * format->bits : 0);
+    else if (format->code_type != mc_operand_type(problem))
+        count = 128 * mc_weight_terms(problem);
+    const bool two_factors = format->offset_type != TYPE_NONE || problem->fp8_input;
+    if (variant->scale_sums)
+        return count + groups * (12 + width / 2.0 * (two_factors ? 2 : 1));
+    if (format->scale_type == TYPE_NONE)
+        return count;
+    return count +
+           (format->scale_type == mc_operand_type(problem) ? 32 + 2 * groups : 68 + 10 * groups);
+}
+
+// How a call's tokens fall into tiles.
+struct tiles {
+    double count, width; // the mean width that is multiplied
+    double matrices;     // distinct ones that are read
+};
+
+// An expert's load is binomial. It is taken as normal, between whole tokens.
+static struct tiles sorted_tiles(const struct mc_problem *problem, const struct mc_variant *variant,
+                                 int tokens)
+{
+    const double mean = tokens * problem->hit_rate,
+                 deviation = sqrt(mean * (1 - problem->hit_rate)) + 0.1;
+    const double used = 1 - pow(1 - problem->hit_rate, tokens);
+    const int widths = variant->wgmma ? mc_wgmma_widths(problem, variant->tokens) : 1;
+    double count = 0, total_width = 0;
+    for (int done = 0; done < mean + 4 * deviation; done += variant->tokens)
+        for (int i = widths - 1, below = 0; i >= 0; i--) {
+            const int width = OCTET * wgmma_width(variant->tokens, i);
+            const double reached =
+                done + below ? erfc((done + below + 0.5 - mean) / deviation / sqrt(2)) / 2 : used;
+            count += below ? 0 : reached;
+            total_width += reached * (width - below);
+            below = width;
+        }
+    return (struct tiles){problem->experts * count, total_width / count, problem->experts * used};
+}
+
+static struct tiles tiles_of(const struct mc_problem *problem, const struct mc_variant *variant,
+                             int tokens)
+{
+    if (problem->kind == MC_SORTED)
+        return sorted_tiles(problem, variant, tokens);
+    const double width = MAX(variant->tokens, OCTET),
+                 pairs = tokens * problem->hit_rate * problem->experts;
+    if (problem->kind == MC_DENSE)
+        return (struct tiles){(double)ceil_div(tokens, variant->tokens), width, 1};
+    return (struct tiles){problem->kind == MC_DIRECT_UP ? pairs : tokens, width, pairs};
+}
+
+static double soft_max(double a, double b, double sharpness)
+{
+    return a > b ? a * pow(1 + pow(b / a, sharpness), 1 / sharpness)
+                 : b * pow(1 + pow(a / b, sharpness), 1 / sharpness);
+}
+
+// How the blocks lie on the card.
+struct occupancy {
+    double blocks, busiest; // in all, and on the multiprocessor with the most
+    double together, waves;
+    double warm; // the share of the next call's blocks that fit beside this one's
+};
+
+static struct occupancy occupancy_of(const struct mc_hardware *hardware,
+                                     const struct mc_problem *problem, const struct mc_plan *plan,
+                                     double tile_count)
+{
+    const struct mc_choice *choice = &plan->choice;
+    const struct mc_variant *variant = &choice->variant;
+    const int warps = (int)ceil_div(variant->members * variant->teams, 4);
+    const int room = variant->wgmma ? choice->residents
+                                    : MIN(choice->residents,
+                                          512 / warps / mc_variant_registers(problem, variant));
+    const double places = tile_count * plan->tiling.row_blocks,
+                 share = places / hardware->clusters[choice->split];
+    struct occupancy is = {places * choice->split,
+                           problem->kind == MC_SORTED ? fmax(share + 0.5, 1) : ceil(share)};
+    is.together = fmin(is.busiest, room);
+    is.waves = problem->kind == MC_SORTED ? is.busiest / is.together : ceil(is.busiest / room);
+    is.warm = fmin(fmax(room / share - 1, 0), 1);
+    return is;
+}
+
+// The time of the busiest multiprocessor, if weights were free.
+static double work_ns(const struct rates *rates, const struct mc_problem *problem,
+                      const struct mc_plan *plan, struct tiles tiles, struct occupancy is)
+{
+    const struct mc_variant *variant = &plan->choice.variant;
+    const int slots = problem->kind == MC_DIRECT_DOWN ? problem->selection.slots : 1;
+    const double steps = (double)ceil_div(problem->steps, plan->choice.split) * slots;
+    const double turns = problem->kind == MC_DIRECT_DOWN
+                             ? ceil((double)slots * plan->parts / variant->teams) *
+                                   ceil((double)problem->steps / plan->parts)
+                             : ceil(steps / variant->teams);
+    const double records = variant->tiles * variant->members * (variant->wgmma ? BAND_TILES : 1);
+    const double input_kib =
+        (variant->fused ? type_bits(problem->input_type) / 8.0 : mc_column_bytes(problem)) *
+        variant->tokens / 8;
+    const double passes = variant->fused && mc_input_terms(problem) == 3
+                              ? ceil(variant->tokens / 2.0)
+                              : mc_column_bytes(problem) / 2.0;
+    const double tensor = 4 * tiles.width * passes * mc_weight_terms(problem);
+    const double instructions =
+        mc_record_instructions(problem, variant) +
+        rates->fused_instructions * variant->fused * variant->tokens / variant->tiles;
+
+    const double pipes =
+        is.busiest * steps * records / 4 *
+        (rates->pipe_tensor * tensor + rates->pipe_instruction * instructions + rates->pipe_record);
+    const double chain =
+        is.waves * turns *
+        (rates->chain_step +
+         variant->tiles * (rates->chain_tensor * tensor + rates->chain_instruction * instructions));
+    const double intake = is.busiest * steps *
+                          (rates->intake_input * input_kib +
+                           rates->intake_weights * records * record_bytes(problem->format) / 1024);
+    const double buffered =
+        variant->wgmma ? (double)plan->tiling.input_stages / variant->teams : variant->input_stages;
+    const double loop =
+        soft_max(soft_max(pipes, chain, rates->sharpness), intake, rates->sharpness) *
+        (1 + rates->shallow / fmin(buffered, turns + 4));
+
+    const double units = variant->tiles * tiles.width / OCTET,
+                 senders = plan->choice.split * variant->teams - 1;
+    const double inbox_kib =
+        ceil(records / variant->tiles / plan->choice.split) * senders * units / 2;
+    return loop + is.waves * (rates->place + rates->place_unit * units + rates->sender * senders +
+                              rates->inbox_kib * inbox_kib + rates->late * plan->choice.late_inbox);
+}
+
+static double memory_ns(const struct rates *rates, const struct mc_hardware *hardware,
+                        const struct mc_problem *problem, const struct mc_plan *plan,
+                        struct tiles tiles, struct occupancy is)
+{
+    const struct mc_variant *variant = &plan->choice.variant;
+    const double bytes_per_ns = hardware->bytes_per_us / 1000,
+                 record = record_bytes(problem->format);
+    const double matrix = ceil((double)problem->rows / TILE_ROWS) * problem->steps * record;
+    const double stream = tiles.matrices * matrix / bytes_per_ns;
+    const double stage =
+        record * variant->tiles * variant->members * (variant->wgmma ? BAND_TILES : variant->teams);
+    const double in_flight = fmin(is.blocks, is.together * hardware->multiprocessors) *
+                             plan->tiling.weight_stages * stage / bytes_per_ns;
+    const double idle =
+        1 - fmin(is.blocks / (is.waves * is.together * hardware->multiprocessors), 1);
+    const double again =
+        problem->kind == MC_DIRECT_DOWN ? 0 : fmin(tiles.count / tiles.matrices - 1, 1);
+    return soft_max(stream, stream * rates->latency / in_flight, 2) *
+               (1 + rates->imbalance * idle + rates->reread * again) +
+           rates->queue * fmin(in_flight, stream);
+}
 
 double mc_plan_cost(const struct mc_hardware *hardware, const struct mc_problem *problem,
                     int tokens, const struct mc_plan *plan)
 {
-    return (double)ceil_div(tokens, plan->choice.variant.tokens) + plan->choice.variant.wgmma * 0.1;
+    const struct rates *rates = &family_rates[plan->choice.variant.wgmma];
+    const struct tiles tiles = tiles_of(problem, &plan->choice.variant, tokens);
+    const struct occupancy is = occupancy_of(hardware, problem, plan, tiles.count);
+    const double work = work_ns(rates, problem, plan, tiles, is) + rates->launch +
+                        rates->cold_work * (1 - is.warm) + rates->input_pass * plan->staged;
+    const double memory =
+        memory_ns(rates, hardware, problem, plan, tiles, is) + rates->cold_launch * (1 - is.warm);
+    return soft_max(work, memory, rates->sharpness) / 1000;
 }

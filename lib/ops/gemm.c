@@ -11,7 +11,7 @@
 #include "runtime/parallel.h"
 
 // Past this count, more tokens only add waves of the same blocks.
-enum { LAST_PLANNED = 16384, MAX_RANGES = 160 };
+enum { LAST_PLANNED = 16384, MAX_RANGES = 256 };
 
 // Under batch invariance, the order of the sums is the one that suits this many tokens.
 enum { INVARIANT_TOKENS = 64 };

@@ -86,7 +86,7 @@ mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_probl
                          : variant->wgmma                  ? "gemm_wgmma.cu"
                                                            : "gemm_mma.cu");
     mc_spec_format(&spec, problem->format);
-    mc_spec_input(&spec, problem, variant->fused);
+    mc_spec_input(&spec, problem, variant->fused && !variant->wgmma);
     mc_spec_define(&spec, "OUTPUT_TYPE", problem->output_type);
     mc_spec_define(&spec, "GATING", problem->gating);
     mc_spec_define(&spec, "ACTIVATION", problem->activation);
@@ -100,6 +100,7 @@ mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_probl
     if (!variant->wgmma)
         return load_mma(device, problem, variant, &spec, kernel);
     mc_spec_define(&spec, "WARPGROUPS", variant->members * variant->teams);
+    mc_spec_define(&spec, "TURNS", variant->fused);
     mc_spec_define(&spec, "SPLIT", variant->splits);
     mc_spec_define(&spec, "BLOCKS", variant->blocks);
     mc_spec_define(&spec, "BATCH", mc_wgmma_batch(problem, variant));

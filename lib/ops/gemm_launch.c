@@ -63,8 +63,10 @@ static mircuda_status run_input_pass(const struct mc_token_range *range,
     const struct mc_problem *problem = &range->problem;
     const struct gemm_input *input = &call->args.input;
     const int64_t rows = next->gemm.tokens, row_bytes = staged_row_bytes(problem);
-    const int64_t sources =
-        (int64_t)call->tokens * (problem->kind == MC_SORTED ? problem->selection.slots : 1);
+    // Where there are enough tokens, a block reads one and writes it for all of its slots.
+    const int slots = problem->kind == MC_SORTED ? problem->selection.slots : 1;
+    const int block_pairs = slots <= 32 && call->tokens > device->info.multiprocessors ? slots : 1;
+    const int64_t sources = (int64_t)call->tokens * slots / block_pairs;
     const int64_t token_bytes = (int64_t)input->width * type_bits(problem->input_type) / 8;
     // A few tokens are spread over blocks, one turn of each, for the sake of latency.
     const int64_t turns =
@@ -74,6 +76,7 @@ static mircuda_status run_input_pass(const struct mc_token_range *range,
     const struct stage_input_args args = {
         .input = *input,
         .pairs = call->pairs,
+        .block_pairs = block_pairs,
         .power_of_two_scales = problem->fp8_input == MIRCUDA_FP8_INPUT_POWERS_OF_TWO,
         .steps = problem->steps,
         .cached = cached,
@@ -130,11 +133,8 @@ mircuda_status mc_gemm_launch(const struct mc_token_range *range, const mircuda_
         mircuda_launch(.grid = {blocks}, .block = {32 * members}, .cluster = choice->split,
                        .shared_bytes = range->plan.shared_bytes, .stream = call->stream,
                        .chained = true);
-    if (!variant->wgmma) {
-        if (tiling->experiment & 2)
-            launch->grid[0] = MAX(blocks, device->info.multiprocessors);
+    if (!variant->wgmma)
         return gemm_mma_launch(range->kernel.mma, launch, args.gemm);
-    }
     if (choice->split * variant->teams == 1)
         launch->grid[0] = MIN(blocks, device->info.multiprocessors * choice->residents);
     launch->block[0] = (members + 1) * WARPGROUP_THREADS;

@@ -3,7 +3,7 @@
 #include "runtime/numbers.h"
 
 // Up to this many tokens, the block that sorts also selects.
-enum { MOST_TOKENS_OF_ONE_BLOCK = 2 * SORT_WARPS };
+enum { MOST_TOKENS_OF_ONE_BLOCK = 16 };
 
 // Rows are sorted ones or, on the direct path, pairs.
 struct buffers {
@@ -175,10 +175,10 @@ static mircuda_status sort(const struct mc_mixture *mixture, const struct mc_mix
             (int)mc_tile_room(mixture->experts, mixture->selection.slots, tokens, tile)};
     }
     if (mixture->selection.experts && tokens <= MOST_TOKENS_OF_ONE_BLOCK)
-        return mc_route_launch(mixture->select_and_sort, true, &args, call->stream);
+        return mc_route_launch(mixture->select_and_sort, true, true, &args, call->stream);
     if (mixture->selection.experts)
-        TRY(mc_route_launch(mixture->select, false, &args, call->stream));
-    return mc_route_launch(mixture->sort, true, &args, call->stream);
+        TRY(mc_route_launch(mixture->select, true, false, &args, call->stream));
+    return mc_route_launch(mixture->sort, false, true, &args, call->stream);
 }
 
 static mircuda_status sorted_product(const struct mc_mixture *mixture,

@@ -105,7 +105,7 @@ int mc_variant_registers(const struct mc_problem *problem, const struct mc_varia
     const int members = variant->members * variant->teams;
     if (variant->wgmma)
         return mc_wgmma_batch(problem, variant) ? wgmma_registers(members, variant->blocks) : 0;
-    const int others = variant->fused ? 36 + 8 * variant->tokens : variant->tokens > 16 ? 48 : 32;
+    const int others = variant->fused ? 40 + 12 * variant->tokens : variant->tokens > 16 ? 48 : 32;
     int needed =
         sum_registers(variant) + others +
         variant->tiles * (record_registers(problem->format) + 4 * mc_weight_terms(problem));
@@ -210,6 +210,7 @@ bool mc_fit_plan(const struct mc_hardware *hardware, const struct mc_problem *pr
                            : problem->kind == MC_SORTED
                                ? tokens * problem->hit_rate < variant->tokens
                                : tokens == 1;
+    plan->tiling.rows = problem->rows;
     plan->choice.variant.splits = choice->split > 1;
     const int room = budget(hardware, choice->residents) -
                      (variant->fused || problem->kind >= MC_DIRECT_UP ? STATIC_BYTES : 0);

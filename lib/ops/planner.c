@@ -1,43 +1,88 @@
+// The ways to launch each kernel on the menu, and the choice among them.
 #include "ops/planner.h"
 
 #include <math.h>
 
 #include "runtime/numbers.h"
 
-enum { SUMS = 1, WEIGHTS = 2 }; // where an entry of the menu may apply the scales
-
-static const struct mc_variant menu[] = {
-    {0, 1, 1, 1, 8, 1, 0, 3},  {0, 8, 1, 1, 4, 1, 0, 2},         {0, 32, 1, 4, 1, 1, 0, 2},
-    {0, 16, 1, 2, 1, 1, 0, 2}, {1, 32, 1, 1, 1, 1, .blocks = 1}, {1, 64, 1, 2, 1, 1, .blocks = 1},
+struct survey {
+    const struct mc_hardware *hardware;
+    const struct mc_problem *problem;
+    int tokens;
+    mc_plan_visitor *visit;
+    void *context;
 };
 
-int mc_list_variants(const struct mc_problem *problem, int features, int max_tokens,
-                     struct mc_variant variants[MC_MAX_VARIANTS])
+static void visit_mma(const struct survey *survey, struct mc_variant variant)
 {
-    int count = 0;
-    for (size_t i = 0; i < COUNT_OF(menu); i++) {
-        struct mc_variant v = menu[i];
-        if ((problem->kind >= MC_DIRECT_UP) != (v.tokens == 1) ||
-            (v.wgmma ? features != 90 : problem->fp8_input))
-            continue;
-        if (v.tokens == 1 && mc_transforms_input(problem))
-            v.fused = 1, v.input_stages = 2;
-        if (mc_variant_registers(problem, &v))
-            variants[count++] = v;
+    const int warps = (int)ceil_div(variant.members * variant.teams, 4);
+    const int most = MIN(4, 512 / warps / mc_variant_registers(survey->problem, &variant));
+    for (int residents = 1; residents <= MAX(most, 2); residents++)
+        for (int stages = 2; stages <= 4; stages++) {
+            struct mc_plan plan;
+            const struct mc_choice choice = {variant, 1, residents, stages};
+            if (mc_fit_plan(survey->hardware, survey->problem, survey->tokens, &choice, &plan) &&
+                (stages == 2 || plan.tiling.weight_stages == stages))
+                survey->visit(survey->context, &plan);
+        }
+}
+
+// Shared memory goes to the input ring first, then to an inbox of its own, and what is left to the
+// weights. A ring of weights much deeper than this only delays the kernel before.
+static bool fit_wgmma(const struct survey *survey, struct mc_variant variant, int split,
+                      struct mc_plan *plan)
+{
+    static const struct {
+        int input_stages, weight_turns;
+        bool late_inbox;
+    } ladder[] = {{12, 4},      {8, 4},       {6, 4},       {4, 3},
+                  {6, 3, true}, {4, 3, true}, {3, 2, true}, {2, 2, true}};
+    const int teams = variant.teams, deepest_input = variant.tokens > 32 ? 6 : MAX(8, 4 * teams);
+    const int stage_bytes =
+        variant.members * variant.tiles * BAND_TILES * record_bytes(survey->problem->format);
+    const int weight_stages =
+        variant.tokens > 32 ? 32 : MIN(32, MAX(MAX(8, 4 * teams), (34 << 10) / stage_bytes));
+    const int turns = (int)ceil_div(survey->problem->steps, split * teams);
+    for (size_t i = 0; i < COUNT_OF(ladder); i++) {
+        const struct mc_choice choice = {variant,
+                                         split,
+                                         variant.blocks,
+                                         weight_stages,
+                                         ladder[i].input_stages,
+                                         ladder[i].late_inbox && split * teams > 1};
+        if (choice.input_stages <= deepest_input &&
+            mc_fit_plan(survey->hardware, survey->problem, survey->tokens, &choice, plan) &&
+            plan->tiling.weight_stages >= MIN(ladder[i].weight_turns, turns) * teams)
+            return true;
     }
-    return count;
+    return false;
+}
+
+static void visit_wgmma(const struct survey *survey, struct mc_variant variant)
+{
+    const struct mc_problem *problem = survey->problem;
+    const int64_t places = ceil_div(problem->rows, variant.members * variant.tiles * BAND_ROWS) *
+                           ceil_div(survey->tokens, variant.tokens);
+    for (int split = 1 + variant.splits; split <= (variant.splits ? MAX_SPLIT : 1); split++) {
+        // Sharing K pays only where blocks are too few. Batch invariance has no choice.
+        const bool crowded =
+            split * variant.teams > 1 &&
+            places > survey->hardware->clusters[split] * variant.blocks * (split > 2 ? 1 : 2);
+        struct mc_plan plan;
+        if ((problem->invariant ? split * variant.teams <= 2 : !crowded) &&
+            survey->hardware->clusters[split] && fit_wgmma(survey, variant, split, &plan))
+            survey->visit(survey->context, &plan);
+    }
 }
 
 void mc_for_each_plan(const struct mc_hardware *hardware, const struct mc_problem *problem,
                       int tokens, mc_plan_visitor *visit, void *context)
 {
+    const struct survey survey = {hardware, problem, tokens, visit, context};
     struct mc_variant variants[MC_MAX_VARIANTS];
     const int count = mc_list_variants(problem, hardware->features, tokens, variants);
-    struct mc_plan plan;
     for (int i = 0; i < count; i++)
-        if (mc_fit_plan(hardware, problem, tokens, &(struct mc_choice){variants[i], 1, 1, 4, 4},
-                        &plan))
-            visit(context, &plan);
+        (variants[i].wgmma ? visit_wgmma : visit_mma)(&survey, variants[i]);
 }
 
 struct search {
@@ -49,10 +94,10 @@ struct search {
     double least;
 };
 
+// Two sums add up the same in either order, so it does not matter which block owns them.
 static bool adds_alike(const struct mc_choice *a, const struct mc_choice *b)
 {
-    return a->split == b->split && a->variant.scale_sums == b->variant.scale_sums &&
-           a->variant.teams == b->variant.teams;
+    return a->split == b->split && a->variant.teams == b->variant.teams;
 }
 
 static void consider(void *context, const struct mc_plan *plan)

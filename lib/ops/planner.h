@@ -6,9 +6,9 @@
 
 enum { MC_MAX_VARIANTS = 128 };
 
-// The kernels that calls of up to `max_tokens` tokens may use. They depend on the architecture, but
-// not on the card, so they can be built ahead. Returns their number.
-int mc_list_variants(const struct mc_problem *problem, int features, int max_tokens,
+// The kernels that a call of `tokens` tokens may use. They depend on the architecture, but not on
+// the card, so they can be built ahead. Returns their number.
+int mc_list_variants(const struct mc_problem *problem, int features, int tokens,
                      struct mc_variant variants[MC_MAX_VARIANTS]);
 
 typedef void mc_plan_visitor(void *context, const struct mc_plan *plan);
@@ -16,6 +16,9 @@ typedef void mc_plan_visitor(void *context, const struct mc_plan *plan);
 // Every plan worth considering for `tokens` tokens.
 void mc_for_each_plan(const struct mc_hardware *hardware, const struct mc_problem *problem,
                       int tokens, mc_plan_visitor *visit, void *context);
+
+// What a warp spends on converting and scaling one record.
+double mc_record_instructions(const struct mc_problem *problem, const struct mc_variant *variant);
 
 // The predicted microseconds of a call.
 double mc_plan_cost(const struct mc_hardware *hardware, const struct mc_problem *problem,

@@ -77,7 +77,7 @@ mircuda_status mircuda_select_run(const mircuda_select *select,
     args.route.ids = given.ids;
     args.route.weights = given.weights;
     args.route.tokens = (int)given.tokens;
-    return mc_route_launch(select->kernel, false, &args, given.stream);
+    return mc_route_launch(select->kernel, true, false, &args, given.stream);
 }
 
 mircuda_status mircuda_normalize_create(mircuda_device *device,

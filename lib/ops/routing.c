@@ -93,14 +93,14 @@ mircuda_status mc_route_load(mircuda_device *device, const struct mc_selection *
     return route_tokens_load(device, mc_spec_finish(&spec), kernel);
 }
 
-mircuda_status mc_route_launch(struct route_tokens_kernel kernel, bool sorts,
+mircuda_status mc_route_launch(struct route_tokens_kernel kernel, bool selects, bool sorts,
                                const struct route_args *args, void *stream)
 {
+    const int warps = route_warps(selects, sorts);
     return route_tokens_launch(
         kernel,
-        mircuda_launch(.grid = {sorts ? 1 : ceil_div(args->route.tokens, SELECT_WARPS)},
-                       .block = {32 * (sorts ? SORT_WARPS : SELECT_WARPS)}, .stream = stream,
-                       .chained = true),
+        mircuda_launch(.grid = {sorts ? 1 : ceil_div(args->route.tokens, warps)},
+                       .block = {32 * warps}, .stream = stream, .chained = true),
         *args);
 }
 

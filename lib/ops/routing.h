@@ -21,7 +21,7 @@ mircuda_status mc_route_of(const struct mircuda_routing *routing, const void *ch
 
 mircuda_status mc_route_load(mircuda_device *device, const struct mc_selection *selection,
                              bool sorts, struct route_tokens_kernel *kernel);
-mircuda_status mc_route_launch(struct route_tokens_kernel kernel, bool sorts,
+mircuda_status mc_route_launch(struct route_tokens_kernel kernel, bool selects, bool sorts,
                                const struct route_args *args, void *stream);
 
 mircuda_status mc_combine_load(mircuda_device *device, int slots, int weight_type, int type,
