@@ -72,6 +72,22 @@ static inline void write_input(struct mircuda_tensor input)
     free(values);
 }
 
+static inline struct trial_verdict judge_output(const struct mircuda_tensor *output,
+                                                struct reference_value *values, bool exact,
+                                                double l2_limit)
+{
+    const int64_t count = output->bytes / mircuda_dtype_size(output->dtype),
+                  width = output->shape[output->rank - 1];
+    struct reference_tally tally = {0};
+    for (int64_t i = 0; i < count; i++) {
+        if (exact)
+            values[i].allowed = element_rounding(MIRCUDA_F32, values[i].exact);
+        reference_compare(&tally, i / width, i % width,
+                          element_load(output->data, output->dtype, i), values[i]);
+    }
+    return trial_summary(&tally, l2_limit);
+}
+
 // Holds output.safetensors against the reference: within its bounds, or only rounded if `exact`.
 static inline void check_output(bool exact)
 {
@@ -92,15 +108,8 @@ static inline void check_output(bool exact)
     struct reference_value *values =
         reference_linear(mircuda_weights_params(.matrices = {&matrix}), options,
                          mircuda_linear_call(.tokens = tokens, .input = input.data), NULL, N);
-    struct reference_tally tally = {0};
-    for (int64_t i = 0; i < tokens * N; i++) {
-        if (exact)
-            values[i].allowed = element_rounding(MIRCUDA_F32, values[i].exact);
-        reference_compare(&tally, i / N, i % N, element_load(output.data, output.dtype, i),
-                          values[i]);
-    }
     const struct trial_verdict verdict =
-        trial_summary(&tally, reference_l2_limit(options, values, tokens, N));
+        judge_output(&output, values, exact, reference_l2_limit(options, values, tokens, N));
     free(values);
     random_matrix_free(&matrix);
     mircuda_checkpoint_close(input_file);

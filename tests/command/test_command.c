@@ -1,6 +1,6 @@
 // The command as its users meet it. The mock driver stands in for the real one, with no GPU unless
 // a test asks for one. It runs no kernel, so there every result is wrong.
-#include "command/fixture.h"
+#include "command/mixture.h"
 
 #define WITH_GPU "MOCK_CUDA_GPUS=1 "
 #define OWN_CACHE "MIRCUDA_CACHE_DIR=cache "
@@ -32,6 +32,8 @@ static void bad_usage_gives_2(void **state)
     expect(MIRCUDA "warm model --max-tokens 1x", 2, "--max-tokens: expected a number");
     expect(MIRCUDA "cache burn", 2, "usage: mircuda cache info|clear");
     expect(MIRCUDA "bench linear --shape 64", 2, "--shape");
+    expect(MIRCUDA "bench moe --shape 64x64", 2, "HIDDENxINTERMEDIATExEXPERTSxTOPK");
+    expect(MIRCUDA "bench router --shape 64x64x8x2,64x64x8x9", 2, "got 9 of 8");
 }
 
 static void work_for_a_missing_gpu_gives_3(void **state)
@@ -43,6 +45,7 @@ static void work_for_a_missing_gpu_gives_3(void **state)
     expect(MIRCUDA "check", 3, "GPU");
     expect(MIRCUDA "check model", 3, "GPU");
     expect(MIRCUDA "bench linear --shape 128x64 --tokens 1", 3, "GPU");
+    expect(MIRCUDA "bench moe --shape 128x64x8x2", 3, "GPU");
 }
 
 static void info_says_what_is_there_and_what_is_not(void **state)
@@ -134,6 +137,40 @@ static void warm_fills_the_cache_for_a_machine_without_a_compiler(void **state)
            "did not reach the cache");
 }
 
+static void apply_runs_the_reference_of_a_block(void **state)
+{
+    (void)state;
+    apply_mixture_to_all_inputs(true);
+}
+
+static void a_block_is_inspected_checked_and_warmed(void **state)
+{
+    (void)state;
+    write_mixture();
+    expect(MIRCUDA "inspect mixture | tr -s ' '", 0,
+           "block MoE: top 2 of 4, softmax renormalized\n router plain 16 - 256x4\n gate awq 4 128 "
+           "256x128");
+    expect(WITH_GPU MIRCUDA "check mixture", 1, "block at 17 tokens: id [0, 0] is -1");
+    expect(WITH_GPU MIRCUDA "check mixture --dtype f32", 1, "block: dtype: expected BF16 or F16");
+
+    write_input((struct mircuda_tensor){.dtype = MIRCUDA_F16, .rank = 2, .shape = {10, K}});
+    expect(OWN_CACHE MIRCUDA "warm mixture --arch sm_90a --max-tokens 10", 0, "1 MoE blocks");
+    expect(OWN_CACHE WITH_GPU "MIRCUDA_NVRTC=absent " APPLY_MIXTURE, 0, "");
+
+    expect("sed -i s/experts.1.w2.scales/experts.1.w2.scalez/ mixture/model.safetensors", 0, "");
+    expect(MIRCUDA "inspect mixture", 1, "block.experts.1.w2.scales");
+    expect(MIRCUDA "warm mixture --arch sm_80", 1, "block.experts.1.w2.scales");
+    expect(APPLY_MIXTURE "--reference", 1, "block.experts.1.w2.scales");
+}
+
+static void a_wrong_mixture_or_router_is_not_timed(void **state)
+{
+    (void)state;
+    expect(WITH_GPU MIRCUDA "bench moe --shape 2048x1024x4x4 --tokens 1", 1, "wrong at 1 tokens");
+    assert_null(strstr(text_of("stdout"), "2048x"));
+    expect(WITH_GPU MIRCUDA "bench router --shape 64x64x8x2", 1, "wrong at 1 tokens");
+}
+
 static void the_demo_says_what_it_skipped_and_cleans_up(void **state)
 {
     (void)state;
@@ -156,6 +193,9 @@ int main(void)
         model_test(apply_replaces_only_a_regular_file),
         model_test(check_fails_on_wrong_results),
         model_test(warm_fills_the_cache_for_a_machine_without_a_compiler),
+        model_test(apply_runs_the_reference_of_a_block),
+        model_test(a_block_is_inspected_checked_and_warmed),
+        model_test(a_wrong_mixture_or_router_is_not_timed),
         model_test(the_demo_says_what_it_skipped_and_cleans_up),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,4 +1,4 @@
-#include "command/fixture.h"
+#include "command/mixture.h"
 #include "support/gpu.h"
 
 static void apply_runs_on_the_gpu(void **state)
@@ -15,11 +15,20 @@ static void check_passes_a_checkpoint(void **state)
     expect(MIRCUDA "check model", 0, "1 of 1 layers passed");
 }
 
+static void a_block_is_applied_and_checked(void **state)
+{
+    (void)state;
+    require_gpu();
+    apply_mixture_to_all_inputs(false);
+    expect(MIRCUDA "check mixture", 0, "1 of 1 layers passed");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         model_test(apply_runs_on_the_gpu),
         model_test(check_passes_a_checkpoint),
+        model_test(a_block_is_applied_and_checked),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -8,10 +8,19 @@
 static mircuda_device *devices[2]; // by `portable`
 static atomic_int failures;
 
+static struct trial_label label_of(const struct job *job)
+{
+    if (job->mixture.options.dtype)
+        return moe_label(&job->mixture, job->moe_run.call.up ? &job->moe_run.asked : NULL);
+    if (job->select.routing.experts)
+        return select_label(&job->select.routing);
+    return trial_label(&job->layer, job->run.call.weights ? &job->run.asked : NULL);
+}
+
 static void print_line(const struct job *job, const char *kind, const char *text)
 {
     fprintf(stderr, "%s %d%s: %s: %s\n", kind, job->index, job->portable ? " portable" : "",
-            trial_label(&job->layer, job->run.call.weights ? &job->run.asked : NULL).text, text);
+            label_of(job).text, text);
 }
 
 static void announce(const struct job *job, const char *step)
@@ -51,6 +60,9 @@ void run_jobs(void (*body)(struct job *job), int count)
             body(&job);
         trial_end(&job.run);
         trial_close(&job.trial);
+        moe_end(&job.moe_run);
+        moe_close(&job.moe);
+        select_close(&job.select);
     }
     if (failures || lost)
         stop_test("%d failures, listed on standard error; %d of %d cases found the GPU unusable",
@@ -111,6 +123,39 @@ bool job_check(struct job *job, struct trial_call call)
     return job_begin(job, call) && job_launch(job) && job_judge(job);
 }
 
+bool job_open_moe(struct job *job, struct moe_case layer, int64_t max_tokens)
+{
+    moe_end(&job->moe_run);
+    moe_close(&job->moe);
+    job->mixture = layer;
+    job->mixture.options.max_tokens = max_tokens;
+    announce(job, "packing and preparing");
+    return job_ok(job, moe_open(&job->moe, job->device, NULL, &job->mixture));
+}
+
+bool job_begin_moe(struct job *job, struct moe_call call)
+{
+    moe_end(&job->moe_run);
+    const bool begun = job_ok(job, moe_begin(&job->moe, &call, &job->moe_run));
+    announce(job, "running");
+    return begun;
+}
+
+bool job_launch_moe(struct job *job)
+{
+    return job_ok(job, mircuda_moe_run(job->moe.moe, &job->moe_run.call));
+}
+
+bool job_judge_moe(struct job *job)
+{
+    return job_passed(job, moe_judge(&job->moe, &job->moe_run));
+}
+
+bool job_check_moe(struct job *job, struct moe_call call)
+{
+    return job_begin_moe(job, call) && job_launch_moe(job) && job_judge_moe(job);
+}
+
 struct trial_run job_take_run(struct job *job)
 {
     const struct trial_run run = job->run;
@@ -133,4 +178,16 @@ struct trial_case common_layer(int64_t inputs, int64_t outputs)
 {
     return (struct trial_case){.recipes = {common_matrix(inputs, outputs, ORDER_NONE)},
                                .options.input_dtype = MIRCUDA_BF16};
+}
+
+struct moe_case common_mixture(mircuda_moe_start start)
+{
+    return (struct moe_case){.recipe = {192,
+                                        160,
+                                        {.experts = 16, .top_k = 8, .renormalize = true},
+                                        MIRCUDA_ACTIVATION_SILU,
+                                        common_matrix(0, 0, ORDER_NONE),
+                                        .shared_width = 288,
+                                        .shared_gate = true},
+                             .options = {.start = start, .dtype = MIRCUDA_BF16, .residual = true}};
 }

@@ -7,11 +7,11 @@
 #define TEST_JOBS_H
 
 #include "support/testing.h"
-#include "trial/trial.h"
+#include "trial/moe.h"
 
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 
-// The pool closes the trial and ends the run, so a body may return at any point.
+// The pool closes the trials and ends the runs, so a body may return at any point.
 struct job {
     int index;
     bool portable;
@@ -19,6 +19,11 @@ struct job {
     struct trial_case layer;
     struct trial trial;
     struct trial_run run;
+
+    struct moe_case mixture;
+    struct moe_trial moe;
+    struct moe_run moe_run;
+    struct select_trial select;
 };
 
 // Fails the test if any job did. Bodies must not use cmocka's assertions.
@@ -46,6 +51,13 @@ bool job_launch(struct job *job);
 bool job_judge(struct job *job);
 bool job_check(struct job *job, struct trial_call call); // begin, launch and judge
 
+// The same for a mixture of experts.
+bool job_open_moe(struct job *job, struct moe_case layer, int64_t max_tokens);
+bool job_begin_moe(struct job *job, struct moe_call call);
+bool job_launch_moe(struct job *job);
+bool job_judge_moe(struct job *job);
+bool job_check_moe(struct job *job, struct moe_call call);
+
 // Moves the job's run, with the output that it last downloaded, to the caller, who must end it.
 struct trial_run job_take_run(struct job *job);
 bool same_row(const struct guarded *a, int64_t row_a, const struct guarded *b, int64_t row_b);
@@ -54,5 +66,8 @@ bool same_row(const struct guarded *a, int64_t row_a, const struct guarded *b, i
 // groups of 128, F16 scales and a bias. It takes any shape.
 struct random_recipe common_matrix(int64_t inputs, int64_t outputs, enum random_order order);
 struct trial_case common_layer(int64_t inputs, int64_t outputs); // under BF16 activations
+
+// Sixteen such experts, of which a token takes eight, with a gated shared one and a residual.
+struct moe_case common_mixture(mircuda_moe_start start);
 
 #endif

@@ -1,9 +1,19 @@
-jobs = static_library('jobs', 'jobs.c', dependencies: [cmocka, trial_dep],
-                      include_directories: test_includes)
+jobs = static_library('jobs', 'dice.c', 'jobs.c', 'launching.c',
+                      dependencies: [cmocka, trial_dep], include_directories: test_includes)
 
-foreach name : ['property', 'formats', 'fusions', 'tokens', 'launch', 'dequantize', 'refusals']
+foreach name : ['property', 'formats', 'fusions', 'tokens', 'launch', 'dequantize', 'refusals',
+                'router', 'experts', 'moe', 'moe_launch', 'moe_property', 'fp8', 'head']
   program = executable('test_@0@_gpu'.format(name), 'test_@0@_gpu.c'.format(name),
                        dependencies: [cmocka, trial_dep], include_directories: test_includes,
                        link_with: jobs)
   test(name, program, suite: 'gpu', protocol: 'tap', env: test_env, timeout: 1200)
 endforeach
+
+program = executable('test_moe_mock', 'test_moe_mock.c', dependencies: [cmocka, trial_dep, mock_dep],
+                     link_with: jobs)
+test('moe', program, suite: 'host', protocol: 'tap', env: mock_env, timeout: 300)
+
+test('fp8 and head refusals',
+     executable('test_fp8_head_refusals', 'test_fp8_head_refusals.c',
+                dependencies: [cmocka, mock_dep, trial_dep]),
+     suite: 'host', protocol: 'tap', env: mock_env, timeout: 120)

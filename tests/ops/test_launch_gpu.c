@@ -1,34 +1,10 @@
 // Calls among other work: dependent launches, graphs, and several streams.
 #include <inttypes.h>
 
-#include "ops/jobs.h"
+#include "ops/launching.h"
 
 enum { MAX_TOKENS = 100 };
 static const int64_t token_counts[] = {1, 16, MAX_TOKENS};
-
-typedef mircuda_status enqueue_function(void *user, void *stream);
-
-static mircuda_status capture(const struct job *job, enqueue_function *enqueue, void *user,
-                              mircuda_graph **graph)
-{
-    return mircuda_graph_capture(
-        job->device,
-        mircuda_graph_params(.stream = job->trial.stream, .enqueue = enqueue, .user = user), graph);
-}
-
-static mircuda_status submit(const struct job *job, enqueue_function *enqueue, void *user,
-                             bool captured)
-{
-    mircuda_graph *graph = NULL;
-    mircuda_status status =
-        captured ? capture(job, enqueue, user, &graph) : enqueue(user, job->trial.stream);
-    if (!status && captured)
-        status = mircuda_graph_launch(graph);
-    if (!status)
-        status = mircuda_stream_synchronize(job->device, job->trial.stream);
-    mircuda_graph_destroy(graph);
-    return status;
-}
 
 static mircuda_status enqueue_layer(void *user, void *stream)
 {
@@ -37,66 +13,16 @@ static mircuda_status enqueue_layer(void *user, void *stream)
     return mircuda_linear_run(job->trial.linear, &job->run.call);
 }
 
-// Lets the next kernel start at once, and only a millisecond later writes what that one reads. It
-// also poisons what that one writes, which would undo a store made too early.
-MIRCUDA_EXPORT(produce, char *to; const char *from; char *output; char *scratch; long long bytes;
-               long long output_bytes; long long scratch_bytes;)
-static const char produce_source[] =
-    "extern \"C\" __global__ void produce(produce_args args) {\n"
-    "#if MIRCUDA_ARCH >= 90\n"
-    "    asm volatile(\"griddepcontrol.launch_dependents;\");\n"
-    "#endif\n"
-    "    for (const long long start = clock64(); clock64() - start < 2000000;)\n"
-    "        asm volatile(\"nanosleep.u32 1000;\" ::: \"memory\");\n"
-    "    const int first = blockIdx.x * blockDim.x + threadIdx.x, step = gridDim.x * blockDim.x;\n"
-    "    for (int i = first; i < args.bytes; i += step) args.to[i] = args.from[i];\n"
-    "    for (int i = first; i < args.output_bytes; i += step) args.output[i] = -1;\n"
-    "    for (int i = first; i < args.scratch_bytes; i += step) args.scratch[i] = -1;\n"
-    "}\n";
-
-struct production {
-    struct job *job;
-    struct produce_kernel kernel;
-    struct produce_args args;
-};
-
-static mircuda_status enqueue_production(void *user, void *stream)
-{
-    const struct production *production = user;
-    RETURN_IF_FAILED(produce_launch(production->kernel,
-                                    mircuda_launch(.grid = {8}, .block = {256}, .stream = stream),
-                                    production->args));
-    return enqueue_layer(production->job, stream);
-}
-
 enum operand { INPUT, RESIDUAL, NORM_WEIGHT };
 
-// The layer reads the operand from `late`, which holds NaN until the producer fills it.
-static mircuda_status run_behind_producer(struct job *job, enum operand operand, bool captured,
-                                          struct guarded *late)
+static mircuda_status run_with_late(struct job *job, enum operand operand, bool captured)
 {
-    struct production production = {job};
-    RETURN_IF_FAILED(produce_load(job->device,
-                                  mircuda_kernel_params(.source = {"produce.cu", produce_source}),
-                                  &production.kernel));
     struct trial_run *run = &job->run;
-    const struct guarded *ready =
-        (const struct guarded *[]){&run->input, &run->residual, &run->norm_weight}[operand];
-    RETURN_IF_FAILED(guarded_create(late, job->device, job->trial.stream, ready->dtype, ready->rows,
-                                    ready->columns, (struct placement){0}));
-    RETURN_IF_FAILED(guarded_upload(late));
-    *(const void **[]){&run->call.input, &run->call.residual, &run->call.norm_weight}[operand] =
-        late->data;
-    production.args = (struct produce_args){
-        .to = late->data,
-        .from = ready->data,
-        .output = run->output.data,
-        .scratch = run->scratch.data,
-        .bytes = ready->rows * guarded_row_bytes(ready),
-        .output_bytes = run->output.rows * guarded_row_bytes(&run->output),
-        .scratch_bytes = run->call.scratch_bytes,
-    };
-    return submit(job, enqueue_production, &production, captured);
+    const struct late_operand late = {
+        (const struct guarded *[]){&run->input, &run->residual, &run->norm_weight}[operand],
+        (const void **[]){&run->call.input, &run->call.residual, &run->call.norm_weight}[operand],
+        &run->output, &run->scratch};
+    return submit_behind_producer(job, &late, enqueue_layer, captured);
 }
 
 static const struct late_case {
@@ -122,15 +48,13 @@ GPU_TEST(nothing_is_read_or_written_before_the_producer_ends, LENGTH(late_cases)
         return;
     for (int i = 0; i < 2 * LENGTH(token_counts); i++) {
         const bool captured = i % 2;
-        struct guarded late = {0};
         if (job_begin(job, (struct trial_call){token_counts[i / 2], .seed = i}) &&
-            job_ok(job, run_behind_producer(job, chosen->operand, captured, &late))) {
+            job_ok(job, run_with_late(job, chosen->operand, captured))) {
             const struct trial_verdict verdict = trial_judge(&job->trial, &job->run);
             if (!verdict.passed)
                 job_fail(job, "late %s, %s: %s", chosen->name, captured ? "captured" : "eager",
                          verdict.text);
         }
-        guarded_destroy(&late);
     }
 }
 

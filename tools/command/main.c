@@ -25,8 +25,9 @@ static const struct command {
     {"check", command_check, " [DIR] [--dtype bf16|f16|f32]",
      "Compare the GPU with the reference, on built-in cases or every layer of a checkpoint."},
     {"bench", run_bench,
-     " linear --shape KxN --tokens 1,16 [--bits 4] [--group 128] [--dtype bf16] [--csv]\n"
+     " linear|fp8 --shape KxN --tokens 1,16 [--bits 4] [--group 128] [--dtype bf16] [--csv]\n"
      "        [--format NAME] [--act-order] [--gated] [--norm] [--residual] [--invariant]\n"
+     "  bench head --shape KxN --tokens 1 [--bits 8] [--share 0.002] [--top-k 1] [--csv]\n"
      "  bench moe|router --shape HIDDENxINTERMEDIATExEXPERTSxTOPK --tokens 1,16 [--bits 4] "
      "[--csv]\n"
      "        [--group 128] [--dtype bf16] [--format NAME] [--act-order] [--with-router] "

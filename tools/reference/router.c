@@ -105,7 +105,7 @@ static void rank_experts(struct contest *contest, const struct reference_value *
         // Scores rank as their shares do, and go on doing so where those are all 0 or 1.
         struct reference_value *rank = &contest->ranks[e];
         *rank = contest->scores[e];
-        if (choice_bias || routing->groups_by_best_two)
+        if (choice_bias || (routing->groups_by_best_two && contest->top_groups < contest->groups))
             *rank = share(routing, &contest->softmax, *rank);
         if (choice_bias) {
             rank->exact += element_load(choice_bias, routing->choice_bias_dtype, e);

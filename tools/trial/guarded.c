@@ -33,6 +33,14 @@ void guarded_destroy(struct guarded *guarded)
     *guarded = (struct guarded){0};
 }
 
+struct guarded guarded_snapshot(const struct guarded *guarded)
+{
+    struct guarded copy = *guarded;
+    copy.data = copy.buffer = NULL;
+    copy.mirror = memcpy(allocate(copy.bytes, 1), guarded->mirror, copy.bytes);
+    return copy;
+}
+
 void *guarded_row(const struct guarded *guarded, int64_t row)
 {
     if (!guarded->mirror)

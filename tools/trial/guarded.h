@@ -32,6 +32,9 @@ void *guarded_row(const struct guarded *guarded, int64_t row);
 void guarded_poison(struct guarded *guarded);
 bool guarded_intact(const struct guarded *guarded);
 
+// A copy of the mirror alone, to compare with later. Destroy it.
+struct guarded guarded_snapshot(const struct guarded *guarded);
+
 size_t guarded_row_bytes(const struct guarded *guarded);
 int64_t guarded_stride_argument(const struct guarded *guarded); // for a call: 0 if rows are dense
 

@@ -96,6 +96,11 @@ mircuda_status moe_upload(const struct moe_trial *trial, struct moe_run *run);
 struct mircuda_moe_call moe_batch(const struct moe_run *run, const struct packed_block *packed,
                                   int64_t batch);
 
+// The reference's result for dense arrays in host memory.
+struct reference_moe moe_expected(const struct moe_trial *trial,
+                                  const struct mircuda_moe_params *options,
+                                  void *const rows[MOE_OUTPUT], int64_t tokens);
+
 // Selecting, with random scores and vectors. The mirrors may be changed before select_upload().
 struct select_trial {
     struct mircuda_routing routing;

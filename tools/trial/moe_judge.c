@@ -72,6 +72,18 @@ static struct trial_verdict check_range(const struct guarded *ids, int32_t exper
     return verdict;
 }
 
+struct reference_moe moe_expected(const struct moe_trial *trial,
+                                  const struct mircuda_moe_params *options,
+                                  void *const rows[MOE_OUTPUT], int64_t tokens)
+{
+    return reference_moe(
+        &trial->block, options,
+        mircuda_moe_call(.tokens = tokens, .input = rows[MOE_INPUT],
+                         .router_input = rows[MOE_ROUTER_INPUT], .scores = rows[MOE_SCORES],
+                         .shared_gate_scores = rows[MOE_GATE_SCORES], .ids = rows[MOE_IDS],
+                         .weights = rows[MOE_WEIGHTS], .residual = rows[MOE_RESIDUAL]));
+}
+
 static struct trial_verdict compare(const struct moe_trial *trial, const struct moe_run *run)
 {
     const struct guarded *arrays = run->arrays, *output = &arrays[MOE_OUTPUT];
@@ -85,12 +97,7 @@ static struct trial_verdict compare(const struct moe_trial *trial, const struct 
     void *rows[MOE_OUTPUT];
     for (enum moe_array i = 0; i < MOE_OUTPUT; i++)
         rows[i] = gather(&arrays[i], sample, count);
-    struct reference_moe expected = reference_moe(
-        &trial->block, &options,
-        mircuda_moe_call(.tokens = count, .input = rows[MOE_INPUT],
-                         .router_input = rows[MOE_ROUTER_INPUT], .scores = rows[MOE_SCORES],
-                         .shared_gate_scores = rows[MOE_GATE_SCORES], .ids = rows[MOE_IDS],
-                         .weights = rows[MOE_WEIGHTS], .residual = rows[MOE_RESIDUAL]));
+    struct reference_moe expected = moe_expected(trial, &options, rows, count);
 
     struct trial_verdict verdict = {true};
     if (options.start != MIRCUDA_MOE_FROM_IDS) {

@@ -141,6 +141,7 @@ void moe_end(struct moe_run *run)
 {
     for (enum moe_array i = 0; i < MOE_ARRAYS; i++)
         guarded_destroy(&run->arrays[i]);
+    *run = (struct moe_run){0};
 }
 
 struct trial_verdict moe_check(const struct moe_trial *trial, const struct moe_call *call)

@@ -1,0 +1,31 @@
+// The seeded choices of the property tests.
+#ifndef TEST_DICE_H
+#define TEST_DICE_H
+
+#include "ops/jobs.h"
+
+// A number from the environment.
+int64_t test_setting(const char *name, int64_t otherwise);
+
+struct dice {
+    uint64_t seed, throws;
+};
+
+uint64_t throw_bits(struct dice *dice);
+int64_t between(struct dice *dice, int64_t least, int64_t most);
+bool one_in(struct dice *dice, int chances);
+
+#define PICK(dice, ...)                                                                            \
+    ((const int[]){__VA_ARGS__})[between(dice, 0, LENGTH(((const int[]){__VA_ARGS__})) - 1)]
+
+// A recipe without a shape, and the shapes that it can have.
+struct drawn_format {
+    struct random_recipe recipe;
+    int64_t input_multiple, output_multiple;
+};
+struct drawn_format draw_format(struct dice *dice, mircuda_format format);
+
+// `aligned` keeps 16-bit rows on multiples of 16 bytes.
+struct placement draw_placement(struct dice *dice, bool aligned);
+
+#endif
