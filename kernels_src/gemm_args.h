@@ -63,7 +63,6 @@ struct gemm_tiling {
     int input_at;
     int inbox_at;            // where sums meet; for wgmma, 0 lies over the rings
     int input_stages, split; // wgmma alone; `split` is the blocks of a cluster
-    int experiment;
 };
 
 // Sorted rows of one expert.

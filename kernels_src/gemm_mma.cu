@@ -5,7 +5,8 @@
 constexpr bool GROUPED = SPEC_GROUPED;
 
 // With one unit a warp at most, all of its epilogue but the arithmetic is done ahead of time.
-constexpr bool EARLY_EPILOGUE = OCTETS == 1 && TILES <= TEAMS;
+// The largest blocks have the registers for that only with one token.
+constexpr bool EARLY_EPILOGUE = OCTETS == 1 && TILES <= TEAMS && (WARPS < 16 || TOKENS == 1);
 
 extern "C" __global__ void gemm_mma(gemm_args args)
 {

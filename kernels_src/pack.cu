@@ -120,7 +120,7 @@ DEVICE void write_group(const pack_args &args, u8 *record, int index, int row, i
 }
 
 // A block takes one step of a band, and the grid's x runs over the steps first.
-extern "C" __global__ void __launch_bounds__(BAND_TILES * 32) pack(pack_args args)
+extern "C" __global__ void __launch_bounds__(BAND_TILES * 32, 8) pack(pack_args args)
 {
     const int lane = threadIdx.x % 32, step = blockIdx.x % args.steps;
     const int band = args.first_packed_row / BAND_ROWS + blockIdx.x / args.steps;

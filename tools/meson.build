@@ -10,16 +10,22 @@ command_dep = declare_dependency(
                             dependencies: reference_dep),
 )
 
+bench_sources = files(
+  'command/bench.c',
+  'command/bench_head.c',
+  'command/bench_linear.c',
+  'command/bench_moe.c',
+  'command/bench_text.c',
+  'command/bench_timer.c',
+)
+subdir('plans')
+
 mircuda_command = executable(
   'mircuda',
+  bench_sources,
   files(
     'command/apply.c',
-    'command/bench.c',
-    'command/bench_head.c',
-    'command/bench_linear.c',
-    'command/bench_moe.c',
-    'command/bench_text.c',
-    'command/bench_timer.c',
+    'command/bench_time.c',
     'command/check.c',
     'command/demo.c',
     'command/info.c',

@@ -1,34 +1,12 @@
 // A model of a call's time, a blend of chained and plain. A multiprocessor is limited by its pipes,
 // by the latency of one warp's chain of steps, or by what it can take in from L2, and the card by
-// its memory. The rates are fitted to timings of every plan, over many shapes, on an H100.
+// its memory.
 #include <math.h>
 
 #include "ops/planner.h"
+
 #include "runtime/numbers.h"
 #include "wgmma_shape.h"
-
-#ifndef MC_RATES
-#define MC_RATES const
-#endif
-
-// Nanoseconds, unless they say otherwise.
-struct rates {
-    double pipe_tensor, pipe_instruction, pipe_record;  // per cycle, instruction and record
-    double chain_tensor, chain_instruction, chain_step; // the same for a warp on its own
-    double intake_input, intake_weights;                // per KiB
-    double place, place_unit, sender, inbox_kib, late;  // the end of each place
-    double launch, cold_launch, cold_work;    // cold: it cannot start beside the kernel before
-    double latency, queue, imbalance, reread; // of memory; the last three are shares
-    double input_pass, fused_instructions, shallow;
-    double sharpness; // of the maximum among the limits
-};
-
-// clang-format off
-static MC_RATES struct rates family_rates[2] = {
-    {1.47, 0.0185, 0.466, 0.00352, 0.00475, 228, 7.64, 0.157, 809, 0.514, 18.8, 0.578, 109, 916, 7.05, 11.2, 24.2, 0.0395, 0.0619, 0.0054, 1260, 36, 0.0279, 1.46},
-    {0.399, 0.576, 7.78, 0.00226, 0.0228, 159, 7.06, 0.14, 33.9, 22.4, 22.9, 40.9, 191, 1670, 96.5, 803, 674, 0.505, 0.172, 0.443, 1990, 3, 0.791, 2.58},
-};
-// clang-format on
 
 double mc_record_instructions(const struct mc_problem *problem, const struct mc_variant *variant)
 {
@@ -121,7 +99,7 @@ static struct occupancy occupancy_of(const struct mc_hardware *hardware,
 }
 
 // The time of the busiest multiprocessor, if weights were free.
-static double work_ns(const struct rates *rates, const struct mc_problem *problem,
+static double work_ns(const struct mc_rates *rates, const struct mc_problem *problem,
                       const struct mc_plan *plan, struct tiles tiles, struct occupancy is)
 {
     const struct mc_variant *variant = &plan->choice.variant;
@@ -150,9 +128,10 @@ static double work_ns(const struct rates *rates, const struct mc_problem *proble
         is.waves * turns *
         (rates->chain_step +
          variant->tiles * (rates->chain_tensor * tensor + rates->chain_instruction * instructions));
-    const double intake = is.busiest * steps *
-                          (rates->intake_input * input_kib +
-                           rates->intake_weights * records * record_bytes(problem->format) / 1024);
+    const double intake =
+        is.busiest * steps *
+        (rates->intake_input * input_kib * (variant->paired ? rates->paired_input : 1) +
+         rates->intake_weights * records * record_bytes(problem->format) / 1024);
     const double buffered =
         variant->wgmma ? (double)plan->tiling.input_stages / variant->teams : variant->input_stages;
     const double loop =
@@ -167,7 +146,7 @@ static double work_ns(const struct rates *rates, const struct mc_problem *proble
                               rates->inbox_kib * inbox_kib + rates->late * plan->choice.late_inbox);
 }
 
-static double memory_ns(const struct rates *rates, const struct mc_hardware *hardware,
+static double memory_ns(const struct mc_rates *rates, const struct mc_hardware *hardware,
                         const struct mc_problem *problem, const struct mc_plan *plan,
                         struct tiles tiles, struct occupancy is)
 {
@@ -189,14 +168,22 @@ static double memory_ns(const struct rates *rates, const struct mc_hardware *har
            rates->queue * fmin(in_flight, stream);
 }
 
-double mc_plan_cost(const struct mc_hardware *hardware, const struct mc_problem *problem,
-                    int tokens, const struct mc_plan *plan)
+enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_variant *variant)
 {
-    const struct rates *rates = &family_rates[plan->choice.variant.wgmma];
+    if (variant->wgmma)
+        return problem->fp8_input ? MC_WGMMA_FP8 : MC_WGMMA;
+    return problem->features >= 90 && variant->tokens <= OCTET ? MC_DECODE : MC_PORTABLE;
+}
+
+double mc_plan_cost(const struct mc_rates *family_rates, const struct mc_hardware *hardware,
+                    const struct mc_problem *problem, int tokens, const struct mc_plan *plan)
+{
+    const struct mc_rates *rates = &family_rates[mc_family_of(problem, &plan->choice.variant)];
     const struct tiles tiles = tiles_of(problem, &plan->choice.variant, tokens);
     const struct occupancy is = occupancy_of(hardware, problem, plan, tiles.count);
     const double work = work_ns(rates, problem, plan, tiles, is) + rates->launch +
-                        rates->cold_work * (1 - is.warm) + rates->input_pass * plan->staged;
+                        rates->cold_work * (1 - is.warm) + rates->input_pass * plan->staged +
+                        rates->cluster * (plan->choice.split > 1 || plan->choice.variant.paired);
     const double memory =
         memory_ns(rates, hardware, problem, plan, tiles, is) + rates->cold_launch * (1 - is.warm);
     return soft_max(work, memory, rates->sharpness) / 1000;

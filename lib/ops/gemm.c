@@ -11,7 +11,7 @@
 #include "runtime/parallel.h"
 
 // Past this count, more tokens only add waves of the same blocks.
-enum { LAST_PLANNED = 16384, MAX_RANGES = 256 };
+enum { LAST_PLANNED = 16384, MAX_RANGES = 512 };
 
 // Under batch invariance, the order of the sums is the one that suits this many tokens.
 enum { INVARIANT_TOKENS = 64 };
@@ -87,12 +87,12 @@ static bool plan_ranges(struct mc_gemm *gemm, const struct mc_hardware *hardware
 }
 
 // A described device gets a range, which never runs, for every kernel on the menu.
-static void list_menu(struct mc_gemm *gemm, int features, int max_tokens)
+static void list_menu(struct mc_gemm *gemm, int max_tokens)
 {
     for (int tokens = planned_for(gemm->min_tokens);; tokens = next_planned(tokens)) {
         struct mc_token_range range = {0, mc_problem_at(gemm, tokens)};
         struct mc_variant variants[MC_MAX_VARIANTS];
-        const int count = mc_list_variants(&range.problem, features, tokens, variants);
+        const int count = mc_list_variants(&range.problem, tokens, variants);
         for (int i = 0; i < count; i++) {
             range.plan.choice.variant = variants[i];
             range.plan.staged = mc_needs_input_pass(&range.problem, &variants[i]);
@@ -119,6 +119,11 @@ static mircuda_status load_job(void *context, int index)
                : MIRCUDA_OK;
 }
 
+mircuda_status mc_gemm_load(struct mc_gemm *gemm, mircuda_device *device)
+{
+    return mc_parallel_for(gemm->range_count, load_job, &(struct build){device, gemm->ranges});
+}
+
 mircuda_status mc_gemm_prepare(struct mc_gemm *gemm, mircuda_device *device, int max_tokens)
 {
     struct mc_hardware hardware;
@@ -126,11 +131,11 @@ mircuda_status mc_gemm_prepare(struct mc_gemm *gemm, mircuda_device *device, int
     if (!(gemm->ranges = calloc(MAX_RANGES, sizeof *gemm->ranges)))
         return OUT_OF_MEMORY;
     if (!device->context)
-        list_menu(gemm, device->features, max_tokens);
+        list_menu(gemm, max_tokens);
     else if (!plan_ranges(gemm, &hardware, max_tokens))
         return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "no kernel for this layer fits %s",
                     device->info.name);
-    return mc_parallel_for(gemm->range_count, load_job, &(struct build){device, gemm->ranges});
+    return mc_gemm_load(gemm, device);
 }
 
 void mc_gemm_free(struct mc_gemm *gemm)

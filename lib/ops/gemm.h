@@ -23,6 +23,9 @@ struct mc_gemm {
 mircuda_status mc_gemm_prepare(struct mc_gemm *gemm, mircuda_device *device, int max_tokens);
 void mc_gemm_free(struct mc_gemm *gemm);
 
+// The last step of preparing: the kernels of all ranges, in parallel.
+mircuda_status mc_gemm_load(struct mc_gemm *gemm, mircuda_device *device);
+
 const struct mc_token_range *mc_gemm_range(const struct mc_gemm *gemm, int tokens);
 
 // The problem that calls of this many tokens solve.
@@ -35,8 +38,7 @@ int64_t mc_sorted_rows(int experts, int slots, int64_t tokens);
 int64_t mc_tile_room(int experts, int slots, int64_t tokens, int tile_tokens);
 
 // What the input pass may write. It depends on the architecture, but not on the card.
-size_t mc_gemm_scratch_bytes(const struct mc_gemm *gemm, const mircuda_device *device,
-                             int64_t tokens);
+size_t mc_gemm_scratch_bytes(const struct mc_gemm *gemm, int64_t tokens);
 
 struct mc_gemm_call {
     struct gemm_args args; // all but `tokens` and `tiling`

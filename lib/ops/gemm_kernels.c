@@ -86,7 +86,7 @@ mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_probl
                          : variant->wgmma                  ? "gemm_wgmma.cu"
                                                            : "gemm_mma.cu");
     mc_spec_format(&spec, problem->format);
-    mc_spec_input(&spec, problem, variant->fused && !variant->wgmma);
+    mc_spec_input(&spec, problem, variant->fused);
     mc_spec_define(&spec, "OUTPUT_TYPE", problem->output_type);
     mc_spec_define(&spec, "GATING", problem->gating);
     mc_spec_define(&spec, "ACTIVATION", problem->activation);
@@ -100,7 +100,8 @@ mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_probl
     if (!variant->wgmma)
         return load_mma(device, problem, variant, &spec, kernel);
     mc_spec_define(&spec, "WARPGROUPS", variant->members * variant->teams);
-    mc_spec_define(&spec, "TURNS", variant->fused);
+    mc_spec_define(&spec, "TURNS", variant->turns);
+    mc_spec_define(&spec, "PAIRED", variant->paired);
     mc_spec_define(&spec, "SPLIT", variant->splits);
     mc_spec_define(&spec, "BLOCKS", variant->blocks);
     mc_spec_define(&spec, "BATCH", mc_wgmma_batch(problem, variant));
@@ -114,7 +115,7 @@ mircuda_status mc_input_pass_load(mircuda_device *device, const struct mc_proble
     struct mc_spec spec;
     mc_spec_begin(&spec, "stage_input.cu");
     mc_spec_input(&spec, problem, true);
-    mc_spec_define(&spec, "FACTOR_GROUP", mc_factor_group(problem, device->features));
+    mc_spec_define(&spec, "FACTOR_GROUP", mc_factor_group(problem));
     mc_spec_define(&spec, "GROUPED", problem->kind == MC_SORTED);
     return stage_input_load(device, mc_spec_finish(&spec), kernel);
 }

@@ -36,9 +36,9 @@ static int64_t factor_stride(int64_t rows)
     return round_up(rows, 4) + WIDEST_TILE;
 }
 
-static size_t staged_bytes(const struct mc_problem *problem, int features, int64_t tokens)
+static size_t staged_bytes(const struct mc_problem *problem, int64_t tokens)
 {
-    const int group = mc_factor_group(problem, features);
+    const int group = mc_factor_group(problem);
     if (!group && !mc_transforms_input(problem))
         return 0;
     const int64_t rows = rows_of(problem, tokens);
@@ -46,13 +46,12 @@ static size_t staged_bytes(const struct mc_problem *problem, int features, int64
     return round_up(rows * staged_row_bytes(problem) + groups * factor_stride(rows) * 4, 256);
 }
 
-size_t mc_gemm_scratch_bytes(const struct mc_gemm *gemm, const mircuda_device *device,
-                             int64_t tokens)
+size_t mc_gemm_scratch_bytes(const struct mc_gemm *gemm, int64_t tokens)
 {
     // FP8 input takes less room, but smaller calls do without it.
     const struct mc_problem few = mc_problem_at(gemm, 1), all = mc_problem_at(gemm, tokens);
-    const size_t plain = staged_bytes(&few, device->features, tokens);
-    const size_t rounded = all.fp8_input ? staged_bytes(&all, device->features, tokens) : 0;
+    const size_t plain = staged_bytes(&few, tokens);
+    const size_t rounded = all.fp8_input ? staged_bytes(&all, tokens) : 0;
     return MAX(plain, rounded);
 }
 
@@ -100,9 +99,10 @@ static mircuda_status map_input(const struct mc_token_range *range, const mircud
                                 struct wgmma_args *args)
 {
     const struct gemm_input *input = &args->gemm.input;
+    const struct mc_variant *variant = &range->plan.choice.variant;
     const int bytes = range->problem.fp8_input ? 1 : 2;
     const uint64_t sizes[] = {input->width, args->gemm.tokens}, strides[] = {input->stride * bytes};
-    const uint32_t box[] = {BOX_ROW_BYTES / bytes, range->plan.choice.variant.tokens},
+    const uint32_t box[] = {BOX_ROW_BYTES / bytes, variant->tokens >> variant->paired},
                    steps[] = {1, 1};
     return CU_ON(device, TensorMapEncodeTiled, args->input_map, bytes == 1 ? CU_MAP_U8 : CU_MAP_U16,
                  2, input->data, sizes, strides, box, steps, 0, CU_MAP_SWIZZLE_128B,
@@ -129,14 +129,14 @@ mircuda_status mc_gemm_launch(const struct mc_token_range *range, const mircuda_
         TRY(run_input_pass(range, device, call, &args));
 
     const int members = variant->members * variant->teams;
-    struct mircuda_launch *launch =
-        mircuda_launch(.grid = {blocks}, .block = {32 * members}, .cluster = choice->split,
-                       .shared_bytes = range->plan.shared_bytes, .stream = call->stream,
-                       .chained = true);
+    struct mircuda_launch *launch = mircuda_launch(.grid = {blocks}, .block = {32 * members},
+                                                   .cluster = choice->split << variant->paired,
+                                                   .shared_bytes = range->plan.shared_bytes,
+                                                   .stream = call->stream, .chained = true);
     if (!variant->wgmma)
         return gemm_mma_launch(range->kernel.mma, launch, args.gemm);
     if (choice->split * variant->teams == 1)
-        launch->grid[0] = MIN(blocks, device->info.multiprocessors * choice->residents);
+        launch->grid[0] = MIN(blocks, range->plan.resident_blocks);
     launch->block[0] = (members + 1) * WARPGROUP_THREADS;
     TRY(map_input(range, device, &args));
     return gemm_wgmma_launch(range->kernel.wgmma, launch, args);

@@ -9,7 +9,7 @@ mircuda_status mc_hardware_of(mircuda_device *device, struct mc_hardware *hardwa
 {
     const struct mircuda_device_info *info = &device->info;
     *hardware = (struct mc_hardware){
-        .features = device->features,
+
         .multiprocessors = info->multiprocessors,
         .block_bytes = (int)info->shared_bytes,
         .bytes_per_us = 0.955e-6 * (double)info->bytes_per_second, // what streaming reaches

@@ -96,7 +96,7 @@ size_t mircuda_linear_scratch_bytes(const mircuda_linear *linear, int64_t tokens
     tokens = MIN(tokens, linear->params.max_tokens);
     size_t staged = 0;
     for (int i = 0; i < linear->layout.part_count; i++) {
-        const size_t bytes = mc_gemm_scratch_bytes(&linear->gemms[i], linear->device, tokens);
+        const size_t bytes = mc_gemm_scratch_bytes(&linear->gemms[i], tokens);
         staged = MAX(staged, bytes);
     }
     return gate_bytes(&linear->layout, tokens) + staged;

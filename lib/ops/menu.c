@@ -88,7 +88,12 @@ static void offer(struct list *list, struct mc_variant variant)
     variant.scale_sums = must || prefers_sums(list->problem, variant);
     if (!must && !mc_variant_registers(list->problem, &variant))
         variant.scale_sums = false;
-    if (mc_variant_registers(list->problem, &variant))
+    if (!mc_variant_registers(list->problem, &variant))
+        return;
+    list->variants[list->count++] = variant;
+    variant.turns = variant.wgmma && variant.scale_sums && variant.teams == 1 &&
+                    variant.members > 1 && variant.tokens >= 32;
+    if (variant.turns)
         list->variants[list->count++] = variant;
 }
 
@@ -112,6 +117,19 @@ static void offer_mma(struct list *list, const struct entry *entry, int tokens)
         offer(list, variant);
 }
 
+static void offer_wgmma(struct list *list, const struct entry *entry)
+{
+    const struct mc_variant alone = {
+        1, entry->tokens, entry->tiles, entry->members, entry->teams, .blocks = entry->blocks};
+    struct mc_variant split = alone, paired = alone;
+    split.splits = paired.paired = true;
+    offer(list, alone);
+    if (list->problem->kind == MC_DENSE)
+        offer(list, split);
+    if (entry->tokens >= 64 && entry->blocks == 1)
+        offer(list, paired);
+}
+
 // A tile far wider than the call wastes its work, and a far narrower one converts the weights again
 // and again. The narrow ones stay where the wide may not fit.
 static bool suits(const struct mc_problem *problem, const struct entry *entry, int tokens)
@@ -123,11 +141,11 @@ static bool suits(const struct mc_problem *problem, const struct entry *entry, i
                             (entry->tokens >= 32 || load <= 4 * entry->tokens)));
 }
 
-int mc_list_variants(const struct mc_problem *problem, int features, int tokens,
+int mc_list_variants(const struct mc_problem *problem, int tokens,
                      struct mc_variant variants[MC_MAX_VARIANTS])
 {
     struct list list = {problem, variants};
-    const bool direct = problem->kind >= MC_DIRECT_UP, hopper = features == 90;
+    const bool direct = problem->kind >= MC_DIRECT_UP, hopper = problem->features == 90;
     int width = 1;
     while (!direct && width < tokens)
         width *= 2;
@@ -140,12 +158,8 @@ int mc_list_variants(const struct mc_problem *problem, int features, int tokens,
         if (suits(problem, &portable_menu[i], tokens) &&
             (portable_menu[i].tokens > OCTET || width > OCTET || problem->kind == MC_SORTED))
             offer_mma(&list, &portable_menu[i], portable_menu[i].tokens);
-    for (const struct entry *entry = wgmma_menu;
-         hopper && entry < wgmma_menu + COUNT_OF(wgmma_menu); entry++)
-        for (int splits = 0; splits <= (problem->kind == MC_DENSE) && suits(problem, entry, tokens);
-             splits++)
-            offer(&list,
-                  (struct mc_variant){1, entry->tokens, entry->tiles, entry->members, entry->teams,
-                                      .blocks = entry->blocks, .splits = splits});
+    for (size_t i = 0; hopper && i < COUNT_OF(wgmma_menu); i++)
+        if (suits(problem, &wgmma_menu[i], tokens))
+            offer_wgmma(&list, &wgmma_menu[i]);
     return list.count;
 }

@@ -11,8 +11,7 @@
 enum { MOST_DIRECT_TOKENS = 8, ROUTING_KERNELS = 4 };
 
 // What the sort, the pass before the products and the sum after them add to a call.
-static const double sorting_us = 5;
-int mc_force_direct = -1;
+static const double sorting_us = 9;
 
 static double hit_rate(const struct mc_mixture *mixture)
 {
@@ -24,8 +23,7 @@ static int count_direct_tokens(const struct mc_mixture *mixture, const struct mc
 {
     if (mixture->selection.slots > MAX_DIRECT_SLOTS)
         return 0;
-    if (mc_force_direct >= 0)
-        return mc_force_direct;
+
     if (!hardware->multiprocessors) // any card of this architecture may
         return MOST_DIRECT_TOKENS;
     const double rate = hit_rate(mixture);

@@ -37,8 +37,7 @@ static size_t lay_out(const struct mc_mixture *mixture, int64_t tokens, void *sc
         buffers->tiles[stage] =
             mc_arena_take(&arena, mc_tile_room(mixture->experts, slots, tokens, OCTET) *
                                       (int)sizeof(struct token_tile));
-        const size_t bytes =
-            mc_gemm_scratch_bytes(&mixture->sorted[stage], mixture->device, tokens);
+        const size_t bytes = mc_gemm_scratch_bytes(&mixture->sorted[stage], tokens);
         staged_bytes = MAX(staged_bytes, bytes);
     }
     buffers->pair_rows = mc_arena_take(&arena, tokens * slots * 4);

@@ -41,6 +41,7 @@ struct mc_problem mc_problem_of_part(const mircuda_device *device, const mircuda
 {
     const struct mc_part *from = &layout->parts[part];
     struct mc_problem problem = wanted;
+    problem.features = device->features;
     problem.format = from->format;
     problem.steps = from->steps;
     problem.rows = from->rows;

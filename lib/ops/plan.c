@@ -51,24 +51,26 @@ bool mc_must_scale_sums(const struct mc_problem *problem)
            (foreign_scale && operand == TYPE_F16); // f16 lacks the range
 }
 
-int mc_factor_group(const struct mc_problem *problem, int features)
+int mc_factor_group(const struct mc_problem *problem)
 {
-    const bool needed =
-        problem->fp8_input ||
-        (features == 90 && problem->format.offset_type != TYPE_NONE && mc_must_scale_sums(problem));
+    const bool needed = problem->fp8_input ||
+                        (problem->features == 90 && problem->format.offset_type != TYPE_NONE &&
+                         mc_must_scale_sums(problem));
     return needed ? problem->format.group : 0;
 }
 
 bool mc_needs_input_pass(const struct mc_problem *problem, const struct mc_variant *variant)
 {
     return (mc_transforms_input(problem) && !variant->fused) ||
-           (variant->wgmma && mc_factor_group(problem, 90));
+           (variant->wgmma && mc_factor_group(problem));
 }
 
 // A lane's share of a record.
 static int record_registers(struct record_format format)
 {
-    return 2 * format.bits + (int)ceil_div(record_bytes(format) - record_scales_at(format), 32);
+    const int widened_fields = format.group < RECORD_COLUMNS ? 6 : 0;
+    return 2 * format.bits + (int)ceil_div(record_bytes(format) - record_scales_at(format), 32) +
+           widened_fields;
 }
 
 static int sum_registers(const struct mc_variant *variant)
@@ -100,19 +102,33 @@ int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *va
     return batch;
 }
 
+// An estimate, which test_compile.c holds against ptxas.
+static int mma_registers(const struct mc_problem *problem, const struct mc_variant *variant)
+{
+    const struct record_format *format = &problem->format;
+    int needed = sum_registers(variant) +
+                 variant->tiles * (record_registers(*format) + 4 * mc_weight_terms(problem));
+    if (variant->fused)
+        needed += 40 + 12 * variant->tokens;
+    else
+        needed += (variant->tokens > 16 ? 48 : 32) + 8 * (mc_input_terms(problem) - 1);
+    if (variant->scale_sums && format->offset_type != TYPE_NONE)
+        needed += 4 + MAX(variant->tokens, OCTET) / 2;
+    needed += problem->features > 90 ? 16 : problem->features < 90 ? 4 : 0;
+    if (problem->kind >= MC_DIRECT_UP)
+        return MAX(needed + 8, 40 + 3 * (int)ceil_div(problem->selection.experts, 32));
+    return needed + (problem->kind == MC_SORTED && problem->features > 90 ? 8 : 0);
+}
+
 int mc_variant_registers(const struct mc_problem *problem, const struct mc_variant *variant)
 {
     const int members = variant->members * variant->teams;
     if (variant->wgmma)
         return mc_wgmma_batch(problem, variant) ? wgmma_registers(members, variant->blocks) : 0;
-    const int others = variant->fused ? 40 + 12 * variant->tokens : variant->tokens > 16 ? 48 : 32;
-    int needed =
-        sum_registers(variant) + others +
-        variant->tiles * (record_registers(problem->format) + 4 * mc_weight_terms(problem));
-    if (problem->kind >= MC_DIRECT_UP)
-        needed = MAX(needed + 8, 40 + 3 * (int)ceil_div(problem->selection.experts, 32));
+    const int needed = mma_registers(problem, variant);
     // The most that still lets the same number of blocks share a multiprocessor.
-    const int warps = (int)ceil_div(members, 4), blocks = 512 / warps / (int)round_up(needed, 8);
+    const int warps = (int)ceil_div(members, 4),
+              blocks = MIN(512 / warps / (int)round_up(needed, 8), MC_MOST_RESIDENTS);
     return needed <= 255 && blocks ? MIN(512 / warps / blocks / 8 * 8, 255) : 0;
 }
 
@@ -168,12 +184,13 @@ static bool fit_wgmma(const struct mc_problem *problem, int tokens, int room, st
     const struct mc_variant *variant = &choice->variant;
     struct gemm_tiling *tiling = &plan->tiling;
     const int tiles = variant->members * variant->tiles * BAND_TILES, teams = variant->teams;
-    const int column_bytes = mc_column_bytes(problem), factor_group = mc_factor_group(problem, 90);
+    const int column_bytes = mc_column_bytes(problem), factor_group = mc_factor_group(problem);
     const int halves = RECORD_COLUMNS / wgmma_stage_columns(variant->tokens, column_bytes);
     if (teams > 1 && halves > 1)
         return false;
 
-    tiling->row_blocks = (int)ceil_div(problem->rows, tiles * TILE_ROWS);
+    tiling->row_blocks =
+        (int)round_up(ceil_div(problem->rows, tiles * TILE_ROWS), 1 + variant->paired);
     tiling->split = choice->split;
     mc_share_steps(tiling, problem->steps, choice->split);
     const int senders = choice->split * teams - 1;
@@ -212,9 +229,11 @@ bool mc_fit_plan(const struct mc_hardware *hardware, const struct mc_problem *pr
                                : tokens == 1;
     plan->tiling.rows = problem->rows;
     plan->choice.variant.splits = choice->split > 1;
+    const int cluster = choice->split << variant->paired;
+    plan->resident_blocks = hardware->clusters[cluster] * cluster * choice->residents;
     const int room = budget(hardware, choice->residents) -
                      (variant->fused || problem->kind >= MC_DIRECT_UP ? STATIC_BYTES : 0);
-    if (choice->split > problem->steps ||
+    if (!plan->resident_blocks || choice->split > problem->steps ||
         !(variant->wgmma ? fit_wgmma : fit_mma)(problem, tokens, room, plan) ||
         plan->shared_bytes > room)
         return false;

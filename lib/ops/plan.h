@@ -9,7 +9,6 @@
 #include "record_format.h"
 
 struct mc_hardware {
-    int features; // as in mircuda_device
     int multiprocessors;
     int block_bytes; // of shared memory; a multiprocessor has 1 KiB more
     double bytes_per_us;
@@ -41,6 +40,7 @@ struct mc_problem {
     bool gather;    // the input is read column by column
     bool precise;   // weights must not be rounded
     bool invariant; // the sums' order must not depend on the token count
+    int features;   // as in mircuda_device
 
     // Experts alone
     struct mc_selection selection;
@@ -61,7 +61,7 @@ bool mc_transforms_input(const struct mc_problem *problem);
 bool mc_must_scale_sums(const struct mc_problem *problem);
 
 // The columns per token factor that the wgmma kernel needs from the input pass, or 0.
-int mc_factor_group(const struct mc_problem *problem, int features);
+int mc_factor_group(const struct mc_problem *problem);
 
 // What a kernel is compiled for, besides the problem's types.
 struct mc_variant {
@@ -73,6 +73,8 @@ struct mc_variant {
     int fused, input_stages; // mma.sync alone
     int blocks;              // wgmma: how many fit in a multiprocessor's registers
     int splits;              // wgmma: the blocks of a cluster share K
+    int paired;              // wgmma: two blocks share the loading of their tokens
+    int turns;
 };
 
 bool mc_needs_input_pass(const struct mc_problem *problem, const struct mc_variant *variant);
@@ -81,6 +83,8 @@ int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *va
 
 // The registers that a multiplying thread is given, or 0 if the variant would spill.
 int mc_variant_registers(const struct mc_problem *problem, const struct mc_variant *variant);
+
+enum { MC_MOST_RESIDENTS = 4 };
 
 struct mc_choice {
     struct mc_variant variant;
@@ -94,8 +98,9 @@ struct mc_plan {
     struct mc_choice choice;
     struct gemm_tiling tiling; // token_blocks is set for each call
     int shared_bytes;
-    int parts;   // MC_DIRECT_DOWN: into which each slot's K is cut
-    bool staged; // the input pass runs first
+    int resident_blocks; // on the whole card
+    int parts;           // MC_DIRECT_DOWN: into which each slot's K is cut
+    bool staged;         // the input pass runs first
 };
 
 void mc_share_steps(struct gemm_tiling *tiling, int steps, int shares);

@@ -16,7 +16,8 @@ struct survey {
 static void visit_mma(const struct survey *survey, struct mc_variant variant)
 {
     const int warps = (int)ceil_div(variant.members * variant.teams, 4);
-    const int most = MIN(4, 512 / warps / mc_variant_registers(survey->problem, &variant));
+    const int most =
+        MIN(MC_MOST_RESIDENTS, 512 / warps / mc_variant_registers(survey->problem, &variant));
     for (int residents = 1; residents <= MAX(most, 2); residents++)
         for (int stages = 2; stages <= 4; stages++) {
             struct mc_plan plan;
@@ -70,7 +71,7 @@ static void visit_wgmma(const struct survey *survey, struct mc_variant variant)
             places > survey->hardware->clusters[split] * variant.blocks * (split > 2 ? 1 : 2);
         struct mc_plan plan;
         if ((problem->invariant ? split * variant.teams <= 2 : !crowded) &&
-            survey->hardware->clusters[split] && fit_wgmma(survey, variant, split, &plan))
+            fit_wgmma(survey, variant, split, &plan))
             survey->visit(survey->context, &plan);
     }
 }
@@ -80,7 +81,7 @@ void mc_for_each_plan(const struct mc_hardware *hardware, const struct mc_proble
 {
     const struct survey survey = {hardware, problem, tokens, visit, context};
     struct mc_variant variants[MC_MAX_VARIANTS];
-    const int count = mc_list_variants(problem, hardware->features, tokens, variants);
+    const int count = mc_list_variants(problem, tokens, variants);
     for (int i = 0; i < count; i++)
         (variants[i].wgmma ? visit_wgmma : visit_mma)(&survey, variants[i]);
 }
@@ -105,7 +106,9 @@ static void consider(void *context, const struct mc_plan *plan)
     struct search *search = context;
     if (search->like && !adds_alike(&plan->choice, &search->like->choice))
         return;
-    const double cost = mc_plan_cost(search->hardware, search->problem, search->tokens, plan);
+
+    const double cost =
+        mc_plan_cost(mc_fitted_rates, search->hardware, search->problem, search->tokens, plan);
     if (cost < search->least) {
         search->least = cost;
         *search->best = *plan;

@@ -3,12 +3,13 @@
 #define MC_PLANNER_H
 
 #include "ops/plan.h"
+#include "ops/rates.h"
 
-enum { MC_MAX_VARIANTS = 128 };
+enum { MC_MAX_VARIANTS = 256 };
 
 // The kernels that a call of `tokens` tokens may use. They depend on the architecture, but not on
 // the card, so they can be built ahead. Returns their number.
-int mc_list_variants(const struct mc_problem *problem, int features, int tokens,
+int mc_list_variants(const struct mc_problem *problem, int tokens,
                      struct mc_variant variants[MC_MAX_VARIANTS]);
 
 typedef void mc_plan_visitor(void *context, const struct mc_plan *plan);
@@ -20,9 +21,11 @@ void mc_for_each_plan(const struct mc_hardware *hardware, const struct mc_proble
 // What a warp spends on converting and scaling one record.
 double mc_record_instructions(const struct mc_problem *problem, const struct mc_variant *variant);
 
+enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_variant *variant);
+
 // The predicted microseconds of a call.
-double mc_plan_cost(const struct mc_hardware *hardware, const struct mc_problem *problem,
-                    int tokens, const struct mc_plan *plan);
+double mc_plan_cost(const struct mc_rates *family_rates, const struct mc_hardware *hardware,
+                    const struct mc_problem *problem, int tokens, const struct mc_plan *plan);
 
 // The cheapest plan; with `like`, among those that add in its order. False if there is none.
 bool mc_choose_plan(const struct mc_hardware *hardware, const struct mc_problem *problem,

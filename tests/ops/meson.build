@@ -1,5 +1,5 @@
 jobs = static_library('jobs', 'dice.c', 'jobs.c', 'launching.c',
-                      dependencies: [cmocka, trial_dep], include_directories: test_includes)
+                      dependencies: [cmocka, trial_code_dep], include_directories: test_includes)
 
 foreach name : ['property', 'formats', 'fusions', 'tokens', 'launch', 'dequantize', 'refusals',
                 'router', 'experts', 'moe', 'moe_launch', 'moe_property', 'fp8', 'head']
@@ -9,6 +9,10 @@ foreach name : ['property', 'formats', 'fusions', 'tokens', 'launch', 'dequantiz
   test(name, program, suite: 'gpu', protocol: 'tap', env: test_env, timeout: 1200)
 endforeach
 
+program = executable('test_plans_gpu', 'test_plans_gpu.c', dependencies: [cmocka, rivals_dep],
+                     include_directories: test_includes, link_with: jobs)
+test('plans', program, suite: 'gpu', protocol: 'tap', env: test_env, timeout: 1200)
+
 program = executable('test_moe_mock', 'test_moe_mock.c', dependencies: [cmocka, trial_dep, mock_dep],
                      link_with: jobs)
 test('moe', program, suite: 'host', protocol: 'tap', env: mock_env, timeout: 300)
@@ -17,3 +21,8 @@ test('fp8 and head refusals',
      executable('test_fp8_head_refusals', 'test_fp8_head_refusals.c',
                 dependencies: [cmocka, mock_dep, trial_dep]),
      suite: 'host', protocol: 'tap', env: mock_env, timeout: 120)
+
+test('compile',
+     executable('test_compile', 'test_compile.c', include_directories: test_includes,
+                dependencies: [cmocka, mircuda_internal_dep, reference_dep]),
+     suite: 'host', protocol: 'tap', env: mock_env, timeout: 600, priority: 1)

@@ -2,6 +2,7 @@
 #ifndef COMMAND_BENCH_H
 #define COMMAND_BENCH_H
 
+#include "mircuda/moe.h"
 #include "trial/trial.h"
 
 struct bench_result {
@@ -11,6 +12,7 @@ struct bench_result {
 
 int command_bench(int argc, char **argv);
 int bench_head_command(int argc, char **argv);
+int bench_moe_command(int argc, char **argv); // argv[1] is "moe" or "router"
 
 // GPU 0, opened once with dependent launch and once without.
 enum bench_mode { PLAIN, CHAINED, BENCH_MODES };
@@ -35,9 +37,21 @@ struct bench_work {
     void *user;
     int copies; // that the calls rotate through
     double floor_us;
+
+    // What the calls run, where that has plans to choose from.
+    const mircuda_linear *linear;
+    const mircuda_moe *moe;
+    int64_t tokens;
 };
 
-// Captures calls back to back in one graph, and gives the median replay over their number.
+enum { BENCH_REPLAYS = 7 }; // at most
+
+// Captures calls back to back in one graph, for `least_us` or longer, and gives the median replay
+// over their number.
+mircuda_status bench_replay(const struct bench_gpu *gpu, const struct bench_work *work,
+                            double least_us, int replays, double *us);
+
+// The figure to report. The command and the survey of plans each have their own.
 mircuda_status bench_time(const struct bench_gpu *gpu, const struct bench_work *work, double *us);
 
 // Checks and times a layer at each token count. `source` is in host memory.

@@ -70,9 +70,15 @@ static mircuda_status check_and_time(const struct bench_gpu *gpu, const struct l
         return MIRCUDA_OK;
     }
     struct timed_call timed = {layer, PLAIN, run->call};
-    const struct bench_work work = {enqueue, &timed, layer->copy_count, result->floor_us};
+    struct bench_work work = {enqueue,
+                              &timed,
+                              layer->copy_count,
+                              result->floor_us,
+                              layer->linears[PLAIN],
+                              .tokens = run->call.tokens};
     RETURN_IF_FAILED(bench_time(gpu, &work, &result->plain_us));
     timed.mode = CHAINED;
+    work.linear = layer->linears[CHAINED];
     return bench_time(gpu, &work, &result->chained_us);
 }
 

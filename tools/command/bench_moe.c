@@ -34,6 +34,7 @@ struct bench {
     int64_t tokens;
     int routings, copy_count;
     enum bench_mode mode;
+    mircuda_moe *layers[BENCH_MODES]; // NULL for a router alone
 };
 
 // Few tokens need many routings to touch the usual number of experts on average.
@@ -59,12 +60,14 @@ static int take_verdict(const struct bench *bench, struct trial_verdict verdict,
 static int time_and_print(struct bench *bench, mircuda_status (*enqueue)(void *user, int call),
                           struct bench_result *result)
 {
-    const struct bench_work work = {enqueue, bench, roundup(bench->routings, bench->copy_count),
-                                    result->floor_us};
+    struct bench_work work = {enqueue, bench, roundup(bench->routings, bench->copy_count),
+                              result->floor_us, .tokens = bench->tokens};
     double *times[BENCH_MODES] = {&result->plain_us, &result->chained_us};
     int status = EXIT_OK;
-    for (bench->mode = 0; bench->mode < BENCH_MODES && !status; bench->mode++)
+    for (bench->mode = 0; bench->mode < BENCH_MODES && !status; bench->mode++) {
+        work.moe = bench->layers[bench->mode];
         status = exit_status(bench_time(bench->gpu, &work, times[bench->mode]));
+    }
     const struct request *request = bench->request;
     return status ? status
                   : bench_print_row(request->csv, request->operation, bench->shape, bench->tokens,
@@ -74,7 +77,7 @@ static int time_and_print(struct bench *bench, mircuda_status (*enqueue)(void *u
 struct layer_bench {
     struct bench bench;
     struct moe_trial trial;
-    mircuda_moe *chained;
+
     struct packed_block *copies; // the first is the trial's
     struct moe_run run;
 };
@@ -82,7 +85,7 @@ struct layer_bench {
 static mircuda_status run_layer(const struct layer_bench *layer,
                                 const struct mircuda_moe_call *call)
 {
-    return mircuda_moe_run(layer->bench.mode == PLAIN ? layer->trial.moe : layer->chained, call);
+    return mircuda_moe_run(layer->bench.layers[layer->bench.mode], call);
 }
 
 static struct mircuda_moe_call layer_call(const struct layer_bench *layer, int call)
@@ -114,7 +117,9 @@ static mircuda_status open_layer(struct layer_bench *layer)
     struct moe_trial *trial = &layer->trial;
     mircuda_device *const *devices = bench->gpu->devices;
     RETURN_IF_FAILED(moe_open(trial, devices[PLAIN], bench->gpu->stream, &bench->layer));
-    RETURN_IF_FAILED(mircuda_moe_create(devices[CHAINED], &trial->plan.params, &layer->chained));
+    bench->layers[PLAIN] = trial->moe;
+    RETURN_IF_FAILED(
+        mircuda_moe_create(devices[CHAINED], &trial->plan.params, &bench->layers[CHAINED]));
     // Every call reads one token's experts at least.
     bench->copy_count =
         bench_copies(trial->block.common.routing.top_k * expert_bytes(trial->block.experts));
@@ -203,7 +208,7 @@ static int bench_layer(struct bench shape)
     for (int i = 1; i < bench->copy_count; i++)
         block_destroy(&layer.copies[i]);
     free(layer.copies);
-    mircuda_moe_destroy(layer.chained);
+    mircuda_moe_destroy(bench->layers[CHAINED]);
     moe_close(&layer.trial);
     return status;
 }

@@ -4,10 +4,9 @@
 
 #include "command/bench.h"
 
-enum { COLD_BYTES = 200 << 20, MOST_COPIES = 2048, REPLAYS = 7 };
+enum { COLD_BYTES = 200 << 20, MOST_COPIES = 2048 };
 
-// Long enough to hide the launch of the graph itself.
-static const double shortest_replay_us = 2000, launch_us = 2;
+static const double launch_us = 2;
 
 mircuda_status bench_gpu_open(struct bench_gpu *gpu)
 {
@@ -65,38 +64,39 @@ static int compare_floats(const void *a, const void *b)
 }
 
 // The replay before the first mark warms up.
-static mircuda_status replay(const struct bench_gpu *gpu, mircuda_graph *graph,
-                             mircuda_event *marks[REPLAYS + 1], double *median_ms)
+static mircuda_status replay(const struct bench_gpu *gpu, mircuda_graph *graph, int replays,
+                             mircuda_event **marks, double *median_ms)
 {
-    for (int i = 0; i <= REPLAYS; i++)
+    for (int i = 0; i <= replays; i++)
         RETURN_IF_FAILED(mircuda_event_create(gpu->devices[PLAIN], true, &marks[i]));
-    for (int i = 0; i <= REPLAYS; i++) {
+    for (int i = 0; i <= replays; i++) {
         RETURN_IF_FAILED(mircuda_graph_launch(graph));
         RETURN_IF_FAILED(mircuda_event_record(marks[i], gpu->stream));
     }
-    RETURN_IF_FAILED(mircuda_event_synchronize(marks[REPLAYS]));
-    float times[REPLAYS];
-    for (int i = 0; i < REPLAYS; i++)
+    RETURN_IF_FAILED(mircuda_event_synchronize(marks[replays]));
+    float times[BENCH_REPLAYS];
+    for (int i = 0; i < replays; i++)
         RETURN_IF_FAILED(mircuda_event_elapsed(marks[i], marks[i + 1], &times[i]));
-    qsort(times, REPLAYS, sizeof *times, compare_floats);
-    *median_ms = times[REPLAYS / 2];
+    qsort(times, replays, sizeof *times, compare_floats);
+    *median_ms = times[replays / 2];
     return MIRCUDA_OK;
 }
 
-mircuda_status bench_time(const struct bench_gpu *gpu, const struct bench_work *work, double *us)
+mircuda_status bench_replay(const struct bench_gpu *gpu, const struct bench_work *work,
+                            double least_us, int replays, double *us)
 {
     const double lap_us = work->copies * (work->floor_us + launch_us);
-    struct capture capture = {work, work->copies * (int)ceil(shortest_replay_us / lap_us)};
+    struct capture capture = {work, work->copies * (int)ceil(least_us / lap_us)};
     mircuda_graph *graph;
     RETURN_IF_FAILED(mircuda_graph_capture(
         gpu->devices[PLAIN],
         mircuda_graph_params(.stream = gpu->stream, .enqueue = enqueue_calls, .user = &capture),
         &graph));
-    mircuda_event *marks[REPLAYS + 1] = {0};
+    mircuda_event *marks[BENCH_REPLAYS + 1] = {0};
     double median_ms = 0;
-    const mircuda_status status = replay(gpu, graph, marks, &median_ms);
+    const mircuda_status status = replay(gpu, graph, replays, marks, &median_ms);
     *us = 1000 * median_ms / capture.calls;
-    for (int i = 0; i <= REPLAYS; i++)
+    for (int i = 0; i <= replays; i++)
         mircuda_event_destroy(marks[i]);
     mircuda_graph_destroy(graph);
     return status;

@@ -13,7 +13,6 @@ int command_demo(int argc, char **argv);
 int command_info(int argc, char **argv);
 int command_inspect(int argc, char **argv);
 int command_warm(int argc, char **argv);
-int bench_moe_command(int argc, char **argv); // argv[1] is "moe" or "router"
 
 #define COMMAND_PRINTF __attribute__((format(printf, 1, 2)))
 

@@ -1,5 +1,5 @@
-trial_dep = declare_dependency(
-  dependencies: [mircuda_dep, reference_dep],
+trial_code_dep = declare_dependency(
+  dependencies: reference_dep,
   link_with: static_library(
     'trial',
     files('block.c', 'catalog.c', 'guarded.c', 'head.c', 'judge.c', 'label.c', 'layer.c',
@@ -7,3 +7,4 @@ trial_dep = declare_dependency(
     dependencies: reference_dep,
   ),
 )
+trial_dep = declare_dependency(dependencies: [mircuda_dep, trial_code_dep])

@@ -1,0 +1,43 @@
+// The constants of the cost model.
+#ifndef MC_RATES_H
+#define MC_RATES_H
+
+enum mc_family { MC_DECODE, MC_PORTABLE, MC_WGMMA, MC_WGMMA_FP8, MC_FAMILIES };
+
+// Nanoseconds, unless they say otherwise.
+#define MC_EACH_RATE(X)                                                                            \
+    X(pipe_tensor)      /* per cycle of the tensor cores */                                        \
+    X(pipe_instruction) /* per instruction that converts or scales */                              \
+    X(pipe_record)                                                                                 \
+    X(chain_tensor) /* the same three for a warp on its own */                                     \
+    X(chain_instruction)                                                                           \
+    X(chain_step)                                                                                  \
+    X(intake_input) /* per KiB from L2 */                                                          \
+    X(intake_weights)                                                                              \
+    X(paired_input)       /* the share of the input's price that paired blocks pay */              \
+    X(fused_instructions) /* per token and step */                                                 \
+    X(shallow)            /* the share that a ring of one stage would add */                       \
+    X(place)              /* the end of a place: as such, per unit of sums, */                     \
+    X(place_unit)                                                                                  \
+    X(sender) /* per sender of sums, per KiB of them, and for a late inbox */                      \
+    X(inbox_kib)                                                                                   \
+    X(late)                                                                                        \
+    X(launch)                                                                                      \
+    X(cluster)                                                                                     \
+    X(input_pass)                                                                                  \
+    X(cold_work) /* where blocks cannot start beside those of the kernel before */                 \
+    X(cold_launch)                                                                                 \
+    X(latency) /* of memory */                                                                     \
+    X(queue)   /* shares of its time: for bytes in flight, idle places and second reads */         \
+    X(imbalance)                                                                                   \
+    X(reread)                                                                                      \
+    X(sharpness) /* the exponent of the soft maximum among the limits */
+
+struct mc_rates {
+#define MC_DECLARE_RATE(name) double name;
+    MC_EACH_RATE(MC_DECLARE_RATE)
+};
+
+extern const struct mc_rates mc_fitted_rates[MC_FAMILIES];
+
+#endif

@@ -1,0 +1,14 @@
+# These reach below the public API, so whatever uses them links the static library.
+rivals_dep = declare_dependency(
+  dependencies: [mircuda_internal_dep, trial_code_dep],
+  link_with: static_library('rivals', 'rivals.c', dependencies: mircuda_internal_dep,
+                            include_directories: tools_includes),
+)
+
+executable(
+  'mircuda-plans',
+  files('cases.c', 'fit.c', 'main.c', 'regret.c', 'samples.c', 'survey.c',
+        '../command/command.c'),
+  bench_sources,
+  dependencies: rivals_dep,
+)

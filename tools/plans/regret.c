@@ -1,0 +1,56 @@
+// How much longer the model's choice takes than the best plan.
+#include <stdlib.h>
+
+#include "command/command.h"
+#include "plans/cases.h"
+
+static int by_value(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static void print_plan(const struct timed_plan *timed)
+{
+    const struct mc_choice *choice = &timed->sample.choice;
+    const struct mc_variant *variant = &choice->variant;
+    printf(",%.2f,%s%d tiles %d members %d teams %d split %d residents %d stages %d%s%s%s",
+           timed->us, variant->wgmma ? "wgmma" : "mma", variant->tokens, variant->tiles,
+           variant->members, variant->teams, choice->split, choice->residents,
+           timed->plan.tiling.weight_stages, variant->paired ? " paired" : "",
+           variant->fused ? " fused" : "", variant->turns ? " turns" : "");
+}
+
+static double print_case(const struct timed_case *timed)
+{
+    static const char *const kinds[] = {"dense", "sorted", "direct up", "direct down"};
+    predict_case(timed, mc_fitted_rates, MC_FAMILIES);
+    const struct timed_plan *chosen = timed->plans, *best = chosen;
+    for (const struct timed_plan *plan = chosen; plan < timed->plans + timed->count; plan++) {
+        chosen = plan->predicted_us < chosen->predicted_us ? plan : chosen;
+        best = plan->us < best->us ? plan : best;
+    }
+    const struct mc_problem *problem = &best->sample.problem;
+    printf("%d,%s,%d,%d,%dx%d,%d,%.3f", best->sample.problem.features, kinds[problem->kind],
+           problem->format.bits, mc_column_bytes(problem) * 8, problem->steps * RECORD_COLUMNS,
+           problem->rows, best->sample.tokens, chosen->us / best->us);
+    print_plan(chosen);
+    print_plan(best);
+    putchar('\n');
+    return chosen->us / best->us;
+}
+
+int report_regret(const char *path)
+{
+    struct cases cases;
+    if (read_cases(path, &cases))
+        return EXIT_BAD_INPUT;
+    double regrets[cases.count];
+    puts("features,kind,weight_bits,input_bits,shape,tokens,regret,chosen_us,chosen,best_us,best");
+    for (int i = 0; i < cases.count; i++)
+        regrets[i] = print_case(&cases.all[i]);
+    qsort(regrets, cases.count, sizeof *regrets, by_value);
+    complain("%d cases: median %.3f, 95th percentile %.3f, worst %.3f", cases.count,
+             regrets[cases.count / 2], regrets[cases.count * 95 / 100], regrets[cases.count - 1]);
+    free_cases(&cases);
+    return EXIT_OK;
+}

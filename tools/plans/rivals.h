@@ -1,0 +1,26 @@
+// Putting any plan that the planner considers in the place of the one that it chose.
+#ifndef PLANS_RIVALS_H
+#define PLANS_RIVALS_H
+
+#include "ops/moe.h"
+
+// One product at one token count.
+struct contest {
+    mircuda_device *device;
+    const struct mc_gemm *gemm;
+    int tokens;
+};
+
+// The contests that a call decides. Either operation may be NULL. Returns their number.
+int list_contests(const mircuda_linear *linear, const mircuda_moe *moe, int tokens,
+                  struct contest contests[MC_STAGES + MIRCUDA_MAX_JOINED]);
+
+typedef mircuda_status rival_visitor(void *user, const struct mc_hardware *hardware,
+                                     const struct mc_token_range *installed);
+
+// Installs and visits each plan that is predicted to take at most `margin` times as long as the
+// best, then puts the chosen one back. Nothing else may use the operation meanwhile.
+mircuda_status for_each_rival(const struct contest *contest, double margin, rival_visitor *visit,
+                              void *user);
+
+#endif
