@@ -2,6 +2,7 @@ tools_includes = include_directories('.')
 
 subdir('reference')
 subdir('trial')
+subdir('examples')
 
 # The tests of the command write their checkpoints with these two.
 command_dep = declare_dependency(

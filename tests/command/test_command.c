@@ -177,6 +177,8 @@ static void the_demo_says_what_it_skipped_and_cleans_up(void **state)
     expect("mkdir temporary && TMPDIR=temporary " MIRCUDA "demo && rmdir temporary", 0,
            "Skipped: running the layer on a GPU");
     expect("TMPDIR=absent " MIRCUDA "demo", 1, "cannot make absent/");
+    expect(MIRCUDA "demo --keep kept && " MIRCUDA "inspect kept", 0, "awq");
+    expect(MIRCUDA "demo --keep model", 1, "cannot make model");
 }
 
 int main(void)

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "command/bench.h"
 #include "command/command.h"
@@ -23,21 +24,27 @@ static int remove_entry(const char *path, const struct stat *entry, int kind, st
     return remove(path);
 }
 
-static int make_checkpoint(mircuda_checkpoint **checkpoint)
+static int write_and_open(const char *folder, mircuda_checkpoint **checkpoint)
+{
+    struct mircuda_matrix matrix = random_matrix(
+        &(struct random_recipe){MIRCUDA_FORMAT_AWQ, 4, WIDTH, WIDTH, GROUP, MIRCUDA_F16});
+    const int status = save_awq_checkpoint(folder, &matrix);
+    random_matrix_free(&matrix);
+    return status ? status : exit_status(mircuda_checkpoint_open(folder, checkpoint));
+}
+
+// `kept` is a new folder, so that no real checkpoint is overwritten, or NULL for a temporary one.
+static int make_checkpoint(const char *kept, mircuda_checkpoint **checkpoint)
 {
     const char *parent = getenv("TMPDIR");
     char folder[PATH_MAX];
     snprintf(folder, sizeof folder, "%s/mircuda-demo-XXXXXX", parent && *parent ? parent : "/tmp");
-    if (!mkdtemp(folder))
-        return input_error("cannot make %s: %s", folder, strerror(errno));
-    struct mircuda_matrix matrix = random_matrix(
-        &(struct random_recipe){MIRCUDA_FORMAT_AWQ, 4, WIDTH, WIDTH, GROUP, MIRCUDA_F16});
-    int status = save_awq_checkpoint(folder, &matrix);
-    random_matrix_free(&matrix);
-    if (!status)
-        status = exit_status(mircuda_checkpoint_open(folder, checkpoint));
+    if (kept ? mkdir(kept, 0777) != 0 : !mkdtemp(folder))
+        return input_error("cannot make %s: %s", kept ? kept : folder, strerror(errno));
+    const int status = write_and_open(kept ? kept : folder, checkpoint);
     // An open checkpoint has its files mapped and no longer needs their names.
-    nftw(folder, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
+    if (!kept)
+        nftw(folder, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
     return status;
 }
 
@@ -108,10 +115,11 @@ static mircuda_status show_without_gpu(const struct mircuda_matrix *matrix)
 
 int command_demo(int argc, char **argv)
 {
-    if (parse_arguments(argc, argv, (struct argument[]){{0}}))
+    const char *kept = NULL;
+    if (parse_arguments(argc, argv, (struct argument[]){{"--keep", &kept}, {0}}))
         return EXIT_USAGE;
     mircuda_checkpoint *checkpoint;
-    const int made = make_checkpoint(&checkpoint);
+    const int made = make_checkpoint(kept, &checkpoint);
     if (made)
         return made;
     struct mircuda_matrix matrix = {sizeof matrix};

@@ -16,7 +16,8 @@ static const struct command {
     int (*run)(int argc, char **argv);
     const char *arguments, *summary;
 } commands[] = {
-    {"demo", command_demo, "", "Make a small AWQ checkpoint, then check and time its layer."},
+    {"demo", command_demo, " [--keep DIR]",
+     "Make a small AWQ checkpoint, then check and time its layer."},
     {"info", command_info, "", "Show the driver, NVRTC, GPUs and cache, or what is missing."},
     {"inspect", command_inspect, " DIR",
      "List and check a checkpoint's quantized layers and MoE blocks."},

@@ -1,0 +1,4 @@
+examples = []
+foreach name : ['layer', 'moe_graph', 'own_kernel']
+  examples += executable(name, name + '.c', dependencies: mircuda_dep)
+endforeach
