@@ -19,7 +19,7 @@ public_includes = include_directories('include')
 
 subdir('kernels_src')
 subdir('lib')
-if has_checkpoint
+if has_checkpoint and not meson.is_subproject()
   subdir('tools')
   subdir('tests')
 endif

@@ -41,16 +41,15 @@ library_sources = files(
   'weights/layout.c',
   'weights/weights.c',
 )
-library_dependencies = [
-  cc.find_library('dl'),
-  dependency('libxxhash').partial_dependency(compile_args: true, includes: true),
-  math,
-  threads,
-]
+linked_libraries = [cc.find_library('dl'), math, threads]
 if has_checkpoint
   subdir('checkpoint')
-  library_dependencies += [json, pcre2]
+  linked_libraries += [json, pcre2]
 endif
+library_dependencies = [
+  linked_libraries,
+  dependency('libxxhash').partial_dependency(compile_args: true, includes: true),
+]
 
 internal_includes = [public_includes, include_directories('.', '../kernels_src')]
 
@@ -67,6 +66,7 @@ libmircuda = both_libraries(
   dependencies: library_dependencies,
   gnu_symbol_visibility: 'hidden',
   include_directories: internal_includes,
+  install: true,
   version: meson.project_version(),
 )
 
@@ -81,3 +81,5 @@ mircuda_internal_dep = declare_dependency(
   include_directories: internal_includes,
   link_with: libmircuda.get_static_lib(),
 )
+
+subdir('package')

@@ -11,6 +11,12 @@ command_dep = declare_dependency(
                             dependencies: reference_dep),
 )
 
+# The installed command finds the library from its own place, so the prefix can be moved.
+to_prefix = '$ORIGIN'
+foreach folder : get_option('bindir').split('/')
+  to_prefix = to_prefix / '..'
+endforeach
+
 mircuda_command = executable(
   'mircuda',
   files(
@@ -29,4 +35,6 @@ mircuda_command = executable(
     'command/warm.c',
   ),
   dependencies: command_dep,
+  install: true,
+  install_rpath: to_prefix / get_option('libdir'),
 )
