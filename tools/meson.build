@@ -2,6 +2,7 @@ tools_includes = include_directories('.')
 
 subdir('reference')
 subdir('trial')
+subdir('examples')
 
 # The tests of the command write their checkpoints with these two.
 command_dep = declare_dependency(
@@ -20,6 +21,12 @@ bench_sources = files(
 )
 subdir('plans')
 
+# The installed command finds the library from its own place, so the prefix can be moved.
+to_prefix = '$ORIGIN'
+foreach folder : get_option('bindir').split('/')
+  to_prefix = to_prefix / '..'
+endforeach
+
 mircuda_command = executable(
   'mircuda',
   bench_sources,
@@ -34,4 +41,6 @@ mircuda_command = executable(
     'command/warm.c',
   ),
   dependencies: command_dep,
+  install: true,
+  install_rpath: to_prefix / get_option('libdir'),
 )
