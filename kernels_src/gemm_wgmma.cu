@@ -44,8 +44,6 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     // The cluster's barrier says that all inboxes are open.
     if (SPLIT && (warp >= WARPS || !cluster.opens_late()))
         cluster_arrive();
-    if (PAIRED)
-        cluster_arrive(), cluster_wait();
 
     if (warp >= WARPS) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(+LOADER_REGISTERS));
@@ -58,8 +56,6 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
             let_next_kernel_start();
             for_each_place(
                 args, [&](Place place) { load_input(input_ring, all, place.first_token, range); });
-            if (PAIRED)
-                input_ring.wait_until_drained();
         }
         __syncwarp();
         if (SPLIT)
@@ -70,8 +66,6 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     asm volatile(
         "setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(wgmma_registers(WARPGROUPS, SPEC_BLOCKS)));
     const int my_tile = member / 4 * TILES * BAND_TILES + member % 4;
-    const Turns turns;
-    turns.begin();
     const int my_steps = (u32)(range.count - team + TEAMS - 1) / TEAMS;
     wait_for_previous_kernel();
     for_each_place(args, [&](Place place) {
@@ -79,7 +73,7 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
         const gemm_output output = of_expert(args.output, place.expert_offset);
         if (lane < TILES)
             Epilogue::prefetch_tile(output, tile + lane * BAND_TILES);
-        WgmmaMultiplier multiplier(lane, turns);
+        WgmmaMultiplier multiplier(lane);
         multiplier.multiply(weight_ring, input_ring, my_tile, my_steps,
                             place.token_end - place.first_token);
         if constexpr (SHARES_K)
@@ -90,5 +84,4 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
             Epilogue(output, tile + i * BAND_TILES, place.first_token, place.token_end, lane)
                 .finish(multiplier.totals[i]);
     });
-    turns.end();
 }

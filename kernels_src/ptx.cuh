@@ -98,13 +98,6 @@ struct Barrier {
         asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address)
                      : "memory");
     }
-    DEVICE void arrive_in_block(int rank) const // of the cluster
-    {
-        asm volatile("{ .reg .b32 to; mapa.shared::cluster.u32 to, %0, %1;"
-                     "mbarrier.arrive.shared::cluster.b64 _, [to]; }" ::"r"(address),
-                     "r"(rank)
-                     : "memory");
-    }
     DEVICE void arrive_expecting(int bytes) const
     {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
@@ -178,15 +171,6 @@ DEVICE void copy_box(u32 to, const void *tensor_map, int column, int row, Barrie
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
                  "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
                  "l"(tensor_map), "r"(column), "r"(row), "r"(landed.address)
-                 : "memory");
-}
-
-// To the same place and barrier in both blocks of a cluster of two.
-DEVICE void copy_box_to_pair(u32 to, const void *tensor_map, int column, int row, Barrier landed)
-{
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-                 "l"(tensor_map), "r"(column), "r"(row), "r"(landed.address), "h"((u16)3)
                  : "memory");
 }
 

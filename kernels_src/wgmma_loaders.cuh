@@ -12,8 +12,6 @@ constexpr int TEAMS = SPEC_TEAMS; // of warpgroups, which take the steps along K
 constexpr int TEAM_WARPGROUPS = WARPGROUPS / TEAMS;
 constexpr int BLOCK_BANDS = TEAM_WARPGROUPS * TILES, OCTETS = TOKENS / OCTET;
 constexpr bool SCALE_SUMS = SPEC_SCALE_SUMS;
-// Two blocks with the same tokens form a cluster, and each loads half of the input for both.
-constexpr bool PAIRED = SPEC_PAIRED;
 constexpr bool HAS_FACTORS = FP8_INPUT || (SCALE_SUMS && OFFSET_TYPE != TYPE_NONE);
 
 constexpr int OPERAND_BYTES = type_bits(OPERAND_TYPE) / 8,
@@ -25,7 +23,7 @@ constexpr int STAGE_FACTORS = HAS_FACTORS ? wgmma_stage_factors(STAGE_COLUMNS, G
 
 static_assert(TEAMS == 1 || STAGE_COLUMNS == RECORD_COLUMNS);
 
-template <int STAGE_BYTES, int READING_BLOCKS>
+template <int STAGE_BYTES>
 class StageRing {
     const int at, stages;
     const Barrier filled, emptied;
@@ -41,7 +39,7 @@ class StageRing {
     DEVICE void init(int lane) const
     {
         if (lane < stages)
-            filled[lane].init(1), emptied[lane].init(READING_BLOCKS * TEAM_WARPGROUPS * 4);
+            filled[lane].init(1), emptied[lane].init(TEAM_WARPGROUPS * 4);
     }
 
     // The loader's side: calls copy(address, barrier) once the next stage is free.
@@ -54,13 +52,6 @@ class StageRing {
         cursor.advance(stages);
     }
 
-    // Keeps the block alive for as long as its partner may still release a stage.
-    DEVICE void wait_until_drained()
-    {
-        for (int i = 0; i < stages; i++, cursor.advance(stages))
-            emptied[cursor.stage].wait(cursor.parity ^ 1);
-    }
-
     // The multipliers' side. Each warp releases every stage that it has waited for.
     DEVICE int wait()
     {
@@ -70,24 +61,22 @@ class StageRing {
         return stage;
     }
     DEVICE const u8 *memory(int stage) const { return shared_memory + at + stage * STAGE_BYTES; }
-    DEVICE void release(int stage, int lane) const // nothing if `stage` is negative
+    DEVICE void release(int stage, bool elected) const
     {
-        if (lane < READING_BLOCKS && stage >= 0)
-            READING_BLOCKS == 1 ? emptied[stage].arrive() : emptied[stage].arrive_in_block(lane);
+        if (elected)
+            emptied[stage].arrive();
     }
 };
 
-using WeightRing = StageRing<BLOCK_BANDS * BAND_STEP_BYTES, 1>;
+using WeightRing = StageRing<BLOCK_BANDS * BAND_STEP_BYTES>;
 using InputRing =
-    StageRing<wgmma_stage_bytes(TOKENS, INPUT_TERMS *OPERAND_BYTES, HAS_FACTORS ? GROUP : 0),
-              1 + PAIRED>;
+    StageRing<wgmma_stage_bytes(TOKENS, INPUT_TERMS *OPERAND_BYTES, HAS_FACTORS ? GROUP : 0)>;
 
 // Bands past the last row are not loaded. Their stale sums are never stored.
 DEVICE void load_weights(WeightRing &ring, const gemm_args &args, Place place, StepRange range)
 {
     const int first_band = place.row_block * BLOCK_BANDS;
-    const int bands_left = (args.tiling.rows + BAND_ROWS - 1) / BAND_ROWS - first_band;
-    const int bands = min(BLOCK_BANDS, PAIRED ? max(bands_left, 0) : bands_left);
+    const int bands = min(BLOCK_BANDS, (args.tiling.rows + BAND_ROWS - 1) / BAND_ROWS - first_band);
     const i64 band_bytes = (i64)args.steps * BAND_STEP_BYTES;
     const u8 *from = args.records + place.expert_offset +
                      record_offset(first_band * BAND_TILES, range.begin, args.steps);
@@ -105,21 +94,16 @@ DEVICE void load_weights(WeightRing &ring, const gemm_args &args, Place place, S
 DEVICE void load_input(InputRing &ring, const wgmma_args &args, int first_token, StepRange range)
 {
     const int term_columns = args.gemm.steps * RECORD_COLUMNS;
-    const int skipped = PAIRED ? cluster_rank() * TOKENS / 2 : 0;
     NO_UNROLL
     for (int column = range.begin * RECORD_COLUMNS;
          column < (range.begin + range.count) * RECORD_COLUMNS; column += STAGE_COLUMNS)
         ring.fill(FACTORS_AT + STAGE_FACTORS * TOKENS * 4, [&](u32 to, Barrier landed) {
             UNROLL
-            for (int box = 0; box < INPUT_TERMS * STAGE_BOXES; box++) {
-                const int from = box / STAGE_BOXES * term_columns + column +
-                                 box % STAGE_BOXES * BOX_COLUMNS - args.gemm.input.lead;
-                const u32 at = to + box * BOX_BYTES + skipped * BOX_ROW_BYTES;
-                if constexpr (PAIRED)
-                    copy_box_to_pair(at, args.input_map, from, first_token + skipped, landed);
-                else
-                    copy_box(at, args.input_map, from, first_token, landed);
-            }
+            for (int box = 0; box < INPUT_TERMS * STAGE_BOXES; box++)
+                copy_box(to + box * BOX_BYTES, args.input_map,
+                         box / STAGE_BOXES * term_columns + column +
+                             box % STAGE_BOXES * BOX_COLUMNS - args.gemm.input.lead,
+                         first_token, landed);
             NO_UNROLL
             for (int i = 0; i < STAGE_FACTORS; i++)
                 copy_bulk(to + FACTORS_AT + i * TOKENS * 4,

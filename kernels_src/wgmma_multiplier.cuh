@@ -29,38 +29,6 @@ DEVICE u64 box_descriptor(const void *box)
     return 1ull << 62 | 64ull << 32 | 1 << 16 | (shared_address(box) & 0x3ffff) >> 4;
 }
 
-// Left alone, warpgroups that scale their sums fall into step, and all leave the tensor cores idle
-// at once. Taking turns, one scales while another multiplies.
-class Turns {
-    static constexpr bool TAKEN = SPEC_TURNS;
-    static constexpr int FIRST_BARRIER = 2;
-    static_assert(!TAKEN || (SCALE_SUMS && TEAMS == 1));
-    const int mine = TAKEN ? uniform(threadIdx.x / WARPGROUP_THREADS) : 0;
-
-  public:
-    DEVICE void wait() const
-    {
-        if constexpr (TAKEN)
-            asm volatile("bar.sync %0, 256;" ::"r"(FIRST_BARRIER + mine) : "memory");
-    }
-    DEVICE void pass() const
-    {
-        const int next = mine + 1 == WARPGROUPS ? 0 : mine + 1;
-        if constexpr (TAKEN)
-            asm volatile("bar.arrive %0, 256;" ::"r"(FIRST_BARRIER + next) : "memory");
-    }
-    DEVICE void begin() const
-    {
-        if (mine == WARPGROUPS - 1)
-            pass();
-    }
-    DEVICE void end() const
-    {
-        if (mine == 0)
-            wait();
-    }
-};
-
 // Fragments go to the tensor cores in batches. The next batch is converted while they work.
 class WgmmaMultiplier {
     using Sums = Unit[OCTETS];
@@ -74,7 +42,6 @@ class WgmmaMultiplier {
     using Operands = u32[BATCH][Weights::TERMS][4];
 
     const int lane;
-    const Turns turns;
     Operands operands[2];
     Sums partials[SCALE_SUMS ? TILES : 1] = {};
     // For the group in `partials`.
@@ -151,12 +118,8 @@ class WgmmaMultiplier {
                     offsets[i] = weights[i].offset(first * DEPTH / GROUP);
                 }
             }
-            if (new_group && tile == 0)
-                turns.wait();
             issue<WIDTH>(SCALE_SUMS ? partials[tile] : totals[tile], operands[batch % 2],
                          box_descriptor(input_ring.memory(stage)), first, !new_group);
-            if ((first + BATCH) * DEPTH % GROUP == 0 && tile == TILES - 1)
-                turns.pass();
             wgmma_wait<1>();
             factors = (const float2 *)(input_ring.memory(stage) + FACTORS_AT) +
                       first % STAGE_FRAGMENTS * DEPTH / GROUP * TOKENS / 2 + lane % 4;
@@ -164,9 +127,9 @@ class WgmmaMultiplier {
             if (HAS_FACTORS || weights_read)
                 __syncwarp();
             if (weights_read)
-                weight_ring.release(weight_stage, lane);
+                weight_ring.release(weight_stage, lane == 0);
             if (new_stage) {
-                input_ring.release(held_stage, lane);
+                input_ring.release(held_stage, lane == 0 && held_stage >= 0);
                 held_stage = stage;
             }
         }
@@ -184,13 +147,13 @@ class WgmmaMultiplier {
                 add_partials<WIDTH>(tile);
         }
         __syncwarp();
-        input_ring.release(held_stage, lane);
+        input_ring.release(held_stage, lane == 0 && held_stage >= 0);
     }
 
   public:
     Sums totals[TILES] = {};
 
-    DEVICE WgmmaMultiplier(int lane, Turns turns) : lane(lane), turns(turns) {}
+    DEVICE explicit WgmmaMultiplier(int lane) : lane(lane) {}
 
     // Multiplies at least the first `tokens` tokens.
     template <int INDEX = 0>

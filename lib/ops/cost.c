@@ -76,6 +76,7 @@ struct occupancy {
     double blocks, busiest; // in all, and on the multiprocessor with the most
     double together, waves;
     double warm; // the share of the next call's blocks that fit beside this one's
+    bool spare;  // a multiprocessor has room for more blocks than its due
 };
 
 static struct occupancy occupancy_of(const struct mc_hardware *hardware,
@@ -85,9 +86,11 @@ static struct occupancy occupancy_of(const struct mc_hardware *hardware,
     const struct mc_choice *choice = &plan->choice;
     const struct mc_variant *variant = &choice->variant;
     const int warps = (int)ceil_div(variant->members * variant->teams, 4);
-    const int room = variant->wgmma ? choice->residents
-                                    : MIN(choice->residents,
-                                          512 / warps / mc_variant_registers(problem, variant));
+    const int room =
+        variant->wgmma
+            ? choice->residents
+            : MIN(hardware->multiprocessor_bytes / (plan->shared_bytes + MC_RESERVED_BYTES),
+                  512 / warps / mc_variant_registers(problem, variant));
     const double places = tile_count * plan->tiling.row_blocks,
                  share = places / hardware->clusters[choice->split];
     struct occupancy is = {places * choice->split,
@@ -95,7 +98,25 @@ static struct occupancy occupancy_of(const struct mc_hardware *hardware,
     is.together = fmin(is.busiest, room);
     is.waves = problem->kind == MC_SORTED ? is.busiest / is.together : ceil(is.busiest / room);
     is.warm = fmin(fmax(room / share - 1, 0), 1);
+    is.spare = room > is.busiest;
     return is;
+}
+
+// The steps that one warp takes in one place.
+static double turns_of(const struct mc_problem *problem, const struct mc_plan *plan)
+{
+    const double teams = plan->choice.variant.teams;
+    if (problem->kind != MC_DIRECT_DOWN)
+        return ceil((double)ceil_div(problem->steps, plan->choice.split) / teams);
+    return ceil(problem->selection.slots * plan->parts / teams) *
+           ceil((double)problem->steps / plan->parts);
+}
+
+// How many of them its ring of weights holds.
+static double buffered_turns(const struct mc_plan *plan)
+{
+    const struct mc_variant *variant = &plan->choice.variant;
+    return (double)plan->tiling.weight_stages / (variant->wgmma ? variant->teams : 1);
 }
 
 // The time of the busiest multiprocessor, if weights were free.
@@ -105,10 +126,7 @@ static double work_ns(const struct mc_rates *rates, const struct mc_problem *pro
     const struct mc_variant *variant = &plan->choice.variant;
     const int slots = problem->kind == MC_DIRECT_DOWN ? problem->selection.slots : 1;
     const double steps = (double)ceil_div(problem->steps, plan->choice.split) * slots;
-    const double turns = problem->kind == MC_DIRECT_DOWN
-                             ? ceil((double)slots * plan->parts / variant->teams) *
-                                   ceil((double)problem->steps / plan->parts)
-                             : ceil(steps / variant->teams);
+    const double turns = turns_of(problem, plan);
     const double records = variant->tiles * variant->members * (variant->wgmma ? BAND_TILES : 1);
     const double input_kib =
         (variant->fused ? type_bits(problem->input_type) / 8.0 : mc_column_bytes(problem)) *
@@ -126,12 +144,11 @@ static double work_ns(const struct mc_rates *rates, const struct mc_problem *pro
         (rates->pipe_tensor * tensor + rates->pipe_instruction * instructions + rates->pipe_record);
     const double chain =
         is.waves * turns *
-        (rates->chain_step +
+        (rates->chain_step + rates->refill / buffered_turns(plan) +
          variant->tiles * (rates->chain_tensor * tensor + rates->chain_instruction * instructions));
-    const double intake =
-        is.busiest * steps *
-        (rates->intake_input * input_kib * (variant->paired ? rates->paired_input : 1) +
-         rates->intake_weights * records * record_bytes(problem->format) / 1024);
+    const double intake = is.busiest * steps *
+                          (rates->intake_input * input_kib +
+                           rates->intake_weights * records * record_bytes(problem->format) / 1024);
     const double buffered =
         variant->wgmma ? (double)plan->tiling.input_stages / variant->teams : variant->input_stages;
     const double loop =
@@ -181,10 +198,19 @@ double mc_plan_cost(const struct mc_rates *family_rates, const struct mc_hardwar
     const struct mc_rates *rates = &family_rates[mc_family_of(problem, &plan->choice.variant)];
     const struct tiles tiles = tiles_of(problem, &plan->choice.variant, tokens);
     const struct occupancy is = occupancy_of(hardware, problem, plan, tiles.count);
-    const double work = work_ns(rates, problem, plan, tiles, is) + rates->launch +
-                        rates->cold_work * (1 - is.warm) + rates->input_pass * plan->staged +
-                        rates->cluster * (plan->choice.split > 1 || plan->choice.variant.paired);
+    const struct mc_variant *variant = &plan->choice.variant;
+    // A chained block fills its rings while the kernel before still runs.
+    const double ready = is.warm * fmin(buffered_turns(plan) / turns_of(problem, plan), 1);
+    const double work = work_ns(rates, problem, plan, tiles, is) + rates->cold_work * (1 - is.warm);
     const double memory =
-        memory_ns(rates, hardware, problem, plan, tiles, is) + rates->cold_launch * (1 - is.warm);
-    return soft_max(work, memory, rates->sharpness) / 1000;
+        memory_ns(rates, hardware, problem, plan, tiles, is) / (1 + rates->head_start * ready) +
+        rates->cold_launch * (1 - is.warm);
+    const double first_loads =
+        is.together * variant->members * variant->teams * buffered_turns(plan);
+    const double start = rates->launch + rates->first_load * first_loads +
+                         rates->input_pass * plan->staged +
+                         rates->cluster * (plan->choice.split > 1);
+    // Chained blocks take the first free places, and pile up where there are spare ones.
+    const double piled = 1 + rates->piling * is.spare * (1 - ready) * (1 - ready);
+    return (start + piled * soft_max(work, memory, rates->sharpness)) / 1000;
 }

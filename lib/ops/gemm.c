@@ -11,10 +11,7 @@
 #include "runtime/parallel.h"
 
 // Past this count, more tokens only add waves of the same blocks.
-enum { LAST_PLANNED = 16384, MAX_RANGES = 512 };
-
-// Under batch invariance, the order of the sums is the one that suits this many tokens.
-enum { INVARIANT_TOKENS = 64 };
+enum { LAST_PLANNED = 16384, MAX_RANGES = 256 };
 
 enum { MOST_WITHOUT_FP8_INPUT = 16 };
 
@@ -72,7 +69,7 @@ static bool plan_ranges(struct mc_gemm *gemm, const struct mc_hardware *hardware
 {
     struct mc_plan pinned;
     const bool invariant = gemm->problem.invariant;
-    if (invariant && !mc_choose_plan(hardware, &gemm->problem, INVARIANT_TOKENS, NULL, &pinned))
+    if (invariant && !mc_choose_plan(hardware, &gemm->problem, MC_INVARIANT_TOKENS, NULL, &pinned))
         return false;
     for (int tokens = planned_for(gemm->min_tokens);; tokens = next_planned(tokens)) {
         struct mc_token_range range = {tokens < LAST_PLANNED ? tokens : max_tokens,

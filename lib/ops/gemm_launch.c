@@ -99,10 +99,9 @@ static mircuda_status map_input(const struct mc_token_range *range, const mircud
                                 struct wgmma_args *args)
 {
     const struct gemm_input *input = &args->gemm.input;
-    const struct mc_variant *variant = &range->plan.choice.variant;
     const int bytes = range->problem.fp8_input ? 1 : 2;
     const uint64_t sizes[] = {input->width, args->gemm.tokens}, strides[] = {input->stride * bytes};
-    const uint32_t box[] = {BOX_ROW_BYTES / bytes, variant->tokens >> variant->paired},
+    const uint32_t box[] = {BOX_ROW_BYTES / bytes, range->plan.choice.variant.tokens},
                    steps[] = {1, 1};
     return CU_ON(device, TensorMapEncodeTiled, args->input_map, bytes == 1 ? CU_MAP_U8 : CU_MAP_U16,
                  2, input->data, sizes, strides, box, steps, 0, CU_MAP_SWIZZLE_128B,
@@ -129,14 +128,14 @@ mircuda_status mc_gemm_launch(const struct mc_token_range *range, const mircuda_
         TRY(run_input_pass(range, device, call, &args));
 
     const int members = variant->members * variant->teams;
-    struct mircuda_launch *launch = mircuda_launch(.grid = {blocks}, .block = {32 * members},
-                                                   .cluster = choice->split << variant->paired,
-                                                   .shared_bytes = range->plan.shared_bytes,
-                                                   .stream = call->stream, .chained = true);
+    struct mircuda_launch *launch =
+        mircuda_launch(.grid = {blocks}, .block = {32 * members}, .cluster = choice->split,
+                       .shared_bytes = range->plan.shared_bytes, .stream = call->stream,
+                       .chained = true);
     if (!variant->wgmma)
         return gemm_mma_launch(range->kernel.mma, launch, args.gemm);
     if (choice->split * variant->teams == 1)
-        launch->grid[0] = MIN(blocks, range->plan.resident_blocks);
+        launch->grid[0] = MIN(blocks, device->info.multiprocessors * choice->residents);
     launch->block[0] = (members + 1) * WARPGROUP_THREADS;
     TRY(map_input(range, device, &args));
     return gemm_wgmma_launch(range->kernel.wgmma, launch, args);

@@ -12,6 +12,7 @@ mircuda_status mc_hardware_of(mircuda_device *device, struct mc_hardware *hardwa
 
         .multiprocessors = info->multiprocessors,
         .block_bytes = (int)info->shared_bytes,
+        .multiprocessor_bytes = device->block_bytes + MC_RESERVED_BYTES,
         .bytes_per_us = 0.955e-6 * (double)info->bytes_per_second, // what streaming reaches
         .clusters[1] = info->multiprocessors,
     };

@@ -33,12 +33,13 @@ static const struct entry decode_menu[] = {
 
 static const struct entry portable_menu[] = {
     {8, 2, 1, 4, 0, FOR_BOTH},   {8, 2, 1, 8, 0, FOR_DENSE},  {8, 2, 4, 1, 0, FOR_SORTED},
-    {16, 1, 1, 8, 0, FOR_DENSE}, {16, 2, 1, 8, 0, FOR_DENSE}, {16, 2, 2, 4, 0, FOR_DENSE},
-    {16, 2, 4, 2, 0, FOR_BOTH},  {16, 1, 2, 1, 0, FOR_BOTH},  {16, 4, 2, 4, 0, FOR_DENSE},
+    {16, 1, 1, 8, 0, FOR_DENSE}, {16, 2, 2, 4, 0, FOR_DENSE}, {16, 2, 4, 2, 0, FOR_BOTH},
+    {16, 1, 2, 1, 0, FOR_BOTH},
     {32, 2, 1, 4, 0, FOR_DENSE}, {32, 2, 4, 2, 0, FOR_DENSE}, {32, 2, 4, 1, 0, FOR_BOTH},
-    {32, 4, 1, 4, 0, FOR_DENSE}, {32, 4, 2, 2, 0, FOR_DENSE}, {32, 4, 4, 1, 0, FOR_DENSE},
-    {32, 2, 2, 2, 0, FOR_DENSE}, {32, 4, 2, 4, 0, FOR_DENSE},
-    {64, 4, 4, 1, 0, FOR_BOTH},  {64, 2, 4, 1, 0, FOR_DENSE}, {64, 4, 2, 1, 0, FOR_DENSE}, {64, 4, 2, 2, 0, FOR_DENSE},
+    {32, 4, 2, 2, 0, FOR_DENSE}, {32, 2, 8, 1, 0, FOR_DENSE}, {32, 4, 8, 1, 0, FOR_DENSE},
+    {48, 4, 8, 1, 0, FOR_DENSE},
+    {64, 4, 4, 1, 0, FOR_BOTH},  {64, 2, 4, 1, 0, FOR_DENSE}, {64, 2, 8, 1, 0, FOR_DENSE},
+    {64, 1, 8, 1, 0, FOR_DENSE}, {96, 2, 8, 1, 0, FOR_DENSE}, {128, 2, 4, 1, 0, FOR_DENSE},
 };
 
 static const struct entry wgmma_menu[] = {
@@ -88,12 +89,7 @@ static void offer(struct list *list, struct mc_variant variant)
     variant.scale_sums = must || prefers_sums(list->problem, variant);
     if (!must && !mc_variant_registers(list->problem, &variant))
         variant.scale_sums = false;
-    if (!mc_variant_registers(list->problem, &variant))
-        return;
-    list->variants[list->count++] = variant;
-    variant.turns = variant.wgmma && variant.scale_sums && variant.teams == 1 &&
-                    variant.members > 1 && variant.tokens >= 32;
-    if (variant.turns)
+    if (mc_variant_registers(list->problem, &variant))
         list->variants[list->count++] = variant;
 }
 
@@ -119,15 +115,9 @@ static void offer_mma(struct list *list, const struct entry *entry, int tokens)
 
 static void offer_wgmma(struct list *list, const struct entry *entry)
 {
-    const struct mc_variant alone = {
-        1, entry->tokens, entry->tiles, entry->members, entry->teams, .blocks = entry->blocks};
-    struct mc_variant split = alone, paired = alone;
-    split.splits = paired.paired = true;
-    offer(list, alone);
-    if (list->problem->kind == MC_DENSE)
-        offer(list, split);
-    if (entry->tokens >= 64 && entry->blocks == 1)
-        offer(list, paired);
+    for (int splits = 0; splits <= (list->problem->kind == MC_DENSE); splits++)
+        offer(list, (struct mc_variant){1, entry->tokens, entry->tiles, entry->members,
+                                        entry->teams, .blocks = entry->blocks, .splits = splits});
 }
 
 // A tile far wider than the call wastes its work, and a far narrower one converts the weights again
@@ -136,9 +126,11 @@ static bool suits(const struct mc_problem *problem, const struct entry *entry, i
 {
     const double load = problem->kind == MC_SORTED ? tokens * problem->hit_rate : tokens;
     const bool last_resort = entry->tokens == 16 && entry->tiles == 1 && entry->teams == 1;
-    return entry->kinds & 1 << problem->kind &&
-           (last_resort || (entry->tokens <= 2 * MAX(load, OCTET) &&
-                            (entry->tokens >= 32 || load <= 4 * entry->tokens)));
+    const bool fits_load =
+        entry->tokens <= 2 * MAX(load, OCTET) && (entry->tokens >= 32 || load <= 4 * entry->tokens);
+    // Whichever kernel sets an invariant order must be there for every count.
+    const bool may_set_order = problem->invariant && entry->tokens <= 2 * MC_INVARIANT_TOKENS;
+    return entry->kinds & 1 << problem->kind && (last_resort || fits_load || may_set_order);
 }
 
 int mc_list_variants(const struct mc_problem *problem, int tokens,

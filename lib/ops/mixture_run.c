@@ -137,6 +137,7 @@ static mircuda_status direct_down(const struct mc_mixture *mixture,
         struct gemm_args *shared = &args.products[SHARED];
         *shared = mc_args_of_part(call->shared_down, 0, call->shared_hidden,
                                   mc_padded_width(call->shared_down->layout.inputs));
+        shared->tiling = plan->tiling;
         // Idle warps take it if there are enough of them. Otherwise all share it, after their
         // slots.
         const int warps = plan->choice.variant.teams,

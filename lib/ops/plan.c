@@ -3,7 +3,7 @@
 #include "runtime/numbers.h"
 #include "wgmma_shape.h"
 
-enum { BARRIER_BYTES = 8, MAX_STAGES = 32, RESERVED_BYTES = 1024, STATIC_BYTES = 1024 };
+enum { BARRIER_BYTES = 8, MAX_STAGES = 32, STATIC_BYTES = 1024 };
 
 static bool is_plain(const struct mc_problem *problem)
 {
@@ -134,7 +134,7 @@ int mc_variant_registers(const struct mc_problem *problem, const struct mc_varia
 
 static int budget(const struct mc_hardware *hardware, int residents)
 {
-    return (hardware->block_bytes + RESERVED_BYTES) / residents / 128 * 128 - RESERVED_BYTES;
+    return (hardware->block_bytes + MC_RESERVED_BYTES) / residents / 128 * 128 - MC_RESERVED_BYTES;
 }
 
 void mc_share_steps(struct gemm_tiling *tiling, int steps, int shares)
@@ -189,8 +189,7 @@ static bool fit_wgmma(const struct mc_problem *problem, int tokens, int room, st
     if (teams > 1 && halves > 1)
         return false;
 
-    tiling->row_blocks =
-        (int)round_up(ceil_div(problem->rows, tiles * TILE_ROWS), 1 + variant->paired);
+    tiling->row_blocks = (int)ceil_div(problem->rows, tiles * TILE_ROWS);
     tiling->split = choice->split;
     mc_share_steps(tiling, problem->steps, choice->split);
     const int senders = choice->split * teams - 1;
@@ -229,11 +228,9 @@ bool mc_fit_plan(const struct mc_hardware *hardware, const struct mc_problem *pr
                                : tokens == 1;
     plan->tiling.rows = problem->rows;
     plan->choice.variant.splits = choice->split > 1;
-    const int cluster = choice->split << variant->paired;
-    plan->resident_blocks = hardware->clusters[cluster] * cluster * choice->residents;
     const int room = budget(hardware, choice->residents) -
                      (variant->fused || problem->kind >= MC_DIRECT_UP ? STATIC_BYTES : 0);
-    if (!plan->resident_blocks || choice->split > problem->steps ||
+    if (!hardware->clusters[choice->split] || choice->split > problem->steps ||
         !(variant->wgmma ? fit_wgmma : fit_mma)(problem, tokens, room, plan) ||
         plan->shared_bytes > room)
         return false;

@@ -8,9 +8,11 @@
 #include "gemm_args.h"
 #include "record_format.h"
 
+enum { MC_RESERVED_BYTES = 1024 }; // of shared memory, that each block takes besides its own
+
 struct mc_hardware {
     int multiprocessors;
-    int block_bytes; // of shared memory; a multiprocessor has 1 KiB more
+    int block_bytes, multiprocessor_bytes; // of shared memory
     double bytes_per_us;
     int clusters[MAX_SPLIT + 1]; // by size: how many fit, at one block per multiprocessor
 };
@@ -73,8 +75,6 @@ struct mc_variant {
     int fused, input_stages; // mma.sync alone
     int blocks;              // wgmma: how many fit in a multiprocessor's registers
     int splits;              // wgmma: the blocks of a cluster share K
-    int paired;              // wgmma: two blocks share the loading of their tokens
-    int turns;
 };
 
 bool mc_needs_input_pass(const struct mc_problem *problem, const struct mc_variant *variant);
@@ -98,9 +98,9 @@ struct mc_plan {
     struct mc_choice choice;
     struct gemm_tiling tiling; // token_blocks is set for each call
     int shared_bytes;
-    int resident_blocks; // on the whole card
-    int parts;           // MC_DIRECT_DOWN: into which each slot's K is cut
-    bool staged;         // the input pass runs first
+
+    int parts;   // MC_DIRECT_DOWN: into which each slot's K is cut
+    bool staged; // the input pass runs first
 };
 
 void mc_share_steps(struct gemm_tiling *tiling, int steps, int shares);

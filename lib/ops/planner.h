@@ -5,7 +5,10 @@
 #include "ops/plan.h"
 #include "ops/rates.h"
 
-enum { MC_MAX_VARIANTS = 256 };
+enum { MC_MAX_VARIANTS = 160 };
+
+// Under batch invariance, the order of the sums is the one that suits this many tokens.
+enum { MC_INVARIANT_TOKENS = 64 };
 
 // The kernels that a call of `tokens` tokens may use. They depend on the architecture, but not on
 // the card, so they can be built ahead. Returns their number.

@@ -12,9 +12,9 @@ enum mc_family { MC_DECODE, MC_PORTABLE, MC_WGMMA, MC_WGMMA_FP8, MC_FAMILIES };
     X(chain_tensor) /* the same three for a warp on its own */                                     \
     X(chain_instruction)                                                                           \
     X(chain_step)                                                                                  \
+    X(refill)       /* per lap of the ring of weights */                                           \
     X(intake_input) /* per KiB from L2 */                                                          \
     X(intake_weights)                                                                              \
-    X(paired_input)       /* the share of the input's price that paired blocks pay */              \
     X(fused_instructions) /* per token and step */                                                 \
     X(shallow)            /* the share that a ring of one stage would add */                       \
     X(place)              /* the end of a place: as such, per unit of sums, */                     \
@@ -23,12 +23,15 @@ enum mc_family { MC_DECODE, MC_PORTABLE, MC_WGMMA, MC_WGMMA_FP8, MC_FAMILIES };
     X(inbox_kib)                                                                                   \
     X(late)                                                                                        \
     X(launch)                                                                                      \
+    X(first_load) /* per stage that a multiprocessor asks for at the start */                      \
     X(cluster)                                                                                     \
     X(input_pass)                                                                                  \
     X(cold_work) /* where blocks cannot start beside those of the kernel before */                 \
     X(cold_launch)                                                                                 \
-    X(latency) /* of memory */                                                                     \
-    X(queue)   /* shares of its time: for bytes in flight, idle places and second reads */         \
+    X(head_start) /* the gain in memory time from rings that are full in time */                   \
+    X(piling)     /* the share that an uneven placing of blocks adds */                            \
+    X(latency)    /* of memory */                                                                  \
+    X(queue)      /* shares of its time: for bytes in flight, idle places and second reads */      \
     X(imbalance)                                                                                   \
     X(reread)                                                                                      \
     X(sharpness) /* the exponent of the soft maximum among the limits */

@@ -146,6 +146,7 @@ static mircuda_status set_up(mircuda_device *device, const struct mircuda_device
     TRY(params->architecture ? describe(device, params->architecture)
                              : attach_gpu(device, params->ordinal));
     device->features = device->info.architecture;
+    device->block_bytes = (int)device->info.shared_bytes;
     if (switched_on(params->portable, "MIRCUDA_PORTABLE")) {
         device->features = OLDEST_ARCHITECTURE;
         device->info.shared_bytes = MIN(device->info.shared_bytes, SMALLEST_SHARED_BYTES);

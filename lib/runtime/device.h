@@ -15,7 +15,8 @@ struct mc_attachment {
 
 struct mircuda_device {
     struct mircuda_device_info info;
-    int features; // the architecture whose instructions kernels use
+    int features;    // the architecture whose instructions kernels use
+    int block_bytes; // the shared memory that a block could have, were the card not acting older
     bool chaining, cache_only;
     char *cache_dir; // as given, or NULL
 

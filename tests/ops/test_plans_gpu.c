@@ -4,23 +4,42 @@
 #include "ops/jobs.h"
 #include "plans/rivals.h"
 
+struct check {
+    struct job *job;
+    struct guarded *output;
+    struct guarded accepted[MAX_SPLIT]; // by split
+};
+
+// The reference is slow, and most plans give the bits of one before them.
+static bool is_right(struct check *check, struct guarded *accepted)
+{
+    struct job *job = check->job;
+    guarded_poison(check->output);
+    if (!job_ok(job, guarded_upload(check->output)) ||
+        !(job->moe.moe ? job_launch_moe : job_launch)(job) ||
+        !job_ok(job, guarded_download(check->output)))
+        return false;
+    if (accepted->mirror && !memcmp(accepted->mirror, check->output->mirror, accepted->bytes))
+        return true;
+    if (!(job->moe.moe ? job_judge_moe : job_judge)(job))
+        return false;
+    guarded_destroy(accepted);
+    *accepted = guarded_snapshot(check->output);
+    return true;
+}
+
 static mircuda_status check_rival(void *user, const struct mc_hardware *hardware,
                                   const struct mc_token_range *installed)
 {
     (void)hardware;
-    struct job *job = user;
-
-    const struct moe_call moe_call = job->moe_run.asked;
-    const struct trial_call call = job->run.asked;
-    if (job->moe.moe ? job_check_moe(job, moe_call) : job_check(job, call))
-        return MIRCUDA_OK;
+    struct check *check = user;
     const struct mc_choice *choice = &installed->plan.choice;
     const struct mc_variant *variant = &choice->variant;
-    job_fail(
-        job,
-        "with kind %d, wgmma %d, %d tokens, %d tiles, %d members, %d teams, split %d, paired %d",
-        installed->problem.kind, variant->wgmma, variant->tokens, variant->tiles, variant->members,
-        variant->teams, choice->split, variant->paired);
+    if (!is_right(check, &check->accepted[choice->split - 1]))
+        job_fail(check->job,
+                 "with kind %d, wgmma %d, %d tokens, %d tiles, %d members, %d teams, split %d",
+                 installed->problem.kind, variant->wgmma, variant->tokens, variant->tiles,
+                 variant->members, variant->teams, choice->split);
     return MIRCUDA_OK;
 }
 
@@ -30,13 +49,16 @@ static void check_rivals(struct job *job, int tokens)
     const int count = list_contests(job->trial.linear, job->moe.moe, tokens, contests);
     if (!count)
         job_fail(job, "there is no product to plan");
+    struct check check = {job, job->moe.moe ? &job->moe_run.arrays[MOE_OUTPUT] : &job->run.output};
     for (int i = 0; i < count; i++)
-        job_ok(job, for_each_rival(&contests[i], INFINITY, check_rival, job));
+        job_ok(job, for_each_rival(&contests[i], INFINITY, check_rival, &check));
+    for (int i = 0; i < MAX_SPLIT; i++)
+        guarded_destroy(&check.accepted[i]);
 }
 
 static void check_linear(struct job *job, struct trial_case layer, int tokens)
 {
-    if (job_open(job, layer, tokens) && job_check(job, (struct trial_call){tokens}))
+    if (job_open(job, layer, tokens) && job_begin(job, (struct trial_call){tokens}))
         check_rivals(job, tokens);
 }
 
@@ -60,7 +82,7 @@ GPU_TEST(every_plan_with_fp8_input_is_right, 1)
 
 GPU_TEST(every_plan_is_right_when_blocks_take_several_places, 1)
 {
-    check_linear(job, common_layer(256, 2120), 2501);
+    check_linear(job, common_layer(256, 1544), 1801);
 }
 
 GPU_TEST(every_plan_for_experts_is_right, 3)
@@ -69,7 +91,7 @@ GPU_TEST(every_plan_for_experts_is_right, 3)
     struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_SCORES);
     layer.recipe.shared_width = layer.recipe.shared_gate = layer.options.residual = 0;
     if (job_open_moe(job, layer, tokens) &&
-        job_check_moe(job, (struct moe_call){tokens, .spread = SPREAD_SKEWED}))
+        job_begin_moe(job, (struct moe_call){tokens, .spread = SPREAD_SKEWED}))
         check_rivals(job, tokens);
 }
 

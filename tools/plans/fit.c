@@ -6,8 +6,9 @@
 #include "command/command.h"
 #include "plans/cases.h"
 #include "reference/elements.h"
+#include "reference/random.h"
 
-enum { RATES = sizeof(struct mc_rates) / sizeof(double), ROUNDS = 40 };
+enum { RATES = sizeof(struct mc_rates) / sizeof(double), ROUNDS = 25, HOPS = 6 };
 
 union rates {
     struct mc_rates families[MC_FAMILIES];
@@ -98,6 +99,24 @@ static void improve_family(struct search *search, enum mc_family family)
     total_loss(search, &search->now, family);
 }
 
+// From a random point about `spread` away, as the loss has many small hollows.
+static void descend(struct search *search, enum mc_family family, double spread, int seed)
+{
+    const union rates best = search->now;
+    const double least = search->loss;
+    for (int i = 0; i < RATES; i++) {
+        search->now.numbers[family][i] *= exp(spread * random_bell(random_bits(seed, i)));
+        search->steps.numbers[family][i] = 0.3;
+    }
+    search->loss = total_loss(search, &search->now, family);
+    for (int round = 0; round < ROUNDS; round++)
+        improve_family(search, family);
+    if (!(search->loss < least)) {
+        search->now = best;
+        search->loss = total_loss(search, &best, family);
+    }
+}
+
 static void print_rates(const struct mc_rates *families)
 {
     static const char *const names[] = {"DECODE", "PORTABLE", "WGMMA", "WGMMA_FP8"};
@@ -123,13 +142,10 @@ int fit_rates(const char *path)
     search.losses = allocate(search.cases.count, sizeof *search.losses);
     memcpy(search.start.families, mc_fitted_rates, sizeof search.start);
     search.now = search.start;
-    for (int i = 0; i < MC_FAMILIES * RATES; i++)
-        search.steps.numbers[i / RATES][i % RATES] = 0.3;
     search.loss = total_loss(&search, &search.now, MC_FAMILIES);
-    for (int round = 0; round < ROUNDS; round++) {
-        progress("round %d of %d: loss %.5f", round + 1, ROUNDS, search.loss);
-        for (enum mc_family family = 0; family < MC_FAMILIES; family++)
-            improve_family(&search, family);
+    for (int hop = 0; hop < HOPS * MC_FAMILIES; hop++) {
+        progress("search %d of %d: loss %.5f", hop + 1, HOPS * MC_FAMILIES, search.loss);
+        descend(&search, hop % MC_FAMILIES, hop < MC_FAMILIES ? 0 : 0.5, hop);
     }
     progress_clear();
     complain("the loss is now %.5f", search.loss);

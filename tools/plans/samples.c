@@ -5,6 +5,7 @@
 // clang-format off
 #define CASE_FIELDS(X) \
     X(problem.features) X(hardware.multiprocessors) X(hardware.block_bytes) \
+    X(hardware.multiprocessor_bytes) \
     X(hardware.bytes_per_us) X(hardware.clusters[1]) X(hardware.clusters[2]) \
     X(hardware.clusters[3]) X(hardware.clusters[4]) X(hardware.clusters[5]) \
     X(hardware.clusters[6]) X(hardware.clusters[7]) X(hardware.clusters[8]) \
@@ -17,7 +18,7 @@
     X(choice.variant.wgmma) X(choice.variant.tokens) X(choice.variant.tiles) \
     X(choice.variant.members) X(choice.variant.teams) X(choice.variant.scale_sums) \
     X(choice.variant.fused) X(choice.variant.input_stages) X(choice.variant.blocks) \
-    X(choice.variant.paired) X(choice.variant.turns) X(choice.split) X(choice.residents) X(choice.weight_stages) \
+     X(choice.split) X(choice.residents) X(choice.weight_stages) \
     X(choice.input_stages) X(choice.late_inbox)
 #define ALL_FIELDS(X) CASE_FIELDS(X) CHOICE_FIELDS(X) X(problem.selection.experts) X(chained) X(us)
 // clang-format on

@@ -9,7 +9,7 @@
 #include "plans/samples.h"
 #include "runtime/device.h"
 
-static const double margin = 1.8, shortest_replay_us = 300, long_replay_us = 1000;
+static const double margin = 1.5, shortest_replay_us = 300, long_replay_us = 1000;
 
 static FILE *samples;
 
