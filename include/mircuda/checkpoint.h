@@ -58,6 +58,11 @@ MIRCUDA_API mircuda_status mircuda_checkpoint_expert(const mircuda_checkpoint *c
                                                      const char *name, int32_t index,
                                                      struct mircuda_expert *expert);
 
+// The names of all tensors, sorted, for loading the rest of a model.
+MIRCUDA_API int64_t mircuda_checkpoint_tensor_count(const mircuda_checkpoint *checkpoint);
+MIRCUDA_API const char *mircuda_checkpoint_tensor_name(const mircuda_checkpoint *checkpoint,
+                                                       int64_t index);
+
 // Any tensor by its full name. Its data is host memory and need not be aligned.
 MIRCUDA_API mircuda_status mircuda_checkpoint_tensor(const mircuda_checkpoint *checkpoint,
                                                      const char *name,

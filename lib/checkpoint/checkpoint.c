@@ -172,6 +172,18 @@ mircuda_status mircuda_checkpoint_expert(const mircuda_checkpoint *checkpoint, c
     return mc_block_expert(&module, checkpoint->settings.config, index, expert);
 }
 
+int64_t mircuda_checkpoint_tensor_count(const mircuda_checkpoint *checkpoint)
+{
+    return checkpoint ? (int64_t)checkpoint->tensors.count : 0;
+}
+
+const char *mircuda_checkpoint_tensor_name(const mircuda_checkpoint *checkpoint, int64_t index)
+{
+    return index >= 0 && index < mircuda_checkpoint_tensor_count(checkpoint)
+               ? checkpoint->tensors.entries[index].tensor.name
+               : NULL;
+}
+
 mircuda_status mircuda_checkpoint_tensor(const mircuda_checkpoint *checkpoint, const char *name,
                                          struct mircuda_tensor *tensor)
 {

@@ -30,6 +30,12 @@ static void reads_tensors_of_one_file(void **state)
     (void)state;
     write_tensors("io", "odd:F6_E2M3:3 x:I32:1,2=11,22 empty:F32:0,4");
     mircuda_checkpoint *checkpoint = open_checkpoint("io");
+    assert_int_equal(mircuda_checkpoint_tensor_count(checkpoint), 3);
+    assert_string_equal(mircuda_checkpoint_tensor_name(checkpoint, 0), "empty");
+    assert_string_equal(mircuda_checkpoint_tensor_name(checkpoint, 2), "x");
+    assert_null(mircuda_checkpoint_tensor_name(checkpoint, 3));
+    assert_null(mircuda_checkpoint_tensor_name(checkpoint, -1));
+    assert_null(mircuda_checkpoint_tensor_name(NULL, 0));
     struct mircuda_tensor x;
     assert_ok(mircuda_checkpoint_tensor(checkpoint, "x", &x));
     assert_true(x.dtype == MIRCUDA_I32 && x.rank == 2 && x.shape[1] == 2 && x.bytes == 8);
