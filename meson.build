@@ -21,5 +21,6 @@ subdir('kernels_src')
 subdir('lib')
 if has_checkpoint
   subdir('tools')
+  subdir('tools/python/mircuda')
   subdir('tests')
 endif

@@ -8,15 +8,18 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TypeVar
 
 import torch
 from layers import Fp8Layer, Head, Int4Layer, Kernel, Layer, Peer, Shape, Weights
 from results import OWN_COLUMNS, Results, Timing
 from torch import Tensor
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def replay_us(kernel: Kernel, inputs: Tensor, calls: Sequence[Weights]) -> float
     events = []
     for _ in range(REPLAYS + 1):
         graph.replay()
-        events.append(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
+        events.append(torch.cuda.Event(enable_timing=True))
         events[-1].record()
     torch.cuda.synchronize()
     milliseconds: list[float] = [start.elapsed_time(end) for start, end in pairwise(events)]
@@ -130,13 +133,17 @@ def time_peer_here(
     return results
 
 
-def time_peer(op: str, name: str, shapes: Sequence[Shape], token_counts: Sequence[int]) -> Results:
-    """Gives the peer a process of its own, since a faulting kernel ruins the CUDA context.
+def in_own_process(function: Callable[..., Result], *arguments: object) -> Result:
+    """For each peer, since a faulting kernel ruins the CUDA context.
 
     Forking saves importing PyTorch again, and works as long as this process never uses CUDA.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        return process.submit(time_peer_here, op, name, shapes, token_counts).result()
+        return process.submit(function, *arguments).result()
+
+
+def time_peer(op: str, name: str, shapes: Sequence[Shape], token_counts: Sequence[int]) -> Results:
+    return in_own_process(time_peer_here, op, name, shapes, token_counts)
 
 
 def time_mircuda(

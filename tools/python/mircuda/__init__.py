@@ -1,0 +1,47 @@
+"""Quantized linear, mixture-of-experts and output layers for PyTorch on NVIDIA GPUs."""
+
+from typing import TYPE_CHECKING
+
+from ._block import Block, Expert
+from ._checkpoint import Checkpoint
+from ._head import Head
+from ._library import ArgumentError, Error, FileError, UnsupportedError
+from ._library import function as _function
+from ._linear import Embedding, Linear
+from ._matrix import Matrix
+from ._moe import MoE
+from ._replace import replace_layers
+
+__version__: str = _function("version")().decode()
+
+# from_pretrained is left out, so that `import *` works without transformers.
+__all__ = [
+    "ArgumentError",
+    "Block",
+    "Checkpoint",
+    "Embedding",
+    "Error",
+    "Expert",
+    "FileError",
+    "Head",
+    "Linear",
+    "Matrix",
+    "MoE",
+    "UnsupportedError",
+    "replace_layers",
+]
+
+if TYPE_CHECKING:
+    from ._load import from_pretrained as from_pretrained
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "from_pretrained":
+            raise AttributeError(f"module 'mircuda' has no attribute {name!r}")
+        try:
+            from ._load import from_pretrained
+        except ModuleNotFoundError as error:
+            raise ImportError(
+                f"from_pretrained needs {error.name}: install mircuda[transformers]"
+            ) from error
+        return from_pretrained

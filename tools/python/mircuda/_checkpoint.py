@@ -1,0 +1,92 @@
+"""Hugging Face checkpoints, read by the library."""
+
+import ctypes
+import os
+from ctypes import byref
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from . import _structs
+from ._block import LAYER_FIELDS, ROUTING_FIELDS, VECTORS, Block, Expert
+from ._library import ACTIVATIONS, DTYPES, SCORINGS, Handle, decode, function
+from ._matrix import Matrix
+
+
+def _copy(described: _structs.Tensor, device: str = "cpu") -> Tensor:
+    shape = described.shape[: described.rank]
+    tensor = torch.empty(shape, dtype=decode(described.dtype, DTYPES), device=device)
+    if device == "cpu":
+        ctypes.memmove(tensor.data_ptr(), described.data, tensor.nbytes)
+    return tensor
+
+
+class Checkpoint:
+    """A checkpoint's folder. Its files stay mapped while it, or a matrix from it, is alive."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._handle = Handle("checkpoint", os.fsencode(path))
+
+    @cached_property
+    def layers(self) -> tuple[str, ...]:
+        """The module paths of the quantized layers outside MoE blocks."""
+        return self._list("layer")
+
+    @cached_property
+    def blocks(self) -> tuple[str, ...]:
+        """The module paths of the MoE blocks."""
+        return self._list("block")
+
+    @cached_property
+    def tensors(self) -> tuple[str, ...]:
+        return self._list("tensor")
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The model's type, if config.json states one."""
+        dtype: torch.dtype | None = decode(function("checkpoint_dtype")(self._handle), DTYPES)
+        return dtype
+
+    def matrix(self, path: str) -> Matrix:
+        """The layer, quantized or plain, whose tensors start with `path`."""
+        matrix = _structs.Matrix()
+        function("checkpoint_matrix")(self._handle, path.encode(), byref(matrix))
+        return self._matrix(matrix)
+
+    def block(self, path: str) -> Block:
+        block, expert, experts = _structs.Block(), _structs.Expert(), []
+        function("checkpoint_block")(self._handle, path.encode(), byref(block))
+        for index in range(block.routing.experts):
+            function("checkpoint_expert")(self._handle, path.encode(), index, byref(expert))
+            experts.append(self._expert(expert))
+        fields = {name: getattr(block.routing, name) for name in ROUTING_FIELDS}
+        fields |= {name: getattr(block, name) for name in LAYER_FIELDS}
+        fields |= {name: _copy(x) for name in VECTORS if (x := getattr(block, name)).data}
+        return Block(
+            router=self._matrix(block.router),
+            experts=experts,
+            scoring=decode(block.routing.scoring, SCORINGS),
+            activation=decode(block.activation, ACTIVATIONS),
+            shared=self._expert(block.shared) if block.shared.down.format else None,
+            shared_gate=self._matrix(block.shared_gate) if block.shared_gate.format else None,
+            **fields,
+        )
+
+    def tensor(self, name: str, *, meta: bool = False) -> Tensor:
+        """A copy on the CPU, or with `meta` only the shape and type."""
+        described = _structs.Tensor()
+        function("checkpoint_tensor")(self._handle, name.encode(), byref(described))
+        return _copy(described, "meta" if meta else "cpu")
+
+    def _list(self, what: str) -> tuple[str, ...]:
+        name = function(f"checkpoint_{what}_name")
+        count = function(f"checkpoint_{what}_count")(self._handle)
+        return tuple(name(self._handle, index).decode() for index in range(count))
+
+    def _matrix(self, struct: _structs.Matrix) -> Matrix:
+        return Matrix._of(struct, [self._handle])
+
+    def _expert(self, struct: _structs.Expert) -> Expert:
+        gate = self._matrix(struct.gate) if struct.gate.format else None
+        return Expert(gate, self._matrix(struct.up), self._matrix(struct.down))

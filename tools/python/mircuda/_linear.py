@@ -1,0 +1,147 @@
+"""The linear layer, and the embedding that reads the same packed weights."""
+
+from collections.abc import Sequence
+from ctypes import byref
+
+import torch
+from torch import Tensor
+
+from . import _gpu, _ops, _structs
+from ._library import (
+    ACTIVATIONS,
+    DTYPES,
+    FP8_INPUTS,
+    Activation,
+    Fp8Input,
+    Handle,
+    encode,
+    positive,
+)
+from ._matrix import Matrix
+from ._module import MAX_TOKENS, PackedModule, WeightInfo
+from ._ops import Operand, Packed, needs_op
+from ._packing import Layout, Source
+
+
+class Linear(PackedModule):
+    """input [..., K] -> [..., N]. Several matrices run joined, and their outputs follow each other.
+
+    Args:
+        activation: Combines a gate and an up matrix; "relu_squared" takes a single matrix.
+        columns: The inputs to pack, for a shard. Only the one from 0 adds bias and residual.
+        residual: Calls pass a tensor to add to the output.
+        max_tokens: Kernels are prepared for this many tokens. Longer inputs run in pieces.
+    """
+
+    def __init__(
+        self,
+        *matrices: Matrix,
+        dtype: torch.dtype = torch.bfloat16,
+        device: _gpu.Device = "cuda",
+        activation: Activation | None = None,
+        activation_limit: float = 0,
+        columns: range | None = None,
+        residual: bool = False,
+        batch_invariant: bool = False,
+        fp8_input: Fp8Input | None = None,
+        max_tokens: int = MAX_TOKENS,
+    ) -> None:
+        activation_number = encode("activation", activation, ACTIVATIONS)
+        layout = Layout(Source(matrices, activation not in (None, "relu_squared"), columns))
+        gpu = _gpu.open_gpu(device)
+        params = _structs.LinearParams(
+            layout=layout.handle.address,
+            input_dtype=encode("dtype", dtype, DTYPES),
+            max_tokens=positive("max_tokens", max_tokens),
+            activation=activation_number,
+            activation_limit=activation_limit,
+            residual=residual,
+            batch_invariant=batch_invariant,
+            fp8_input=encode("fp8_input", fp8_input, FP8_INPUTS),
+        )
+        prepared = Handle("linear", gpu.handle, byref(params))
+        super().__init__(Packed(gpu, layout.nbytes), dtype)
+        self.in_features, self.out_features = layout.inputs, layout.outputs
+        self._layout, self._weights = layout.handle, layout.pack(gpu, self.packed)
+        self._run = self._owner.bind(
+            prepared,
+            _structs.LinearCall(weights=self._weights.address),
+            max_tokens,
+            [Operand("input", dtype, layout.inputs), Operand("residual", dtype, layout.outputs)],
+            [Operand("output", dtype, layout.outputs)],
+            self._weights,
+        )
+
+    @property
+    def weight(self) -> WeightInfo:
+        return WeightInfo(self.packed.device, self.dtype, (self.out_features, self.in_features))
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        output: Tensor
+        if needs_op(input) or (residual is not None and needs_op(residual)):
+            output = _ops.linear(input, self.packed, self.out_features, residual)
+        else:
+            output = self._run(input, residual)
+        return output
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}"
+
+
+class Embedding(PackedModule):
+    """ids [...] -> the matrix's rows [..., K]. An id out of range gives zeros."""
+
+    def __init__(
+        self, matrix: Matrix, *, dtype: torch.dtype = torch.bfloat16, device: _gpu.Device = "cuda"
+    ) -> None:
+        layout = Layout(Source([matrix]))
+        owner = Packed(_gpu.open_gpu(device), layout.nbytes)
+        weights = layout.pack(owner.gpu, owner.memory)
+        self._prepare(owner, layout.handle, weights, dtype, (layout.outputs, layout.inputs))
+
+    @classmethod
+    def tied_to(cls, linear: Linear) -> "Embedding":
+        """An embedding that shares the layer's packed weights."""
+        tied = cls.__new__(cls)
+        shape = linear.weight.shape
+        tied._prepare(linear._owner, linear._layout, linear._weights, linear.dtype, shape)
+        return tied
+
+    def _prepare(
+        self,
+        owner: Packed,
+        layout: Handle,
+        weights: Handle,
+        dtype: torch.dtype,
+        shape: Sequence[int],
+    ) -> None:
+        super().__init__(owner, dtype)
+        self.num_embeddings, self.embedding_dim = shape
+        params = _structs.DequantizeParams(
+            layout=layout.address, output_dtype=encode("dtype", dtype, DTYPES)
+        )
+        self._run = owner.bind(
+            Handle("dequantize", owner.gpu.handle, byref(params)),
+            _structs.DequantizeCall(weights=weights.address, id_dtype=DTYPES[torch.int64]),
+            MAX_TOKENS,
+            [Operand("ids", torch.int64, 0)],
+            [Operand("output", dtype, self.embedding_dim)],
+            weights,
+        )
+
+    @property
+    def weight(self) -> WeightInfo:
+        return WeightInfo(self.packed.device, self.dtype, (self.num_embeddings, self.embedding_dim))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if ids.dtype == torch.int32:
+            ids = ids.long()
+        output: Tensor
+        if needs_op(ids):
+            output = _ops.embedding(ids, self.packed, self.embedding_dim, self.dtype)
+        else:
+            output = self._run(ids)
+        return output
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}"

@@ -1,0 +1,161 @@
+"""A layer's weights as a checkpoint stores them."""
+
+from collections.abc import Sequence
+from ctypes import byref
+
+import torch
+from torch import Tensor
+
+from . import _gpu, _structs
+from ._library import (
+    DTYPES,
+    FORMATS,
+    FP8_INPUTS,
+    ArgumentError,
+    Fp8Input,
+    Handle,
+    decode,
+    encode,
+    function,
+)
+
+FP8_BLOCK = 128
+
+
+def check_range(name: str, part: range | None, size: int) -> range:
+    """`part`, or all for None. The library would take an empty range for all, too."""
+    if part is None:
+        return range(size)
+    if part.step != 1 or not 0 <= part.start < part.stop <= size:
+        raise ArgumentError(f"{name}: expected a non-empty run within range({size}), got {part}")
+    return part
+
+
+def check_matrix_shape(name: str, tensor: Tensor) -> None:
+    if tensor.ndim != 2:
+        raise ArgumentError(f"{name}: expected [outputs, inputs], got {list(tensor.shape)}")
+
+
+def _describe(name: str, tensor: Tensor) -> _structs.Tensor:
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ArgumentError(f"{name}: expected a CPU or CUDA tensor, got one on {tensor.device}")
+    return _structs.Tensor(
+        data=tensor.data_ptr(),
+        bytes=tensor.nbytes,
+        dtype=encode(name, tensor.dtype, DTYPES),
+        rank=tensor.ndim,
+        shape=tensor.shape[: _structs.MAX_RANK],
+        on_device=tensor.is_cuda,
+    )
+
+
+class Matrix:
+    """N outputs by K inputs in one of the formats of docs/formats.md, on the CPU or a GPU.
+
+    It borrows its tensors, and checks their types and shapes. Modules pack a copy.
+    """
+
+    def __init__(
+        self,
+        format: str,
+        *,
+        inputs: int,
+        outputs: int,
+        codes: Tensor,
+        scales: Tensor | None = None,
+        zeros: Tensor | None = None,
+        offsets: Tensor | None = None,
+        group_index: Tensor | None = None,
+        bias: Tensor | None = None,
+        bits: int = 0,
+        group_size: int = -1,
+        block_rows: int = 1,
+        fp8_input: Fp8Input | None = None,
+    ) -> None:
+        given = {"codes": codes, "scales": scales, "zeros": zeros, "offsets": offsets, "bias": bias}
+        if group_index is not None:
+            given["group_index"] = group_index.cpu()  # the layout is worked out on the host
+        tensors = {name: x.detach().contiguous() for name, x in given.items() if x is not None}
+        self._owners: Sequence[Tensor | Handle] = list(tensors.values())
+        self._struct = _structs.Matrix(
+            format=encode("format", format, FORMATS),
+            bits=bits,
+            inputs=inputs,
+            outputs=outputs,
+            group_size=group_size,
+            block_rows=block_rows,
+            fp8_input=encode("fp8_input", fp8_input, FP8_INPUTS),
+            **{name: _describe(name, tensor) for name, tensor in tensors.items()},
+        )
+        function("matrix_check")(byref(self._struct))
+
+    @classmethod
+    def _of(cls, struct: _structs.Matrix, owners: Sequence[Tensor | Handle]) -> "Matrix":
+        matrix = cls.__new__(cls)
+        matrix._struct = _structs.Matrix.from_buffer_copy(struct)
+        matrix._owners = owners
+        return matrix
+
+    @classmethod
+    def plain(cls, weight: Tensor, bias: Tensor | None = None) -> "Matrix":
+        """Unquantized weights [N, K]."""
+        check_matrix_shape("weight", weight)
+        outputs, inputs = weight.shape
+        return cls("plain", inputs=inputs, outputs=outputs, codes=weight, bias=bias)
+
+    @classmethod
+    def quantize_fp8(cls, weight: Tensor, bias: Tensor | None = None) -> "Matrix":
+        """Rounds 16-bit weights [N, K] on a GPU to E4M3, with a scale for every 128 inputs."""
+        check_matrix_shape("weight", weight)
+        gpu = _gpu.open_gpu(weight.device)
+        outputs, inputs = weight.shape
+        params = _structs.Fp8Params(
+            dtype=encode("weight", weight.dtype, DTYPES), inputs=inputs, outputs=outputs
+        )
+        quantizer = Handle("fp8", gpu.handle, byref(params))
+        source = weight.contiguous()
+        codes = gpu.allocator(torch.uint8)((outputs, inputs))
+        scales = gpu.allocator(torch.float32)((outputs, -(-inputs // FP8_BLOCK)))
+        call = _structs.Fp8QuantizeCall(
+            source=source.data_ptr(),
+            codes=codes.data_ptr(),
+            scales=scales.data_ptr(),
+            stream=gpu.current_stream(),
+        )
+        function("fp8_quantize")(quantizer, byref(call))
+        return cls(
+            "fp8",
+            inputs=inputs,
+            outputs=outputs,
+            codes=codes,
+            scales=scales,
+            bias=bias,
+            group_size=FP8_BLOCK,
+        )
+
+    @property
+    def format(self) -> str:
+        return str(decode(self._struct.format, FORMATS))
+
+    @property
+    def inputs(self) -> int:
+        return int(self._struct.inputs)
+
+    @property
+    def outputs(self) -> int:
+        return int(self._struct.row_count or self._struct.outputs)
+
+    @property
+    def has_bias(self) -> bool:
+        return bool(self._struct.bias.data)
+
+    def rows(self, rows: range | None) -> "Matrix":
+        """Those outputs alone, for a shard. Nothing is copied."""
+        rows = check_range("rows", rows, self.outputs)
+        shard = self._of(self._struct, self._owners)
+        shard._struct.first_row += rows.start * max(self._struct.row_step, 1)
+        shard._struct.row_count = len(rows)
+        return shard
+
+    def __repr__(self) -> str:
+        return f"Matrix({self.format!r}, inputs={self.inputs}, outputs={self.outputs})"

@@ -1,0 +1,63 @@
+"""What all modules with packed weights share: they refuse whatever would lose those weights."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ._library import UnsupportedError
+from ._ops import Packed
+
+Self = TypeVar("Self", bound="Fixed")
+
+MAX_TOKENS = 8192
+
+
+def refuse_saving(*_arguments: object, **_keywords: object) -> NoReturn:
+    raise UnsupportedError(
+        "mircuda's packed weights cannot be saved or copied; keep the checkpoint and load it again"
+    )
+
+
+class Fixed(nn.Module):
+    """Refuses to be moved, cast, copied, saved or overwritten."""
+
+    def __init__(self, devices: Collection[torch.device], dtype: torch.dtype) -> None:
+        super().__init__()
+        self._devices = devices
+        self.dtype = dtype
+
+    def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for device in self._devices:
+            moved = fn(torch.empty(0, dtype=self.dtype, device=device))
+            if (moved.device, moved.dtype) != (device, self.dtype):
+                raise UnsupportedError(
+                    f"mircuda's weights are packed for {self.dtype} on {device}; load them again "
+                    f"for {moved.dtype} on {moved.device}"
+                )
+        return self
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+        for key in state:
+            if key.startswith(prefix):
+                raise UnsupportedError(f"{key}: mircuda's packed weights cannot be overwritten")
+
+    __getstate__ = _save_to_state_dict = refuse_saving
+
+
+class WeightInfo(NamedTuple):
+    """Stands in for `weight` where model code asks only for its device, type or shape."""
+
+    device: torch.device
+    dtype: torch.dtype
+    shape: tuple[int, int]
+
+
+class PackedModule(Fixed):
+    packed: Tensor
+
+    def __init__(self, owner: Packed, dtype: torch.dtype) -> None:
+        super().__init__([owner.gpu.device], dtype)
+        self._owner = owner
+        self.register_buffer("packed", owner.memory, persistent=False)

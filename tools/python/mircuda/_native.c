@@ -1,0 +1,368 @@
+// The path of an eager call: check the tensors, allocate the results and enqueue the operation.
+// It reaches PyTorch only through Python objects, so one build serves every version of both.
+#include <Python.h>
+
+#include <string.h>
+
+#include "mircuda/mircuda.h"
+
+enum { MAX_INPUTS = 3, MAX_OUTPUTS = 2, ROW_ALIGNMENT = 16 };
+
+// Up to max_tokens tokens of a call. What is absent is NULL.
+struct batch {
+    void *inputs[MAX_INPUTS], *outputs[MAX_OUTPUTS];
+    int64_t tokens;
+    void *scratch, *stream;
+    size_t scratch_bytes;
+};
+
+// What stays the same from call to call, such as the weights.
+union call {
+    struct mircuda_linear_call linear;
+    struct mircuda_moe_call moe;
+    struct mircuda_head_call head;
+    struct mircuda_dequantize_call dequantize;
+};
+
+#define SET_COMMON_FIELDS(call, batch)                                                             \
+    ((call).tokens = (batch)->tokens, (call).input = (batch)->inputs[0],                           \
+     (call).scratch = (batch)->scratch, (call).scratch_bytes = (batch)->scratch_bytes,             \
+     (call).stream = (batch)->stream)
+
+static mircuda_status run_linear(const void *linear, union call call, const struct batch *batch)
+{
+    SET_COMMON_FIELDS(call.linear, batch);
+    call.linear.residual = batch->inputs[1];
+    call.linear.output = batch->outputs[0];
+    return mircuda_linear_run(linear, &call.linear);
+}
+
+static mircuda_status run_moe(const void *moe, union call call, const struct batch *batch)
+{
+    SET_COMMON_FIELDS(call.moe, batch);
+    call.moe.residual = batch->inputs[1];
+    call.moe.router_input = batch->inputs[2];
+    call.moe.output = batch->outputs[0];
+    return mircuda_moe_run(moe, &call.moe);
+}
+
+static mircuda_status run_head(const void *head, union call call, const struct batch *batch)
+{
+    SET_COMMON_FIELDS(call.head, batch);
+    call.head.ids = batch->outputs[0];
+    call.head.logits = batch->outputs[1];
+    return mircuda_head_run(head, &call.head);
+}
+
+static mircuda_status run_dequantize(const void *dequantize, union call call,
+                                     const struct batch *batch)
+{
+    call.dequantize.rows = batch->tokens;
+    call.dequantize.ids = batch->inputs[0];
+    call.dequantize.output = batch->outputs[0];
+    call.dequantize.stream = batch->stream;
+    return mircuda_dequantize_run(dequantize, &call.dequantize);
+}
+
+static size_t linear_scratch(const void *linear, int64_t tokens)
+{
+    return mircuda_linear_scratch_bytes(linear, tokens);
+}
+
+static size_t moe_scratch(const void *moe, int64_t tokens)
+{
+    return mircuda_moe_scratch_bytes(moe, tokens);
+}
+
+static size_t head_scratch(const void *head, int64_t tokens)
+{
+    return mircuda_head_scratch_bytes(head, tokens);
+}
+
+static const struct kind {
+    const char *name;
+    mircuda_status (*run)(const void *prepared, union call call, const struct batch *batch);
+    size_t (*scratch_bytes)(const void *prepared, int64_t tokens);
+} kinds[] = {
+    {"linear", run_linear, linear_scratch},
+    {"moe", run_moe, moe_scratch},
+    {"head", run_head, head_scratch},
+    {"dequantize", run_dequantize},
+    {0},
+};
+
+// A tensor with a row for each token. A width of 0 stands for one number and no last dimension.
+struct operand {
+    PyObject *name, *dtype, *allocate;
+    Py_ssize_t width, row_bytes;
+};
+
+// Every object is borrowed from `arguments`.
+struct operation {
+    PyObject *arguments;
+    const struct kind *kind;
+    const void *prepared;
+    union call call;
+    PyObject *device, *current_stream, *allocate_scratch;
+    long long max_tokens;
+    Py_ssize_t input_count, output_count;
+    struct operand inputs[MAX_INPUTS], outputs[MAX_OUTPUTS];
+};
+
+// The references that one call owns.
+struct frame {
+    PyObject *batch_shape; // the first input's, without its last dimension
+    PyObject *inputs[MAX_INPUTS], *outputs[MAX_OUTPUTS], *scratch;
+};
+
+static struct {
+    PyObject *clone, *contiguous, *data_ptr, *device, *dtype, *shape;
+} names;
+
+// Raises the package's exception for `status`. Takes over `message`, and returns false.
+static bool fail(mircuda_status status, PyObject *message)
+{
+    PyObject *library = message ? PyImport_ImportModule("mircuda._library") : NULL;
+    if (library)
+        Py_XDECREF(PyObject_CallMethod(library, "fail", "iO", status, message));
+    Py_XDECREF(library);
+    Py_XDECREF(message);
+    return false;
+}
+
+#define REFUSE(...) fail(MIRCUDA_ERROR_ARGUMENT, PyUnicode_FromFormat(__VA_ARGS__))
+
+// Takes over `number`, which is NULL after an exception.
+static bool to_pointer(PyObject *number, void **pointer)
+{
+    *pointer = number ? PyLong_AsVoidPtr(number) : NULL;
+    Py_XDECREF(number);
+    return *pointer || !PyErr_Occurred();
+}
+
+static bool find_data(PyObject *tensor, void **data)
+{
+    return tensor && to_pointer(PyObject_CallMethodObjArgs(tensor, names.data_ptr, NULL), data);
+}
+
+static bool expect(const struct operand *operand, PyObject *tensor, PyObject *attribute,
+                   PyObject *expected)
+{
+    PyObject *found = PyObject_GetAttr(tensor, attribute);
+    const int equal = found ? PyObject_RichCompareBool(found, expected, Py_EQ) : -1;
+    if (!equal)
+        REFUSE("%U: expected the %U %S, got %S", operand->name, attribute, expected, found);
+    Py_XDECREF(found);
+    return equal > 0;
+}
+
+static PyObject *shape_of(const struct operand *operand, PyObject *batch_shape)
+{
+    const Py_ssize_t rank = PyTuple_Size(batch_shape);
+    PyObject *width = PyLong_FromSsize_t(operand->width);
+    PyObject *shape = width ? PyTuple_New(rank + 1) : NULL;
+    for (Py_ssize_t i = 0; shape && i <= rank; i++)
+        PyTuple_SetItem(shape, i, Py_NewRef(i < rank ? PyTuple_GetItem(batch_shape, i) : width));
+    Py_XDECREF(width);
+    return shape;
+}
+
+static PyObject *batch_shape_of(const struct operand *operand, PyObject *tensor)
+{
+    PyObject *shape = PyObject_GetAttr(tensor, names.shape), *batch_shape = NULL;
+    if (!shape || !operand->width)
+        return shape;
+    const Py_ssize_t rank = PyTuple_Size(shape);
+    if (rank > 0 && PyLong_AsSsize_t(PyTuple_GetItem(shape, rank - 1)) == operand->width)
+        batch_shape = PyTuple_GetSlice(shape, 0, rank - 1);
+    else
+        REFUSE("%U: expected a last dimension of %zd, got %S", operand->name, operand->width,
+               shape);
+    Py_DECREF(shape);
+    return batch_shape;
+}
+
+static bool check_shape(const struct operand *operand, PyObject *tensor, struct frame *frame)
+{
+    if (!frame->batch_shape)
+        return (frame->batch_shape = batch_shape_of(operand, tensor));
+    PyObject *expected = shape_of(operand, frame->batch_shape);
+    const bool fits = expected && expect(operand, tensor, names.shape, expected);
+    Py_XDECREF(expected);
+    return fits;
+}
+
+// Kernels read dense, aligned rows, so any other tensor is copied.
+static bool make_dense(PyObject *tensor, PyObject **dense, void **data)
+{
+    if (!find_data(*dense = PyObject_CallMethodObjArgs(tensor, names.contiguous, NULL), data))
+        return false;
+    if ((uintptr_t)*data % ROW_ALIGNMENT == 0)
+        return true;
+    PyObject *unaligned = *dense;
+    *dense = PyObject_CallMethodObjArgs(unaligned, names.clone, NULL);
+    Py_DECREF(unaligned);
+    return find_data(*dense, data);
+}
+
+static bool read_inputs(const struct operation *operation, PyObject *const *tensors,
+                        struct frame *frame, struct batch *whole)
+{
+    for (Py_ssize_t i = 0; i < operation->input_count; i++) {
+        const struct operand *operand = &operation->inputs[i];
+        if (i > 0 && tensors[i] == Py_None)
+            continue;
+        if (!expect(operand, tensors[i], names.device, operation->device) ||
+            !expect(operand, tensors[i], names.dtype, operand->dtype) ||
+            !check_shape(operand, tensors[i], frame) ||
+            !make_dense(tensors[i], &frame->inputs[i], &whole->inputs[i]))
+            return false;
+    }
+    whole->tokens = 1;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(frame->batch_shape); i++)
+        whole->tokens *= PyLong_AsSsize_t(PyTuple_GetItem(frame->batch_shape, i));
+    return true;
+}
+
+// Takes over `size`.
+static bool allocate(PyObject *allocator, PyObject *size, PyObject **tensor, void **data)
+{
+    *tensor = size ? PyObject_CallFunctionObjArgs(allocator, size, NULL) : NULL;
+    Py_XDECREF(size);
+    return find_data(*tensor, data);
+}
+
+static bool allocate_all(const struct operation *operation, struct frame *frame,
+                         struct batch *whole)
+{
+    for (Py_ssize_t i = 0; i < operation->output_count; i++) {
+        const struct operand *operand = &operation->outputs[i];
+        if (!allocate(operand->allocate, shape_of(operand, frame->batch_shape), &frame->outputs[i],
+                      &whole->outputs[i]))
+            return false;
+    }
+    if (operation->kind->scratch_bytes)
+        whole->scratch_bytes = operation->kind->scratch_bytes(operation->prepared, whole->tokens);
+    return !whole->scratch_bytes ||
+           allocate(operation->allocate_scratch, PyLong_FromSize_t(whole->scratch_bytes),
+                    &frame->scratch, &whole->scratch);
+}
+
+static void skip_rows(void **rows, const struct operand *operands, int count, int64_t tokens)
+{
+    for (int i = 0; i < count; i++)
+        if (rows[i])
+            rows[i] = (char *)rows[i] + tokens * operands[i].row_bytes;
+}
+
+static bool enqueue(const struct operation *operation, struct batch batch)
+{
+    mircuda_status status = MIRCUDA_OK;
+    PyThreadState *thread = PyEval_SaveThread(); // a launch blocks while the GPU's queue is full
+    for (int64_t left = batch.tokens; left && !status; left -= batch.tokens) {
+        batch.tokens = left < operation->max_tokens ? left : operation->max_tokens;
+        status = operation->kind->run(operation->prepared, operation->call, &batch);
+        skip_rows(batch.inputs, operation->inputs, MAX_INPUTS, batch.tokens);
+        skip_rows(batch.outputs, operation->outputs, MAX_OUTPUTS, batch.tokens);
+    }
+    PyEval_RestoreThread(thread);
+    return !status || fail(status, PyUnicode_FromFormat("%s", mircuda_last_error()));
+}
+
+static void release(const struct frame *frame)
+{
+    Py_XDECREF(frame->batch_shape);
+    Py_XDECREF(frame->scratch);
+    for (int i = 0; i < MAX_INPUTS; i++)
+        Py_XDECREF(frame->inputs[i]);
+    for (int i = 0; i < MAX_OUTPUTS; i++)
+        Py_XDECREF(frame->outputs[i]);
+}
+
+static PyObject *run(PyObject *capsule, PyObject *const *tensors, Py_ssize_t count)
+{
+    const struct operation *operation = PyCapsule_GetPointer(capsule, NULL);
+    if (count != operation->input_count)
+        return PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd",
+                            operation->input_count, count);
+    struct frame frame = {0};
+    struct batch whole = {0};
+    PyObject *result = NULL;
+    if (read_inputs(operation, tensors, &frame, &whole) &&
+        allocate_all(operation, &frame, &whole) &&
+        to_pointer(PyObject_CallNoArgs(operation->current_stream), &whole.stream) &&
+        enqueue(operation, whole))
+        result = frame.outputs[1] ? PyTuple_Pack(2, frame.outputs[0], frame.outputs[1])
+                                  : Py_XNewRef(frame.outputs[0]);
+    release(&frame);
+    return result;
+}
+
+static bool read_operands(PyObject *tuple, int most, struct operand *operands, Py_ssize_t *count)
+{
+    *count = PyTuple_Size(tuple);
+    if (*count < 1 || *count > most)
+        return REFUSE("expected 1 to %d operands, got %zd", most, *count);
+    for (struct operand *to = operands; to < operands + *count; to++)
+        if (!PyArg_ParseTuple(PyTuple_GetItem(tuple, to - operands), "UOOnn", &to->name, &to->dtype,
+                              &to->allocate, &to->width, &to->row_bytes))
+            return false;
+    return true;
+}
+
+static bool read_operation(PyObject *arguments, struct operation *operation)
+{
+    const char *kind;
+    PyObject *prepared, *call, *inputs, *outputs, *keep;
+    if (!PyArg_ParseTuple(arguments, "sOSLOOOO!O!O", &kind, &prepared, &call,
+                          &operation->max_tokens, &operation->device, &operation->current_stream,
+                          &operation->allocate_scratch, &PyTuple_Type, &inputs, &PyTuple_Type,
+                          &outputs, &keep))
+        return false;
+    for (operation->kind = kinds; operation->kind->name; operation->kind++)
+        if (!strcmp(operation->kind->name, kind))
+            break;
+    if (!operation->kind->name || (size_t)PyBytes_Size(call) > sizeof operation->call)
+        return REFUSE("%s: expected an operation and its call", kind);
+    memcpy(&operation->call, PyBytes_AsString(call), PyBytes_Size(call));
+    return to_pointer(Py_NewRef(prepared), (void **)&operation->prepared) &&
+           read_operands(inputs, MAX_INPUTS, operation->inputs, &operation->input_count) &&
+           read_operands(outputs, MAX_OUTPUTS, operation->outputs, &operation->output_count);
+}
+
+static void unbind(PyObject *capsule)
+{
+    struct operation *operation = PyCapsule_GetPointer(capsule, NULL);
+    Py_DECREF(operation->arguments);
+    PyMem_Free(operation);
+}
+
+static PyObject *bind_operation(PyObject *module, PyObject *arguments)
+{
+    (void)module;
+    static PyMethodDef method = {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL};
+    struct operation *operation = PyMem_Calloc(1, sizeof *operation);
+    if (!operation)
+        return PyErr_NoMemory();
+    PyObject *capsule =
+        read_operation(arguments, operation) ? PyCapsule_New(operation, NULL, unbind) : NULL;
+    if (!capsule) {
+        PyMem_Free(operation);
+        return NULL;
+    }
+    operation->arguments = Py_NewRef(arguments);
+    PyObject *function = PyCFunction_New(&method, capsule);
+    Py_DECREF(capsule);
+    return function;
+}
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    static PyMethodDef methods[] = {{"bind", bind_operation, METH_VARARGS}, {0}};
+    static PyModuleDef module = {PyModuleDef_HEAD_INIT, "mircuda._native", NULL, -1, methods};
+#define INTERN(name) (names.name = PyUnicode_InternFromString(#name))
+    return INTERN(clone) && INTERN(contiguous) && INTERN(data_ptr) && INTERN(device) &&
+                   INTERN(dtype) && INTERN(shape)
+               ? PyModule_Create(&module)
+               : NULL;
+}

@@ -1,0 +1,197 @@
+"""The structs of include/mircuda, field for field. A test holds them against the headers."""
+
+import ctypes
+from ctypes import c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from typing import Any
+
+MAX_RANK = 8
+MAX_JOINED = 4
+
+
+class Params(ctypes.Structure):
+    """A struct that starts with its own size."""
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(struct_size=ctypes.sizeof(self), **values)
+
+
+def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in runs for name in names.split()]
+
+
+def _params(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return _fields((c_uint32, "struct_size"), *runs)
+
+
+_CALL_END = ((c_void_p, "scratch"), (c_size_t, "scratch_bytes"), (c_void_p, "stream"))
+_MEMORY = ((c_void_p, "memory"), (c_size_t, "memory_bytes"), (c_void_p, "stream"))
+
+
+def _rows(*names: str) -> list[tuple[Any, str]]:
+    return [run for name in names for run in ((c_void_p, name), (c_int64, f"{name}_stride"))]
+
+
+class DeviceParams(Params):
+    _fields_ = _params(
+        (c_int32, "ordinal architecture"),
+        (c_char_p, "cache_dir"),
+        (c_bool, "cache_only no_chaining portable"),
+    )
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = _fields(
+        (c_void_p, "data"),
+        (c_size_t, "bytes"),
+        (c_char_p, "name"),
+        (c_int32, "dtype rank"),
+        (c_int64 * MAX_RANK, "shape"),
+        (c_bool, "on_device"),
+    )
+
+
+class Matrix(Params):
+    _fields_ = _params(
+        (c_int32, "format bits"),
+        (c_int64, "inputs outputs group_size block_rows"),
+        (Tensor, "codes scales zeros offsets group_index bias"),
+        (c_int64, "first_row row_count row_step"),
+        (c_int32, "fp8_input"),
+    )
+
+
+class WeightsParams(Params):
+    _fields_ = _params(
+        (ctypes.POINTER(Matrix) * MAX_JOINED, "matrices"),
+        (c_bool, "gated"),
+        (c_int64, "first_input input_count"),
+        *_MEMORY,
+    )
+
+
+class BankParams(Params):
+    _fields_ = _params((c_void_p, "layout"), (c_int32, "first_expert experts"), *_MEMORY)
+
+
+class LinearParams(Params):
+    _fields_ = _params(
+        (c_void_p, "layout"),
+        (c_int32, "input_dtype output_dtype"),
+        (c_int64, "max_tokens"),
+        (c_int32, "activation"),
+        (c_float, "activation_limit"),
+        (c_bool, "residual rms_norm"),
+        (c_float, "norm_epsilon"),
+        (c_bool, "unaligned_input batch_invariant"),
+        (c_int32, "fp8_input"),
+    )
+
+
+class LinearCall(Params):
+    _fields_ = _params(
+        (c_void_p, "weights"),
+        (c_int64, "tokens"),
+        *_rows("input", "output", "residual"),
+        (c_void_p, "norm_weight"),
+        *_CALL_END,
+    )
+
+
+class DequantizeParams(Params):
+    _fields_ = _params((c_void_p, "layout"), (c_int32, "output_dtype"))
+
+
+class DequantizeCall(Params):
+    _fields_ = _params(
+        (c_void_p, "weights ids"),
+        (c_int32, "id_dtype"),
+        (c_int64, "rows"),
+        *_rows("output"),
+        (c_void_p, "stream"),
+    )
+
+
+class Routing(Params):
+    _fields_ = _params(
+        (c_int32, "experts top_k scoring groups top_groups"),
+        (c_float, "score_scale weight_scale"),
+        (c_int32, "choice_bias_dtype expert_scale_dtype"),
+        (c_bool, "renormalize groups_by_best_two"),
+    )
+
+
+class MoeParams(Params):
+    _fields_ = _params(
+        (c_int32, "start"),
+        (ctypes.POINTER(Routing), "routing"),
+        (c_int32, "dtype bank_experts"),
+        (c_int64, "max_tokens"),
+        (c_void_p, "router up down shared_up shared_down"),
+        (c_int32, "activation"),
+        (c_float, "activation_limit"),
+        (c_bool, "router_norm"),
+        (c_float, "norm_epsilon"),
+        (c_bool, "weight_on_input shared_gate residual"),
+        (c_int32, "fp8_input"),
+    )
+
+
+class MoeCall(Params):
+    _fields_ = _params(
+        (c_int64, "tokens"),
+        (c_void_p, "router up down shared_up shared_down"),
+        (c_void_p, "choice_bias expert_scale router_norm_weight"),
+        *_rows("input", "router_input"),
+        (c_void_p, "scores shared_gate_scores ids weights"),
+        *_rows("output", "residual"),
+        *_CALL_END,
+    )
+
+
+class Expert(ctypes.Structure):
+    _fields_ = _fields((Matrix, "gate up down"))
+
+
+class Block(Params):
+    _fields_ = _params(
+        (Routing, "routing"),
+        (c_int32, "activation"),
+        (c_float, "activation_limit norm_epsilon"),
+        (c_bool, "weight_on_input"),
+        (Matrix, "router"),
+        (Tensor, "choice_bias expert_scale router_norm_weight"),
+        (Expert, "shared"),
+        (Matrix, "shared_gate"),
+    )
+
+
+class Fp8Params(Params):
+    _fields_ = _params((c_int32, "dtype"), (c_int64, "inputs outputs"))
+
+
+class Fp8QuantizeCall(Params):
+    _fields_ = _params((c_void_p, "source codes scales stream"))
+
+
+class HeadParams(Params):
+    _fields_ = _params(
+        (c_int32, "dtype"),
+        (c_void_p, "layout"),
+        (c_int64, "max_tokens"),
+        (c_int32, "top_k vocabulary_offset"),
+        (c_bool, "exhaustive"),
+    )
+
+
+class HeadWeights(ctypes.Structure):
+    _fields_ = _fields((c_void_p, "quantized original error_norms"))
+
+
+class HeadCall(Params):
+    _fields_ = _params(
+        (HeadWeights, "weights"),
+        (c_int64, "tokens"),
+        *_rows("input"),
+        (c_void_p, "ids logits recomputed"),
+        *_CALL_END,
+    )

@@ -1,0 +1,61 @@
+python = import('python').find_installation(required: get_option('python'))
+has_python = python.found() and python.language_version().version_compare('>=3.10')
+if has_python
+  python_headers = python.dependency(required: get_option('python'))
+  has_python = python_headers.found() and cc.has_header('Python.h', dependencies: python_headers)
+endif
+if not has_python
+  assert(not get_option('python').enabled(), 'The Python package needs Python 3.10 and its headers')
+  subdir_done()
+endif
+
+package_sources = [
+  '__init__.py',
+  '_adapters.py',
+  '_block.py',
+  '_checkpoint.py',
+  '_gpu.py',
+  '_head.py',
+  '_library.py',
+  '_linear.py',
+  '_load.py',
+  '_matrix.py',
+  '_module.py',
+  '_moe.py',
+  '_native.pyi',
+  '_ops.py',
+  '_packing.py',
+  '_placement.py',
+  '_replace.py',
+  '_structs.py',
+  'py.typed',
+]
+installs_package = get_option('python').enabled()
+package_dir = python.get_install_dir(pure: false) / 'mircuda'
+
+# With these copies, the folder above this one in the build tree can be put on PYTHONPATH.
+python_path = meson.current_build_dir() / '..'
+foreach source : package_sources
+  configure_file(input: source, output: source, copy: true)
+endforeach
+if installs_package
+  python.install_sources(package_sources, pure: false, subdir: 'mircuda')
+endif
+
+# It holds the whole library, so that the package never meets a libmircuda.so of another version.
+python_extension = shared_module(
+  '_native',
+  '_native.c',
+  c_args: '-DPy_LIMITED_API=0x030a0000',
+  dependencies: [python_headers.partial_dependency(compile_args: true, includes: true),
+                 library_dependencies],
+  include_directories: public_includes,
+  install: installs_package,
+  install_dir: package_dir,
+  install_tag: 'python-runtime',
+  link_args: '-Wl,-Bsymbolic',
+  link_whole: libmircuda.get_static_lib(),
+  name_prefix: '',
+  name_suffix: 'abi3.so',
+)
+alias_target('python-package', python_extension)
