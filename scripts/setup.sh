@@ -28,6 +28,7 @@ configure() {
         meson 'command -v meson' \
         ninja-build 'command -v ninja' \
         python3 'command -v python3' \
+        python3-dev 'python3-config --includes' \
         pkg-config 'command -v pkg-config' \
         libcmocka-dev 'pkg-config cmocka' \
         libjson-c-dev 'pkg-config json-c' \
@@ -51,6 +52,19 @@ provide_nvrtc() {
     rm -rf .deps/nvrtc .deps/wheel
     python3 -m pip install --no-deps --only-binary=:all: --target .deps/wheel "$wheel"
     ln -sr .deps/wheel/nvidia/*/lib .deps/nvrtc
+}
+
+# Exports an interpreter that has what the Python tests need: the user's, or one in .deps/.
+provide_test_python() {
+    for MIRCUDA_TEST_PYTHON in "${MIRCUDA_TEST_PYTHON:-python3}" "$PWD/.deps/python/bin/python"; do
+        export MIRCUDA_TEST_PYTHON
+        "$MIRCUDA_TEST_PYTHON" -m pip install --dry-run --no-index \
+            -r tests/python/requirements.txt &>/dev/null && return
+    done
+    echo "Fetching PyTorch and transformers into .deps/"
+    require_packages python3-venv 'python3 -c "import ensurepip"' git 'command -v git'
+    python3 -m venv .deps/python
+    .deps/python/bin/pip install --quiet --no-cache-dir -r tests/python/requirements.txt
 }
 
 # build [TARGET...]: everything, unless Meson targets are named.

@@ -1,0 +1,30 @@
+if not has_python
+  subdir_done()
+endif
+
+pytest = find_program('run.sh')
+python_env = {'PYTHONPATH': python_path, 'CC': ' '.join(cc.cmd_array())}
+
+foreach name, files : {'package': '--ignore=test_install.py', 'install': 'test_install.py'}
+  test(
+    'python ' + name,
+    pytest,
+    args: ['--mock', files],
+    depends: [python_extension, mock_driver],
+    env: mock_env + python_env,
+    priority: 1,
+    protocol: 'tap',
+    suite: 'host',
+    timeout: 900,
+  )
+endforeach
+
+test(
+  'python',
+  pytest,
+  depends: python_extension,
+  env: test_env + python_env,
+  protocol: 'tap',
+  suite: 'gpu',
+  timeout: 900,
+)

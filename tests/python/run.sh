@@ -1,0 +1,9 @@
+#!/bin/sh
+# Runs pytest for Meson, with the interpreter that scripts/test has found.
+python=${MIRCUDA_TEST_PYTHON:-python3}
+find_modules='import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))'
+if ! "$python" -c "$find_modules" accelerate pytest torch transformers; then
+    echo "1..0 # SKIP $python lacks what tests/python/requirements.txt lists"
+    exit 0
+fi
+cd "$(dirname "$0")" && exec "$python" -m pytest -p no:terminal -p no:cacheprovider "$@"

@@ -1,0 +1,254 @@
+"""from_pretrained: its options, its refusals, and the model that it gives."""
+
+import copy
+import shutil
+
+import huggingface_hub
+import mircuda
+import pytest
+import torch
+from models import (
+    EMBEDDINGS,
+    LAYERS,
+    QWEN_EXPERTS,
+    assert_logits_match,
+    dequantized,
+    edit_config,
+    edit_tensors,
+    load,
+    prompt,
+    save_model,
+)
+from quantizer import MAX_TOKENS, error, random_matrix
+
+ATTENTION = "model.layers.1.self_attn"
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("llama"), "llama", attention_bias=True)
+
+
+@pytest.fixture
+def nothing_may_load(monkeypatch):
+    monkeypatch.setattr(mircuda._ops.Packed, "__init__", lambda *_: pytest.fail("packed weights"))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"join": False}, {"dtype": "float16"}, {"dtype": torch.float32}], ids=str
+)
+def test_dense_model(device, llama, tmp_path, options):
+    model = load(llama, device, **options)
+    assert str(options.get("dtype", "bfloat16")) in str(model.dtype)
+    assert isinstance(model.get_submodule(f"{ATTENTION}.q_proj"), mircuda.Linear) == (
+        "join" in options
+    )
+    assert_logits_match(model, llama, tmp_path, prompt(2, 7))
+
+
+def test_moe_model(device, tmp_path):
+    folder = save_model(tmp_path / "model", "qwen3_moe", norm_topk_prob=True, **QWEN_EXPERTS)
+    # A near tie between experts goes either way in 16 bits, so take the prompt with the fewest.
+    ids = prompt(512, 6)
+    scores = dequantized(folder, tmp_path)(ids, output_router_logits=True).router_logits
+    best = torch.stack(scores).topk(3).values.unflatten(1, ids.shape)
+    clearest = (best[..., 1] - best[..., 2]).amin((0, 2)).argmax()
+    assert_logits_match(load(folder, device), folder, tmp_path, ids[clearest, None])
+
+
+@pytest.mark.parametrize("quantized", [LAYERS, f"{LAYERS}|{EMBEDDINGS}"], ids=["plain", "packed"])
+def test_tied_embeddings_are_held_once(device, tmp_path, quantized):
+    folder = save_model(tmp_path / "model", "llama", quantized, tie_word_embeddings=True)
+    model = load(folder, device)
+    held = "weight" if quantized == LAYERS else "packed"
+    assert getattr(model.lm_head, held) is getattr(model.model.embed_tokens, held)
+    assert_logits_match(model, folder, tmp_path, prompt(1, 5))
+
+
+def test_a_stored_copy_of_a_tied_tensor_is_shared_unless_it_differs(device, llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    edit_config(folder, tie_word_embeddings=True)
+    model = load(folder, device)
+    assert not torch.equal(model.lm_head.weight, model.model.embed_tokens.weight)
+    edit_tensors(folder, lambda x: x["lm_head.weight"].copy_(x["model.embed_tokens.weight"]))
+    model = load(folder, device)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_generates_what_its_own_logits_say(device, llama):
+    model = load(llama, device, dtype=torch.float32)
+    ids = model.generate(prompt(2, 5).to(device), min_new_tokens=6, max_new_tokens=6)
+    logits = model(ids[:, :-1]).logits
+    logits[..., model.config.eos_token_id] = -torch.inf
+    assert torch.equal(logits.argmax(-1)[:, 4:], ids[:, 5:])
+
+
+def test_compiles_as_one_graph(device, llama):
+    model, ids = load(llama, device), prompt(1, 5).to(device)
+    graphs = []
+
+    def keep(graph, _):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(model, fullgraph=True, backend=keep)
+    for _ in range(2):
+        assert error(compiled(ids).logits, model(ids).logits) < 1e-2
+    (graph,) = graphs
+    assert graph.code.count("torch.ops.mircuda.linear") == 4 * model.config.num_hidden_layers
+
+
+@pytest.mark.real_gpu
+def test_generates_in_cuda_graphs(device, tmp_path):
+    settings = QWEN_EXPERTS | {"num_hidden_layers": 1}
+    model = load(save_model(tmp_path, "qwen3_moe", **settings), device)
+    ids = prompt(1, 5).to(device)
+    options = {"min_new_tokens": 8, "max_new_tokens": 8, "output_logits": True}
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    run = model.generate(
+        ids, cache_implementation="static", return_dict_in_generate=True, **options
+    )
+    assert counters["stats"]["unique_graphs"] and not counters["inductor"]["cudagraph_skips"]
+    expected = model(run.sequences[:, :-1]).logits[0, 4:]
+    assert torch.tensor([*map(error, torch.cat(run.logits), expected)]).median() < 0.03
+
+
+def test_projections_serve_any_order_and_input(device, llama):
+    joined, apart = (load(llama, device, join=x).get_submodule(ATTENTION) for x in (True, False))
+    x, y = torch.randn(2, 3, 128).to(device, torch.bfloat16)
+    for name, input in (("k", x), ("q", x), ("k", y), ("v", x), ("v", y)):
+        outputs = (getattr(attention, f"{name}_proj")(input) for attention in (joined, apart))
+        assert error(*outputs) < 4e-3
+
+
+def test_model_never_drops_weights_or_gradients(device, llama, tmp_path):
+    model, ids = load(llama, device), prompt(1, 5).to(device)
+    before = model(ids).logits
+    assert model.to(device).eval() is model
+    attempts = [
+        lambda: model.to(torch.float16),
+        lambda: model.to("meta"),
+        model.state_dict,
+        lambda: model.save_pretrained(tmp_path / "saved"),
+        lambda: copy.deepcopy(model),
+        lambda: model.requires_grad_()(ids).logits.sum().backward(),
+    ]
+    for attempt in attempts:
+        with pytest.raises(mircuda.UnsupportedError):
+            attempt()
+    assert torch.equal(model(ids).logits, before)
+    assert not (tmp_path / "saved").exists()
+
+
+def test_shows_progress(device, llama, capsys):
+    load(llama, device, progress=True)
+    assert "Loading: 100%" in capsys.readouterr().err
+
+
+def test_takes_a_hub_id(device, llama, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--tiny--llama", "0" * 40
+    shutil.copytree(llama, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "v1").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    model, ids = load("tiny/llama", device, revision="v1"), prompt(1, 3).to(device)
+    assert torch.equal(model(ids).logits, load(llama, device)(ids).logits)
+
+
+@pytest.mark.real_gpu
+def test_device_maps(device, llama):
+    ids = prompt(1, 5).to(device)
+    expected = load(llama, device)(ids).logits
+    for device_map in ("auto", "sequential", "cuda", 0, {"": 0, "model.embed_tokens": "cpu"}):
+        model = load(llama, device_map)
+        assert model.model.embed_tokens.weight.is_cuda != isinstance(device_map, dict)
+        assert error(model(ids).logits, expected) < 1e-6
+    with pytest.raises(mircuda.ArgumentError, match="is quantized: device: expected a CUDA"):
+        load(llama, "cpu")
+    with pytest.raises(mircuda.UnsupportedError, match="does not fit"):
+        load(llama, "auto", max_memory={0: 200_000, "cpu": 1 << 30})
+
+
+@pytest.mark.real_gpu
+def test_memory_peaks_at_the_packed_model(device, tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 128}
+    folder = save_model(tmp_path, "llama", **sizes)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
+    model = load(folder, device)
+    stored = (folder / "model.safetensors").stat().st_size
+    assert 0.95 * stored < model.get_memory_footprint() < 1.05 * stored
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before < 1.1 * stored
+
+
+def remove(name):
+    return lambda folder: edit_tensors(folder, lambda tensors: tensors.pop(name))
+
+
+def configure(**changes):
+    return lambda folder: edit_config(folder, **changes)
+
+
+DAMAGE = {
+    "bitsandbytes.* not supported": configure(quantization={"quant_method": "bitsandbytes"}),
+    "mxfp4.* not supported": configure(quantization={"bits": 4, "group_size": 64, "mode": "mxfp4"}),
+    r"expected \[outputs, inputs\] of .*256": configure(intermediate_size=256),
+    r"weight: expected \[300, 128\] from config.json": configure(vocab_size=300),
+    "layers.2.* the checkpoint lacks it": configure(num_hidden_layers=3),
+    "model.norm.weight: .* the checkpoint lacks it": remove("model.norm.weight"),
+    "v_proj.scales: expected this tensor": remove(f"{ATTENTION}.v_proj.scales"),
+    "v_proj.bias: the model has this tensor": remove(f"{ATTENTION}.v_proj.bias"),
+    "no .safetensors file": lambda folder: (folder / "model.safetensors").unlink(),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_bad_checkpoint_is_refused_first(llama, tmp_path, nothing_may_load, message):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    DAMAGE[message](folder)
+    with pytest.raises(mircuda.Error, match=message):
+        load(folder, "cpu")
+
+
+def test_bad_options_are_refused_first(llama, tmp_path, nothing_may_load):
+    plain = save_model(tmp_path / "plain", "llama", quantized="nothing")
+    mixture = save_model(tmp_path / "mixture", "qwen3_moe", **QWEN_EXPERTS)
+    refusals = {
+        "has no quantized layer": (plain, {}),
+        "missing: .*No such file": (tmp_path / "missing", {}),
+        "dtype: expected bfloat16": (llama, {"dtype": "int8"}),
+        "dtype: expected BF16 or F16": (mixture, {"dtype": torch.float32}),
+        "expected an entry that covers lm_head": (llama, {"device_map": {"model": "cpu"}}),
+        '"disk" is not supported': (llama, {"device_map": {"": "cpu", "lm_head": "disk"}}),
+        "is quantized: device: expected a CUDA device": (llama, {"device_map": "meta"}),
+    }
+    for message, (folder, options) in refusals.items():
+        with pytest.raises(mircuda.Error, match=message):
+            load(folder, "cpu", **options)
+
+
+def test_unused_tensors_are_reported(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    edit_config(folder, num_hidden_layers=1)
+    with pytest.warns(UserWarning, match="no use for .* such as model.layers.1"):
+        load(folder, "cpu")
+
+
+def test_replaces_layers_of_any_model(device):
+    from transformers.pytorch_utils import Conv1D
+
+    (first, first_weight), (second, second_weight) = random_matrix(128, 64), random_matrix(64, 192)
+    with torch.device("meta"):
+        model = torch.nn.Sequential(
+            torch.nn.Linear(128, 64, False), Conv1D(192, 64), torch.nn.ReLU()
+        )
+    model[1].bias = None
+    options = {"device": device, "max_tokens": MAX_TOKENS}
+    for path, message in {"2": "expected a Linear", "3": "no such", "1": "outputs, in"}.items():
+        with pytest.raises(mircuda.Error, match=message):
+            mircuda.replace_layers(model, {path: first}, **options)
+    mircuda.replace_layers(model, {"0": first, "1": second}, **options)
+    x = torch.randn(3, 128).bfloat16()
+    assert error(model(x.to(device)), (x.float() @ first_weight.T @ second_weight.T).relu()) < 1e-2
