@@ -16,6 +16,14 @@ FP8_MAX = 448
 
 Weights = dict[str, Tensor]
 Kernel = Callable[[Tensor, Weights], Tensor]
+# From the inputs (a row, or one for each slot) and the slots' experts to a row for each slot.
+ExpertKernel = Callable[[Tensor, Tensor, Weights], Tensor]
+
+
+def pack_rows(nibbles: Tensor) -> Tensor:
+    """Eight values to a word, the first in the lowest bits."""
+    pairs = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+    return pairs.flatten().view(torch.int32).view(len(nibbles), -1)
 
 
 class Shape(NamedTuple):
@@ -71,6 +79,10 @@ class Int4Layer(Layer):
             zeros=torch.randint(16, groups, dtype=torch.uint8, device=device),
             scales=torch.empty(groups, dtype=DTYPE, device=device).uniform_(0.001, 0.004),
         )
+
+    def packed(self) -> tuple[Tensor, Tensor]:
+        """The codes and zero points as compressed-tensors stores them."""
+        return pack_rows(self.codes), pack_rows(self.zeros.T).T.contiguous()
 
     def dequantize(self) -> Tensor:
         grouped = self.codes.view(*self.scales.shape, GROUP).float()

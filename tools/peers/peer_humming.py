@@ -17,17 +17,20 @@ from humming.schema import HummingWeightSchema
 from humming.transform import prepare_layer_config, transform_humming_tensors
 from humming.tune import get_heuristics_config
 from humming.utils.cpu import get_parallel_build_workers
-from layers import DTYPE, GROUP, Int4Layer, Kernel, Peer, Shape, Weights
-from torch import Tensor
+from layers import DTYPE, GROUP, ExpertKernel, Int4Layer, Kernel, Peer, Shape, Weights
 
 
 @cache
-def layer_config(shape: Shape) -> LayerConfig:
+def layer_config(shape: Shape, experts: int | None = None) -> LayerConfig:
     schema = HummingWeightSchema(
         b_dtype=humming.dtypes.uint4, weight_scale_group_size=GROUP, has_zero_point=True
     )
     return prepare_layer_config(
-        shape_n=shape.n, shape_k=shape.k, weight_schema=schema, torch_dtype=DTYPE
+        shape_n=shape.n,
+        shape_k=shape.k,
+        weight_schema=schema,
+        num_experts=experts,
+        torch_dtype=DTYPE,
     )
 
 
@@ -43,10 +46,9 @@ def tunings(shape: Shape, tokens: int) -> dict[str, str]:
     return {name: json.dumps(tuning) for name, tuning in settings.items()}
 
 
-def pack_rows(nibbles: Tensor) -> Tensor:
-    """Eight values to a word, the first in the lowest bits."""
-    pairs = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
-    return pairs.flatten().view(torch.int32).view(len(nibbles), -1)
+def tensors_of(layer: Int4Layer) -> Weights:
+    codes, zeros = layer.packed()
+    return {"weight": codes, "weight_scale": layer.scales, "zero_point": zeros}
 
 
 class Humming(Peer[Int4Layer]):
@@ -70,12 +72,7 @@ class Humming(Peer[Int4Layer]):
         NVRTCCompiler.shutdown_workers()
 
     def pack(self, layer: Int4Layer) -> Weights:
-        tensors = {
-            "weight": pack_rows(layer.codes),
-            "weight_scale": layer.scales,
-            "zero_point": pack_rows(layer.zeros.T).T.contiguous(),
-        }
-        weights: Weights = transform_humming_tensors(layer_config(layer.shape), tensors)
+        weights: Weights = transform_humming_tensors(layer_config(layer.shape), tensors_of(layer))
         return weights
 
     def kernels(self, shape: Shape, tokens: int) -> dict[str, Kernel]:
@@ -85,3 +82,32 @@ class Humming(Peer[Int4Layer]):
             )
 
         return {name: kernel(tuning) for name, tuning in tunings(shape, tokens).items()}
+
+    def pack_experts(self, layer: Int4Layer, experts: int) -> Weights:
+        """A bank in which every expert is a copy of the layer."""
+        stacks = {name: torch.stack([x] * experts) for name, x in tensors_of(layer).items()}
+        weights: Weights = transform_humming_tensors(layer_config(layer.shape, experts), stacks)
+        return weights
+
+    def expert_kernel(self, shape: Shape, experts: int, slots: int, pdl: bool) -> ExpertKernel:
+        """For one token. Its slots are sorted ahead of time, which spares Humming a launch."""
+        config = layer_config(shape, experts)
+        tuning = get_heuristics_config(config, shape_m=slots, gemm_type="indexed")
+        tuning_json = json.dumps(tuning | ({"use_pdl": True} if pdl else {}))
+        # Each slot has a block of rows to itself, padded with an index that is out of range.
+        rows = torch.full((slots, tuning["block_shape"][0]), slots, dtype=torch.int32)
+        rows[:, 0] = torch.arange(slots)
+        rows = rows.flatten().to(self.locks.device)
+        row_count = rows.new_tensor(len(rows))
+        return lambda inputs, ids, weights: humming_forward(
+            config,
+            inputs,
+            **weights,
+            sorted_ids=rows,
+            expert_ids=ids,
+            num_tokens_padded=row_count,
+            top_k=slots // len(inputs),
+            locks=self.locks,
+            compute_config='{"gemm_type": "indexed"}',
+            tuning_config=tuning_json,
+        )
