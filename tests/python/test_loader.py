@@ -48,9 +48,10 @@ def test_dense_model(device, llama, tmp_path, options):
 
 def test_moe_model(device, tmp_path):
     folder = save_model(tmp_path / "model", "qwen3_moe", norm_topk_prob=True, **QWEN_EXPERTS)
+    edit_config(folder, output_router_logits=True)
     # A near tie between experts goes either way in 16 bits, so take the prompt with the fewest.
     ids = prompt(512, 6)
-    scores = dequantized(folder, tmp_path)(ids, output_router_logits=True).router_logits
+    scores = dequantized(folder, tmp_path)(ids).router_logits
     best = torch.stack(scores).topk(3).values.unflatten(1, ids.shape)
     clearest = (best[..., 1] - best[..., 2]).amin((0, 2)).argmax()
     assert_logits_match(load(folder, device), folder, tmp_path, ids[clearest, None])

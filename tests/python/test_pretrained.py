@@ -1,4 +1,4 @@
-"""A real model, quantized by a real quantizer: pytest -k pretrained --model FOLDER"""
+"""A real model, quantized by a real quantizer: pytest test_pretrained.py --model FOLDER"""
 
 from pathlib import Path
 
@@ -6,17 +6,22 @@ import pytest
 from models import assert_logits_match, load
 from transformers import AutoTokenizer
 
-TEXT = "Once upon a time, in a small town by the sea, there was a"
+PROMPT = "Once upon a time, in a small town by the sea, there was a"
+TEXT = Path(__file__).parents[2] / "docs/formats.md"
 
 
-def test_pretrained_model_generates_text(device, request, tmp_path):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_pretrained_model_generates_text(device, request, tmp_path, dtype):
     if not request.config.getoption("--model"):
         pytest.skip("no --model")
     folder = Path(request.config.getoption("--model"))
-    model, tokenizer = load(folder, device, max_tokens=64), AutoTokenizer.from_pretrained(folder)
-    inputs = tokenizer(TEXT, return_tensors="pt").to(device)
+    model = load(folder, device, dtype=dtype, max_tokens=64)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer(PROMPT, return_tensors="pt").to(device)
     ids = model.generate(**inputs, min_new_tokens=24, max_new_tokens=24, do_sample=False)
     text = tokenizer.decode(ids[0], skip_special_tokens=True)
     print(repr(text))
-    assert text.startswith(TEXT) and len(text) > len(TEXT)
-    assert_logits_match(model, folder, tmp_path, ids)
+    assert text.startswith(PROMPT) and len(text) > len(PROMPT)
+    # Enough tokens that the rounding of no single one decides the comparison.
+    ids = tokenizer(TEXT.read_text(), return_tensors="pt").input_ids[:, :1024]
+    assert_logits_match(model, folder, tmp_path, ids.view(8, -1))

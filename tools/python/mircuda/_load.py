@@ -50,6 +50,8 @@ def _find_folder(name: str | os.PathLike[str], revision: str | None) -> Path:
 def _empty_model(folder: Path, model_class: Any, dtype: torch.dtype, attention: str | None) -> Any:
     """Parameters are on the meta device. Buffers are real, as the checkpoint lacks some."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if getattr(config.get_text_config(), "output_router_logits", False):
+        config.get_text_config().output_router_logits = False  # left on by training
     with init_empty_weights(include_buffers=False):
         model = model_class.from_config(
             config, dtype=dtype, attn_implementation=attention, trust_remote_code=False
@@ -177,10 +179,12 @@ def _match_tensors(
 
 
 def _stand_in(replacement: Replacement) -> list[nn.Module]:
-    """Modules with the size of the packed weights, for working out a device map."""
-    modules = [nn.Module() for _ in replacement.paths]
+    """Modules tied by a tensor as large as the packed weights, for working out a device map."""
     size = torch.empty(replacement.nbytes, dtype=torch.uint8, device="meta")
-    modules[0].register_buffer("packed", size)
+    packed = nn.Parameter(size, requires_grad=False)
+    modules = [nn.Module() for _ in replacement.paths]
+    for module in modules:
+        module.packed = packed
     return modules
 
 
