@@ -2,6 +2,7 @@ tools_includes = include_directories('.')
 
 subdir('reference')
 subdir('trial')
+subdir('examples')
 
 # The tests of the command write their checkpoints with these two.
 command_dep = declare_dependency(
@@ -10,16 +11,28 @@ command_dep = declare_dependency(
                             dependencies: reference_dep),
 )
 
+bench_sources = files(
+  'command/bench.c',
+  'command/bench_head.c',
+  'command/bench_linear.c',
+  'command/bench_moe.c',
+  'command/bench_text.c',
+  'command/bench_timer.c',
+)
+subdir('plans')
+
+# The installed command finds the library from its own place, so the prefix can be moved.
+to_prefix = '$ORIGIN'
+foreach folder : get_option('bindir').split('/')
+  to_prefix = to_prefix / '..'
+endforeach
+
 mircuda_command = executable(
   'mircuda',
+  bench_sources,
   files(
     'command/apply.c',
-    'command/bench.c',
-    'command/bench_head.c',
-    'command/bench_linear.c',
-    'command/bench_moe.c',
-    'command/bench_text.c',
-    'command/bench_timer.c',
+    'command/bench_time.c',
     'command/check.c',
     'command/demo.c',
     'command/info.c',
@@ -28,4 +41,6 @@ mircuda_command = executable(
     'command/warm.c',
   ),
   dependencies: command_dep,
+  install: true,
+  install_rpath: to_prefix / get_option('libdir'),
 )
