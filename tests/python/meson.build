@@ -1,4 +1,5 @@
-if not has_python
+# Python cannot load an extension that needs a sanitizer's library.
+if not has_python or get_option('b_sanitize') != 'none'
   subdir_done()
 endif
 

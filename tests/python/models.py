@@ -76,7 +76,7 @@ def dequantized(folder, scratch, dtype=torch.float32):
     edit_tensors(twin, dequantize)
     edit_config(twin, quantization=None, quantization_config=None)
     model, report = AutoModelForCausalLM.from_pretrained(
-        twin, dtype=dtype, output_loading_info=True
+        twin, dtype=dtype, experts_implementation="eager", output_loading_info=True
     )
     assert not any(report.values())
     return model.requires_grad_(False)
