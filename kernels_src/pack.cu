@@ -85,7 +85,8 @@ DEVICE u32 gather_codes(const pack_args &args, u32 *words, int row, int half, in
             const int column =
                 source_column(args, first_column + 16 * fragment + unit_column(byte));
             const u32 code = column < 0 ? 0 : read_code(args.source.codes, row, column);
-            const int unit = 2 * fragment + half, pair = 4 * fragment + byte % 2 * 2 + half;
+            const int unit = 2 * fragment + half;
+            [[maybe_unused]] const int pair = 4 * fragment + byte % 2 * 2 + half;
             const int bit = PLAIN ? (2 * pair + byte / 2) * BITS
                                   : unit / WORD_UNITS * 32 + 8 * byte + unit % WORD_UNITS * BITS;
             words[bit / 32] |= code << bit % 32;

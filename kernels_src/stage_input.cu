@@ -51,7 +51,7 @@ DEVICE float store_fp8(u8 *to, const Eight &values, bool power_of_two)
     float scale = fmaxf(largest / 448, 0x1p-126f);
     if (power_of_two)
         scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
-    const float inverse = __frcp_rn(scale);
+    [[maybe_unused]] const float inverse = __frcp_rn(scale);
     u32 words[2] = {};
     UNROLL
     for (int i = 0; i < 4; i++) {

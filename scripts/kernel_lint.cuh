@@ -21,7 +21,9 @@
 #define SPEC_ACTIVATION ACTIVATION_SILU
 #define SPEC_RESIDUAL 1
 #define SPEC_SCALE_SUMS 1
-#define SPEC_SUM_GROUP 128
+#define SPEC_FACTOR_GROUP 128
+#define SPEC_GROUPED 1
+#define SPEC_ROUNDS_INNER 1
 #define SPEC_TOKENS 8
 #define SPEC_TILES 2
 #define SPEC_TEAMS 2
@@ -31,8 +33,21 @@
 #define SPEC_WARPGROUPS 2
 #define SPEC_BLOCKS 1
 #define SPEC_BATCH 4
-#define WGMMA_INSTRUCTION ""
-#define WGMMA_SUMS(d) "+f"(d[0][0]), "+f"(d[0][1]), "+f"(d[0][2]), "+f"(d[0][3])
+#define SPEC_SLOTS 8
+#define SPEC_EXPERTS 128
+#define SPEC_EXPERT_GROUPS 8
+#define SPEC_TOP_GROUPS 4
+#define SPEC_BEST_TWO 1
+#define SPEC_SIGMOID 1
+#define SPEC_RENORMALIZE 1
+#define SPEC_ROUNDS_SCORES 1
+#define SPEC_WEIGHT_TYPE TYPE_F32
+#define SPEC_CHOICE_BIAS_TYPE TYPE_F32
+#define SPEC_EXPERT_SCALE_TYPE TYPE_F32
+#define SPEC_WEIGHS_INPUT 1
+#define SPEC_SORTS 1
+#define WGMMA_FUNCTIONS                                                                            \
+    DEVICE void wgmma(Unit(&)[1], const u32(&)[4], u64, bool) {}
 
 #define __host__ __attribute__((host))
 #define __device__ __attribute__((device))
@@ -81,6 +96,12 @@ template <class T>
 T __reduce_max_sync(unsigned mask, T value);
 template <class T, class Value>
 T atomicAdd(T *, Value);
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, int lanes);
+template <class T>
+T __reduce_min_sync(unsigned mask, T value);
+unsigned __ballot_sync(unsigned mask, bool value);
+int __ffs(unsigned);
 int __float_as_int(float);
 bool isnan(float), isfinite(float);
 float fabsf(float);
