@@ -82,8 +82,11 @@ struct gemm_args {
     const struct token_tile *tiles; // take the place of the token blocks, where there was a sort
 };
 
+// TMA is slow to fill in rows past the input's end, so the last tile has a box of its own.
+enum { WHOLE_TILE, LAST_TILE };
+
 struct wgmma_args {
-    __attribute__((aligned(64))) unsigned long long input_map[16];
+    __attribute__((aligned(64))) unsigned long long input_maps[2][16];
     struct gemm_args gemm;
     // [group][factor_stride]: a token's scale for FP8 input, and else its sum over the group
     const float *token_factors;

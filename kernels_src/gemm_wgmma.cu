@@ -8,8 +8,12 @@ template <class Visit>
 DEVICE void for_each_place(const gemm_args &args, Visit visit)
 {
     u32 index = SPLIT ? cluster_index() : blockIdx.x;
-    if constexpr (SHARES_K)
-        return visit(place_of<false, TOKENS>(args, index));
+    if constexpr (SHARES_K) {
+        const Place only = place_of<SPEC_GROUPED, TOKENS>(args, index);
+        if (!SPEC_GROUPED || only.token_end)
+            visit(only);
+        return;
+    }
     NO_UNROLL
     for (Place place = place_of<SPEC_GROUPED, TOKENS>(args, index); place.token_end;) {
         // Asked for early, as a sorted place comes from memory.
@@ -51,7 +55,9 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
             for_each_place(args,
                            [&](Place place) { load_weights(weight_ring, args, place, range); });
         } else if (warp == WARPS + 1 && elect_one()) {
-            prefetch_tensor_map(all.input_map);
+            prefetch_tensor_map(all.input_maps[SPEC_GROUPED ? WHOLE_TILE : LAST_TILE]);
+            if (!SPEC_GROUPED && tiling.token_blocks > 1)
+                prefetch_tensor_map(all.input_maps[WHOLE_TILE]);
             wait_for_previous_kernel();
             let_next_kernel_start();
             for_each_place(
@@ -73,9 +79,8 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
         const gemm_output output = of_expert(args.output, place.expert_offset);
         if (lane < TILES)
             Epilogue::prefetch_tile(output, tile + lane * BAND_TILES);
-        WgmmaMultiplier multiplier(lane);
-        multiplier.multiply(weight_ring, input_ring, my_tile, my_steps,
-                            place.token_end - place.first_token);
+        WgmmaMultiplier multiplier(weight_ring, input_ring, my_tile, lane);
+        multiplier.multiply(my_steps, place.token_end - place.first_token);
         if constexpr (SHARES_K)
             if (!cluster.add(multiplier.totals))
                 return;

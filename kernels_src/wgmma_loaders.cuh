@@ -90,25 +90,31 @@ DEVICE void load_weights(WeightRing &ring, const gemm_args &args, Place place, S
         });
 }
 
-// The tensor map supplies zeros outside the input.
+// The tensor map supplies zeros outside the input's columns. The sums of rows that are not loaded
+// are never stored.
 DEVICE void load_input(InputRing &ring, const wgmma_args &args, int first_token, StepRange range)
 {
-    const int term_columns = args.gemm.steps * RECORD_COLUMNS;
+    const int term_columns = args.gemm.steps * RECORD_COLUMNS,
+              left = args.gemm.tokens - first_token;
+    const bool last = !SPEC_GROUPED && left <= TOKENS;
+    const int box_bytes = (last ? left : TOKENS) * BOX_ROW_BYTES;
     NO_UNROLL
     for (int column = range.begin * RECORD_COLUMNS;
          column < (range.begin + range.count) * RECORD_COLUMNS; column += STAGE_COLUMNS)
-        ring.fill(FACTORS_AT + STAGE_FACTORS * TOKENS * 4, [&](u32 to, Barrier landed) {
-            UNROLL
-            for (int box = 0; box < INPUT_TERMS * STAGE_BOXES; box++)
-                copy_box(to + box * BOX_BYTES, args.input_map,
-                         box / STAGE_BOXES * term_columns + column +
-                             box % STAGE_BOXES * BOX_COLUMNS - args.gemm.input.lead,
-                         first_token, landed);
-            NO_UNROLL
-            for (int i = 0; i < STAGE_FACTORS; i++)
-                copy_bulk(to + FACTORS_AT + i * TOKENS * 4,
-                          args.token_factors + (column / GROUP + i) * args.factor_stride +
-                              first_token,
-                          TOKENS * 4, landed, KEEP_IN_L2);
-        });
+        ring.fill(INPUT_TERMS * STAGE_BOXES * box_bytes + STAGE_FACTORS * TOKENS * 4,
+                  [&](u32 to, Barrier landed) {
+                      UNROLL
+                      for (int box = 0; box < INPUT_TERMS * STAGE_BOXES; box++)
+                          copy_box(to + box * BOX_BYTES,
+                                   args.input_maps[last ? LAST_TILE : WHOLE_TILE],
+                                   box / STAGE_BOXES * term_columns + column +
+                                       box % STAGE_BOXES * BOX_COLUMNS - args.gemm.input.lead,
+                                   first_token, landed);
+                      NO_UNROLL
+                      for (int i = 0; i < STAGE_FACTORS; i++)
+                          copy_bulk(to + FACTORS_AT + i * TOKENS * 4,
+                                    args.token_factors + (column / GROUP + i) * args.factor_stride +
+                                        first_token,
+                                    TOKENS * 4, landed, KEEP_IN_L2);
+                  });
 }

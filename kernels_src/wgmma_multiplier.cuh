@@ -41,12 +41,16 @@ class WgmmaMultiplier {
     static constexpr bool LOADS_LATE = PLAIN || FP8_INPUT;
     using Operands = u32[BATCH][Weights::TERMS][4];
 
-    const int lane;
+    WeightRing &weight_ring;
+    InputRing &input_ring;
+    const int record, lane; // the first is this warp's first within a stage of weights
+    Weights weights[TILES];
     Operands operands[2];
     Sums partials[SCALE_SUMS ? TILES : 1] = {};
     // For the group in `partials`.
     float2 scales[TILES] = {}, offsets[TILES] = {};
     const float2 *factors = nullptr;
+    int weight_stage = 0, input_stage = 0;
     int held_stage = -1; // of the input, which a wgmma under way may still read
 
     DEVICE void convert(Operands &to, const Weights &weights, int first) const
@@ -76,76 +80,94 @@ class WgmmaMultiplier {
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
 
-    // Needs the tile's wgmmas to have finished.
     template <int WIDTH>
-    DEVICE void add_partials(int tile)
+    DEVICE void add_partials()
     {
-        pin((Unit(&)[WIDTH])partials[tile]);
+        wgmma_wait<0>();
         UNROLL
-        for (int octet = 0; octet < WIDTH; octet++)
-            add_group(totals[tile][octet], partials[tile][octet], scales[tile], offsets[tile],
-                      HAS_FACTORS ? factors[octet * OCTET / 2] : float2{});
+        for (int tile = 0; tile < TILES; tile++) {
+            pin((Unit(&)[WIDTH])partials[tile]);
+            UNROLL
+            for (int octet = 0; octet < WIDTH; octet++)
+                add_group(totals[tile][octet], partials[tile][octet], scales[tile], offsets[tile],
+                          HAS_FACTORS ? factors[octet * OCTET / 2] : float2{});
+        }
     }
 
-    // `record` is this warp's first within a stage of weights.
-    template <int WIDTH>
-    DEVICE void multiply_step(WeightRing &weight_ring, InputRing &input_ring, int record)
+    DEVICE void prepare(int batch)
     {
-        Weights weights[TILES];
-        const int weight_stage = weight_ring.wait();
+        const int first = batch / TILES * BATCH, tile = batch % TILES;
+        if (batch == 0)
+            weight_stage = weight_ring.wait();
         const u8 *records = weight_ring.memory(weight_stage) + record * RECORD_BYTES;
-        int stage = 0;
+        UNROLL
+        for (int i = 0; i < TILES; i++)
+            if (LOADS_LATE || batch == 0) // only the words that are used
+                weights[i].load(records + i * BAND_STEP_BYTES, lane);
+        convert(operands[batch % 2], weights[tile], first);
+        if (tile == 0 && first % STAGE_FRAGMENTS == 0)
+            input_stage = input_ring.wait();
+    }
+
+    // The first batch must have been prepared.
+    template <int WIDTH>
+    DEVICE void multiply_step()
+    {
         UNROLL
         for (int batch = 0; batch < BATCHES; batch++) {
             const int first = batch / TILES * BATCH, tile = batch % TILES;
-            const bool new_stage = tile == 0 && first % STAGE_FRAGMENTS == 0;
             const bool new_group = SCALE_SUMS && first * DEPTH % GROUP == 0;
-            UNROLL
-            for (int i = 0; i < TILES; i++)
-                if (LOADS_LATE || batch == 0) // only the words that are used
-                    weights[i].load(records + i * BAND_STEP_BYTES, lane);
-            convert(operands[batch % 2], weights[tile], first);
-            if (new_stage)
-                stage = input_ring.wait();
+            if (batch > 0)
+                prepare(batch);
             // The group before is added as late as can be, so that its wgmmas hide the conversion.
             if (new_group && tile == 0) {
-                wgmma_wait<0>();
+                if (first > 0)
+                    add_partials<WIDTH>();
                 UNROLL
                 for (int i = 0; i < TILES; i++) {
-                    if (!HAS_FACTORS || first || held_stage >= 0)
-                        add_partials<WIDTH>(i);
                     scales[i] = weights[i].scale(first * DEPTH / GROUP);
                     offsets[i] = weights[i].offset(first * DEPTH / GROUP);
                 }
             }
             issue<WIDTH>(SCALE_SUMS ? partials[tile] : totals[tile], operands[batch % 2],
-                         box_descriptor(input_ring.memory(stage)), first, !new_group);
+                         box_descriptor(input_ring.memory(input_stage)), first, !new_group);
             wgmma_wait<1>();
-            factors = (const float2 *)(input_ring.memory(stage) + FACTORS_AT) +
+            factors = (const float2 *)(input_ring.memory(input_stage) + FACTORS_AT) +
                       first % STAGE_FRAGMENTS * DEPTH / GROUP * TOKENS / 2 + lane % 4;
             const bool weights_read = batch == (LOADS_LATE ? BATCHES - 1 : 0);
             if (HAS_FACTORS || weights_read)
                 __syncwarp();
             if (weights_read)
                 weight_ring.release(weight_stage, lane == 0);
-            if (new_stage) {
+            if (tile == 0 && first % STAGE_FRAGMENTS == 0) {
                 input_ring.release(held_stage, lane == 0 && held_stage >= 0);
-                held_stage = stage;
+                held_stage = input_stage;
             }
         }
     }
 
+    // Partial sums must not be under way when a loop turns: ptxas may copy their registers there
+    // without waiting. So each turn prepares the next step's first batch, and then adds them.
     template <int WIDTH>
-    DEVICE void drain(InputRing &input_ring)
+    DEVICE void multiply_steps(int steps)
     {
+        if (SCALE_SUMS && steps > 0)
+            prepare(0);
+        NO_UNROLL
+        for (int step = 0; step < steps; step++) {
+            if constexpr (!SCALE_SUMS)
+                prepare(0);
+            multiply_step<WIDTH>();
+            if constexpr (SCALE_SUMS) {
+                if (step + 1 < steps)
+                    prepare(0);
+                add_partials<WIDTH>();
+            }
+        }
         wgmma_wait<0>();
         UNROLL
-        for (int tile = 0; tile < TILES; tile++) {
-            if constexpr (!SCALE_SUMS)
-                pin((Unit(&)[WIDTH])totals[tile]);
-            else if (!HAS_FACTORS || held_stage >= 0)
-                add_partials<WIDTH>(tile);
-        }
+        for (int tile = 0; !SCALE_SUMS && tile < TILES; tile++)
+            pin((Unit(&)[WIDTH])totals[tile]);
         __syncwarp();
         input_ring.release(held_stage, lane == 0 && held_stage >= 0);
     }
@@ -153,20 +175,19 @@ class WgmmaMultiplier {
   public:
     Sums totals[TILES] = {};
 
-    DEVICE explicit WgmmaMultiplier(int lane) : lane(lane) {}
+    DEVICE WgmmaMultiplier(WeightRing &weight_ring, InputRing &input_ring, int record, int lane)
+        : weight_ring(weight_ring), input_ring(input_ring), record(record), lane(lane)
+    {
+    }
 
     // Multiplies at least the first `tokens` tokens.
     template <int INDEX = 0>
-    DEVICE void multiply(WeightRing &weight_ring, InputRing &input_ring, int record, int steps,
-                         int tokens)
+    DEVICE void multiply(int steps, int tokens)
     {
         constexpr int WIDTH = wgmma_width(TOKENS, INDEX), NEXT = wgmma_width(TOKENS, INDEX + 1);
-        if constexpr (SPEC_GROUPED && INDEX + 1 < WGMMA_WIDTHS && NEXT < WIDTH)
+        if constexpr (INDEX + 1 < SPEC_WIDTHS)
             if (tokens <= NEXT * OCTET)
-                return multiply<INDEX + 1>(weight_ring, input_ring, record, steps, tokens);
-        NO_UNROLL
-        for (int step = 0; step < steps; step++)
-            multiply_step<WIDTH>(weight_ring, input_ring, record);
-        drain<WIDTH>(input_ring);
+                return multiply<INDEX + 1>(steps, tokens);
+        multiply_steps<WIDTH>(steps);
     }
 };

@@ -26,8 +26,8 @@ SHARED_FUNCTION int wgmma_stage_bytes(int tokens, int token_bytes, int factor_gr
     return token_bytes * tokens * columns + (factors + 1023) / 1024 * 1024;
 }
 
-// An expert seldom fills its tile, so a kernel for sorted tokens has this many widths, in octets,
-// and takes the narrowest that will do. Most loads lie just below the tile's size.
+// An expert seldom fills its tile, so a kernel for sorted tokens has up to this many widths, in
+// octets, and takes the narrowest that will do. Most loads lie just below the tile's size.
 enum { WGMMA_WIDTHS = 4 };
 SHARED_FUNCTION int wgmma_width(int tokens, int index)
 {

@@ -33,6 +33,7 @@
 #define SPEC_WARPGROUPS 2
 #define SPEC_BLOCKS 1
 #define SPEC_BATCH 4
+#define SPEC_WIDTHS 1
 #define SPEC_SLOTS 8
 #define SPEC_EXPERTS 128
 #define SPEC_EXPERT_GROUPS 8

@@ -65,6 +65,12 @@ static struct tiles tiles_of(const struct mc_problem *problem, const struct mc_v
     return (struct tiles){problem->kind == MC_DIRECT_UP ? pairs : tokens, width, pairs};
 }
 
+double mc_token_tiles(const struct mc_problem *problem, const struct mc_variant *variant,
+                      int tokens)
+{
+    return tiles_of(problem, variant, tokens).count;
+}
+
 static double soft_max(double a, double b, double sharpness)
 {
     return a > b ? a * pow(1 + pow(b / a, sharpness), 1 / sharpness)
@@ -187,9 +193,10 @@ static double memory_ns(const struct mc_rates *rates, const struct mc_hardware *
 
 enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_variant *variant)
 {
+    const bool dense = problem->kind == MC_DENSE;
     if (variant->wgmma)
-        return problem->fp8_input ? MC_WGMMA_FP8 : MC_WGMMA;
-    return problem->features >= 90 && variant->tokens <= OCTET ? MC_DECODE : MC_PORTABLE;
+        return problem->fp8_input ? MC_WGMMA_FP8 : dense ? MC_WGMMA : MC_WGMMA_EXPERTS;
+    return problem->features < 90 ? MC_PORTABLE : dense ? MC_DECODE : MC_DECODE_EXPERTS;
 }
 
 double mc_plan_cost(const struct mc_rates *family_rates, const struct mc_hardware *hardware,
@@ -199,8 +206,10 @@ double mc_plan_cost(const struct mc_rates *family_rates, const struct mc_hardwar
     const struct tiles tiles = tiles_of(problem, &plan->choice.variant, tokens);
     const struct occupancy is = occupancy_of(hardware, problem, plan, tiles.count);
     const struct mc_variant *variant = &plan->choice.variant;
-    // A chained block fills its rings while the kernel before still runs.
-    const double ready = is.warm * fmin(buffered_turns(plan) / turns_of(problem, plan), 1);
+    // A chained block fills its rings while the kernel before still runs, if it knows its expert.
+    const double ready = problem->kind == MC_DIRECT_UP
+                             ? 0
+                             : is.warm * fmin(buffered_turns(plan) / turns_of(problem, plan), 1);
     const double work = work_ns(rates, problem, plan, tiles, is) + rates->cold_work * (1 - is.warm);
     const double memory =
         memory_ns(rates, hardware, problem, plan, tiles, is) / (1 + rates->head_start * ready) +

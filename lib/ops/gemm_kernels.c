@@ -101,6 +101,7 @@ mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_probl
         return load_mma(device, problem, variant, &spec, kernel);
     mc_spec_define(&spec, "WARPGROUPS", variant->members * variant->teams);
 
+    mc_spec_define(&spec, "WIDTHS", mc_wgmma_widths(problem, variant->tokens));
     mc_spec_define(&spec, "SPLIT", variant->splits);
     mc_spec_define(&spec, "BLOCKS", variant->blocks);
     mc_spec_define(&spec, "BATCH", mc_wgmma_batch(problem, variant));

@@ -96,16 +96,15 @@ static mircuda_status run_input_pass(const struct mc_token_range *range,
 }
 
 static mircuda_status map_input(const struct mc_token_range *range, const mircuda_device *device,
-                                struct wgmma_args *args)
+                                int which, int box_tokens, struct wgmma_args *args)
 {
     const struct gemm_input *input = &args->gemm.input;
     const int bytes = range->problem.fp8_input ? 1 : 2;
     const uint64_t sizes[] = {input->width, args->gemm.tokens}, strides[] = {input->stride * bytes};
-    const uint32_t box[] = {BOX_ROW_BYTES / bytes, range->plan.choice.variant.tokens},
-                   steps[] = {1, 1};
-    return CU_ON(device, TensorMapEncodeTiled, args->input_map, bytes == 1 ? CU_MAP_U8 : CU_MAP_U16,
-                 2, input->data, sizes, strides, box, steps, 0, CU_MAP_SWIZZLE_128B,
-                 CU_MAP_PROMOTE_128B, 0);
+    const uint32_t box[] = {BOX_ROW_BYTES / bytes, box_tokens}, steps[] = {1, 1};
+    return CU_ON(device, TensorMapEncodeTiled, args->input_maps[which],
+                 bytes == 1 ? CU_MAP_U8 : CU_MAP_U16, 2, input->data, sizes, strides, box, steps, 0,
+                 CU_MAP_SWIZZLE_128B, CU_MAP_PROMOTE_128B, 0);
 }
 
 mircuda_status mc_gemm_launch(const struct mc_token_range *range, const mircuda_device *device,
@@ -137,6 +136,10 @@ mircuda_status mc_gemm_launch(const struct mc_token_range *range, const mircuda_
     if (choice->split * variant->teams == 1)
         launch->grid[0] = MIN(blocks, device->info.multiprocessors * choice->residents);
     launch->block[0] = (members + 1) * WARPGROUP_THREADS;
-    TRY(map_input(range, device, &args));
+    const int64_t whole_tokens = (int64_t)(tiling->token_blocks - 1) * variant->tokens;
+    if (problem->kind == MC_SORTED || whole_tokens)
+        TRY(map_input(range, device, WHOLE_TILE, variant->tokens, &args));
+    if (problem->kind != MC_SORTED)
+        TRY(map_input(range, device, LAST_TILE, (int)(call->tokens - whole_tokens), &args));
     return gemm_wgmma_launch(range->kernel.wgmma, launch, args);
 }

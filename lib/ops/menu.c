@@ -36,21 +36,19 @@ static const struct entry portable_menu[] = {
     {16, 1, 1, 8, 0, FOR_DENSE}, {16, 2, 2, 4, 0, FOR_DENSE}, {16, 2, 4, 2, 0, FOR_BOTH},
     {16, 1, 2, 1, 0, FOR_BOTH},
     {32, 2, 1, 4, 0, FOR_DENSE}, {32, 2, 4, 2, 0, FOR_DENSE}, {32, 2, 4, 1, 0, FOR_BOTH},
-    {32, 4, 2, 2, 0, FOR_DENSE}, {32, 2, 8, 1, 0, FOR_DENSE}, {32, 4, 8, 1, 0, FOR_DENSE},
-    {48, 4, 8, 1, 0, FOR_DENSE},
-    {64, 4, 4, 1, 0, FOR_BOTH},  {64, 2, 4, 1, 0, FOR_DENSE}, {64, 2, 8, 1, 0, FOR_DENSE},
-    {64, 1, 8, 1, 0, FOR_DENSE}, {96, 2, 8, 1, 0, FOR_DENSE}, {128, 2, 4, 1, 0, FOR_DENSE},
+    {32, 4, 2, 2, 0, FOR_DENSE},
+    {64, 2, 4, 1, 0, FOR_BOTH},  {64, 2, 8, 1, 0, FOR_DENSE},
 };
 
 static const struct entry wgmma_menu[] = {
-    {8, 1, 1, 2, 2, FOR_DENSE},   {8, 2, 1, 2, 2, FOR_DENSE},   {8, 2, 2, 1, 2, FOR_SORTED},
-    {16, 1, 1, 1, 2, FOR_BOTH},   {16, 1, 1, 2, 2, FOR_DENSE},  {16, 1, 1, 3, 2, FOR_DENSE},
-    {16, 1, 2, 1, 2, FOR_BOTH},   {16, 2, 2, 1, 2, FOR_BOTH},   {16, 2, 1, 2, 2, FOR_DENSE},
+    {8, 1, 1, 2, 2, FOR_BOTH},   {8, 2, 1, 2, 2, FOR_BOTH},   {8, 2, 2, 1, 2, FOR_SORTED},
+    {16, 1, 1, 1, 2, FOR_BOTH},   {16, 1, 1, 2, 2, FOR_BOTH},  {16, 1, 1, 3, 2, FOR_DENSE},
+    {16, 1, 2, 1, 2, FOR_BOTH},   {16, 2, 2, 1, 2, FOR_BOTH},   {16, 2, 1, 2, 2, FOR_BOTH},
     {16, 2, 2, 1, 1, FOR_BOTH},
-    {32, 1, 1, 1, 2, FOR_BOTH},   {32, 1, 1, 2, 2, FOR_DENSE},  {32, 1, 2, 1, 2, FOR_BOTH},
+    {32, 1, 1, 1, 2, FOR_BOTH},   {32, 1, 1, 2, 2, FOR_BOTH},  {32, 1, 2, 1, 2, FOR_BOTH},
     {32, 2, 2, 1, 1, FOR_BOTH},
     {48, 1, 1, 1, 2, FOR_DENSE},  {48, 1, 1, 2, 2, FOR_DENSE},  {48, 1, 2, 1, 2, FOR_DENSE},
-    {48, 2, 2, 1, 1, FOR_BOTH},
+    {48, 1, 2, 1, 1, FOR_SORTED},
     {64, 1, 1, 1, 2, FOR_DENSE},  {64, 1, 2, 1, 1, FOR_DENSE},  {64, 1, 3, 1, 1, FOR_BOTH},
     {64, 2, 2, 1, 1, FOR_DENSE},
     {80, 1, 2, 1, 1, FOR_BOTH},   {80, 1, 3, 1, 1, FOR_SORTED},
@@ -115,7 +113,8 @@ static void offer_mma(struct list *list, const struct entry *entry, int tokens)
 
 static void offer_wgmma(struct list *list, const struct entry *entry)
 {
-    for (int splits = 0; splits <= (list->problem->kind == MC_DENSE); splits++)
+    for (int splits = 0; splits <= (list->problem->kind == MC_DENSE || entry->tokens <= 32);
+         splits++)
         offer(list, (struct mc_variant){1, entry->tokens, entry->tiles, entry->members,
                                         entry->teams, .blocks = entry->blocks, .splits = splits});
 }

@@ -68,9 +68,10 @@ bool mc_needs_input_pass(const struct mc_problem *problem, const struct mc_varia
 // A lane's share of a record.
 static int record_registers(struct record_format format)
 {
-    const int widened_fields = format.group < RECORD_COLUMNS ? 6 : 0;
+    const int widened_fields = format.group < RECORD_COLUMNS ? 6 : 0,
+              joined_words = format.bits == 3 ? 2 : 0;
     return 2 * format.bits + (int)ceil_div(record_bytes(format) - record_scales_at(format), 32) +
-           widened_fields;
+           widened_fields + joined_words;
 }
 
 static int sum_registers(const struct mc_variant *variant)
@@ -81,8 +82,9 @@ static int sum_registers(const struct mc_variant *variant)
 int mc_wgmma_widths(const struct mc_problem *problem, int tokens)
 {
     int count = 1;
-    while (problem->kind == MC_SORTED && count < WGMMA_WIDTHS &&
-           wgmma_width(tokens, count) < wgmma_width(tokens, count - 1))
+    // Each width costs registers, which wide codes leave few of.
+    const int most = problem->kind != MC_SORTED ? 1 : problem->format.bits >= 8 ? 2 : WGMMA_WIDTHS;
+    while (count < most && wgmma_width(tokens, count) < wgmma_width(tokens, count - 1))
         count++;
     return count;
 }
@@ -91,13 +93,14 @@ int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *va
 {
     const int spare = wgmma_registers(variant->members * variant->teams, variant->blocks) -
                       sum_registers(variant) - variant->tiles * record_registers(problem->format) -
-                      24;
+                      (problem->format.code_type == TYPE_E4M3 && !problem->fp8_input ? 28 : 24);
     // ptxas shares only some of the operands' registers between the widths of a kernel.
-    const double copies = 1 + 0.55 * (mc_wgmma_widths(problem, variant->tokens) - 1);
+    const double copies =
+        1 + (variant->scale_sums ? 1 : 0.55) * (mc_wgmma_widths(problem, variant->tokens) - 1);
     int batch = problem->fp8_input    ? 2
                 : variant->scale_sums ? MIN(4, problem->format.group / 16)
                                       : 4;
-    while (batch && 8 * batch * mc_weight_terms(problem) * copies > spare)
+    while (batch && MAX(8 * batch, 8 * variant->tiles) * mc_weight_terms(problem) * copies > spare)
         batch /= 2;
     return batch;
 }
@@ -123,8 +126,13 @@ static int mma_registers(const struct mc_problem *problem, const struct mc_varia
 int mc_variant_registers(const struct mc_problem *problem, const struct mc_variant *variant)
 {
     const int members = variant->members * variant->teams;
-    if (variant->wgmma)
-        return mc_wgmma_batch(problem, variant) ? wgmma_registers(members, variant->blocks) : 0;
+    if (variant->wgmma) {
+        const bool whole_steps =
+            wgmma_stage_columns(variant->tokens, mc_column_bytes(problem)) == RECORD_COLUMNS;
+        const bool possible =
+            mc_wgmma_batch(problem, variant) && (whole_steps || variant->teams == 1);
+        return possible ? wgmma_registers(members, variant->blocks) : 0;
+    }
     const int needed = mma_registers(problem, variant);
     // The most that still lets the same number of blocks share a multiprocessor.
     const int warps = (int)ceil_div(members, 4),
@@ -186,8 +194,6 @@ static bool fit_wgmma(const struct mc_problem *problem, int tokens, int room, st
     const int tiles = variant->members * variant->tiles * BAND_TILES, teams = variant->teams;
     const int column_bytes = mc_column_bytes(problem), factor_group = mc_factor_group(problem);
     const int halves = RECORD_COLUMNS / wgmma_stage_columns(variant->tokens, column_bytes);
-    if (teams > 1 && halves > 1)
-        return false;
 
     tiling->row_blocks = (int)ceil_div(problem->rows, tiles * TILE_ROWS);
     tiling->split = choice->split;

@@ -36,19 +36,19 @@ struct mc_problem {
     enum mc_kind kind;
     struct record_format format;
     int steps, rows;
+    int features; // as in mircuda_device
     int input_type, output_type, gating, activation;
     int fp8_input; // a mircuda_fp8_input from SCALED on, or 0
     bool residual, norm;
     bool gather;    // the input is read column by column
     bool precise;   // weights must not be rounded
     bool invariant; // the sums' order must not depend on the token count
-    int features;   // as in mircuda_device
 
     // Experts alone
     struct mc_selection selection;
-    int experts;     // in the bank
-    double hit_rate; // the chance that a token chooses a given one of them
+    int experts; // in the bank
     bool unsorted_input, weighs_input, rounds_inner;
+    double hit_rate; // the chance that a token chooses a given expert
 };
 
 int mc_operand_type(const struct mc_problem *problem);
@@ -81,7 +81,8 @@ bool mc_needs_input_pass(const struct mc_problem *problem, const struct mc_varia
 int mc_wgmma_widths(const struct mc_problem *problem, int tokens);
 int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *variant);
 
-// The registers that a multiplying thread is given, or 0 if the variant would spill.
+// The registers that a multiplying thread is given, or 0 if the variant would spill or cannot be
+// built.
 int mc_variant_registers(const struct mc_problem *problem, const struct mc_variant *variant);
 
 enum { MC_MOST_RESIDENTS = 4 };

@@ -62,8 +62,9 @@ static bool fit_wgmma(const struct survey *survey, struct mc_variant variant, in
 static void visit_wgmma(const struct survey *survey, struct mc_variant variant)
 {
     const struct mc_problem *problem = survey->problem;
-    const int64_t places = ceil_div(problem->rows, variant.members * variant.tiles * BAND_ROWS) *
-                           ceil_div(survey->tokens, variant.tokens);
+    const double places =
+        (double)ceil_div(problem->rows, variant.members * variant.tiles * BAND_ROWS) *
+        mc_token_tiles(problem, &variant, survey->tokens);
     for (int split = 1 + variant.splits; split <= (variant.splits ? MAX_SPLIT : 1); split++) {
         // Sharing K pays only where blocks are too few. Batch invariance has no choice.
         const bool crowded =

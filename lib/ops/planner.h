@@ -24,6 +24,10 @@ void mc_for_each_plan(const struct mc_hardware *hardware, const struct mc_proble
 // What a warp spends on converting and scaling one record.
 double mc_record_instructions(const struct mc_problem *problem, const struct mc_variant *variant);
 
+// How many tiles the tokens fill; for experts, on average.
+double mc_token_tiles(const struct mc_problem *problem, const struct mc_variant *variant,
+                      int tokens);
+
 enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_variant *variant);
 
 // The predicted microseconds of a call.

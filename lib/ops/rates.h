@@ -2,7 +2,15 @@
 #ifndef MC_RATES_H
 #define MC_RATES_H
 
-enum mc_family { MC_DECODE, MC_PORTABLE, MC_WGMMA, MC_WGMMA_FP8, MC_FAMILIES };
+enum mc_family {
+    MC_DECODE,
+    MC_DECODE_EXPERTS,
+    MC_PORTABLE,
+    MC_WGMMA,
+    MC_WGMMA_EXPERTS,
+    MC_WGMMA_FP8,
+    MC_FAMILIES
+};
 
 // Nanoseconds, unless they say otherwise.
 #define MC_EACH_RATE(X)                                                                            \

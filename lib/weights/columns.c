@@ -75,7 +75,7 @@ static mircuda_status arrange(struct mc_columns *columns, struct census *census,
 {
     const int record_group = columns->format.group, steps = count_steps(census, record_group);
     const bool kept = !room.mapped && keeps_order(census, record_group);
-    columns->steps = MAX(steps, room.steps);
+    columns->steps = MAX(MAX(steps, room.steps), 1);
     if (kept && census->first_group != census->last_group)
         columns->lead = -census->sizes[census->first_group] & (record_group - 1);
     if (!(columns->groups = malloc(mc_columns_groups_bytes(columns))) ||

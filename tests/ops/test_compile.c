@@ -37,6 +37,8 @@ static const struct mc_problem problems[] = {
     {MC_DENSE, {TYPE_INTEGER, 3, 64, TYPE_BF16, .offset_type = TYPE_BF16}, TYPES(TYPE_BF16)},
     {MC_DENSE, {TYPE_BF16, 16, 128}, TYPES(TYPE_BF16)},
     {MC_SORTED, FP8, TYPES(TYPE_BF16), EXPERTS},
+    {MC_SORTED, FP8, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .fp8_input = MIRCUDA_FP8_INPUT_SCALED},
+    {MC_SORTED, {TYPE_INTEGER, 4, 64, TYPE_F16, 4}, TYPES(TYPE_BF16), EXPERTS},
 };
 
 static int kernels, faults;

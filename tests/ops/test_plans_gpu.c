@@ -85,11 +85,13 @@ GPU_TEST(every_plan_is_right_when_blocks_take_several_places, 1)
     check_linear(job, common_layer(256, 1544), 1801);
 }
 
-GPU_TEST(every_plan_for_experts_is_right, 3)
+GPU_TEST(every_plan_for_experts_is_right, 6)
 {
-    const int tokens = (int[]){1, 24, 300}[job->index];
+    const int tokens = (int[]){1, 24, 300}[job->index / 2];
     struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_SCORES);
     layer.recipe.shared_width = layer.recipe.shared_gate = layer.options.residual = 0;
+    layer.recipe.hidden = 576;
+    layer.recipe.up.group_size = job->index % 2 ? 64 : 128;
     if (job_open_moe(job, layer, tokens) &&
         job_begin_moe(job, (struct moe_call){tokens, .spread = SPREAD_SKEWED}))
         check_rivals(job, tokens);

@@ -8,7 +8,7 @@
 #include "reference/elements.h"
 #include "reference/random.h"
 
-enum { RATES = sizeof(struct mc_rates) / sizeof(double), ROUNDS = 25, HOPS = 6 };
+enum { RATES = sizeof(struct mc_rates) / sizeof(double), ROUNDS = 25, HOPS = 12 };
 
 union rates {
     struct mc_rates families[MC_FAMILIES];
@@ -119,7 +119,8 @@ static void descend(struct search *search, enum mc_family family, double spread,
 
 static void print_rates(const struct mc_rates *families)
 {
-    static const char *const names[] = {"DECODE", "PORTABLE", "WGMMA", "WGMMA_FP8"};
+    static const char *const names[] = {"DECODE", "DECODE_EXPERTS", "PORTABLE",
+                                        "WGMMA",  "WGMMA_EXPERTS",  "WGMMA_FP8"};
     puts("// Fitted to timings on an H100 by `mircuda-plans`; see docs/performance.md.\n"
          "#include \"ops/rates.h\"\n\n// clang-format off\n"
          "const struct mc_rates mc_fitted_rates[MC_FAMILIES] = {");

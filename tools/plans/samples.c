@@ -32,7 +32,7 @@ void write_sample(FILE *file, const struct sample *sample)
 
 bool read_sample(FILE *file, struct sample *sample)
 {
-    char line[1024], *at = line, *last = line;
+    char line[1024], *at = line, *last;
     *sample = (struct sample){0};
     if (!fgets(line, sizeof line, file))
         return false;
