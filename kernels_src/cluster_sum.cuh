@@ -43,13 +43,19 @@ class ClusterSum {
     // An inbox that lies over the rings opens only when they are drained.
     DEVICE bool opens_late() const { return tiling.inbox_at == 0; }
 
-    // Returns true, with the whole sums, in the owner.
-    DEVICE bool add(Unit (&totals)[TILES][OCTETS]) const
+    // Once in every multiplying thread, also where there is nothing to add.
+    DEVICE void wait_for_inboxes() const
     {
         if (opens_late())
             SPLIT ? cluster_arrive() : sync_multipliers();
         if constexpr (SPLIT)
             cluster_wait();
+    }
+
+    // Returns true, with the whole sums, in the owner.
+    DEVICE bool add(Unit (&totals)[TILES][OCTETS]) const
+    {
+        wait_for_inboxes();
         UNROLL
         for (int i = 0; i < TILES * OCTETS; i++) {
             if (place < 0)

@@ -4,15 +4,17 @@
 
 constexpr int WARPS = WARPGROUPS * 4, TEAM_WARPS = WARPS / TEAMS;
 
+// Returns false for a block that shares K and has no place.
 template <class Visit>
-DEVICE void for_each_place(const gemm_args &args, Visit visit)
+DEVICE bool for_each_place(const gemm_args &args, Visit visit)
 {
     u32 index = SPLIT ? cluster_index() : blockIdx.x;
     if constexpr (SHARES_K) {
         const Place only = place_of<SPEC_GROUPED, TOKENS>(args, index);
-        if (!SPEC_GROUPED || only.token_end)
-            visit(only);
-        return;
+        if (SPEC_GROUPED && !only.token_end)
+            return false;
+        visit(only);
+        return true;
     }
     NO_UNROLL
     for (Place place = place_of<SPEC_GROUPED, TOKENS>(args, index); place.token_end;) {
@@ -21,6 +23,7 @@ DEVICE void for_each_place(const gemm_args &args, Visit visit)
         visit(place);
         place = next;
     }
+    return true;
 }
 
 extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREADS, SPEC_BLOCKS)
@@ -74,7 +77,7 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     const int my_tile = member / 4 * TILES * BAND_TILES + member % 4;
     const int my_steps = (u32)(range.count - team + TEAMS - 1) / TEAMS;
     wait_for_previous_kernel();
-    for_each_place(args, [&](Place place) {
+    const bool worked = for_each_place(args, [&](Place place) {
         const int tile = place.row_block * BLOCK_BANDS * BAND_TILES + my_tile;
         const gemm_output output = of_expert(args.output, place.expert_offset);
         if (lane < TILES)
@@ -89,4 +92,6 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
             Epilogue(output, tile + i * BAND_TILES, place.first_token, place.token_end, lane)
                 .finish(multiplier.totals[i]);
     });
+    if (!worked)
+        cluster.wait_for_inboxes();
 }

@@ -20,12 +20,15 @@ struct Warp {
     int lane = threadIdx.x % 32, index = (u32)uniform(threadIdx.x / 32) % WARPS;
     int team = (u32)index / ROW_WARPS, member = (u32)index % ROW_WARPS;
 
+    template <int FIRST = 0>
     DEVICE void sync_team() const
     {
         if constexpr (ROW_WARPS == 1)
             __syncwarp();
-        else
-            asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(ROW_WARPS * 32) : "memory");
+        else if (FIRST + 1 == TEAMS || team == FIRST) // a barrier named by a register reserves all
+            asm volatile("bar.sync %0, %1;" ::"n"(1 + FIRST), "n"(ROW_WARPS * 32) : "memory");
+        else if constexpr (FIRST + 1 < TEAMS)
+            sync_team<FIRST + 1>();
     }
 };
 

@@ -39,7 +39,7 @@ class StageRing {
     DEVICE void init(int lane) const
     {
         if (lane < stages)
-            filled[lane].init(1), emptied[lane].init(TEAM_WARPGROUPS * 4);
+            filled[lane].init(1), emptied[lane].init(TEAM_WARPGROUPS * WARPGROUP_THREADS);
     }
 
     // The loader's side: calls copy(address, barrier) once the next stage is free.
@@ -52,7 +52,7 @@ class StageRing {
         cursor.advance(stages);
     }
 
-    // The multipliers' side. Each warp releases every stage that it has waited for.
+    // The multipliers' side. Each thread releases every stage that it has waited for.
     DEVICE int wait()
     {
         const int stage = cursor.stage;
@@ -61,11 +61,7 @@ class StageRing {
         return stage;
     }
     DEVICE const u8 *memory(int stage) const { return shared_memory + at + stage * STAGE_BYTES; }
-    DEVICE void release(int stage, bool elected) const
-    {
-        if (elected)
-            emptied[stage].arrive();
-    }
+    DEVICE void release(int stage) const { emptied[stage].arrive(); }
 };
 
 using WeightRing = StageRing<BLOCK_BANDS * BAND_STEP_BYTES>;

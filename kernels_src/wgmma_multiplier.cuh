@@ -43,7 +43,8 @@ class WgmmaMultiplier {
 
     WeightRing &weight_ring;
     InputRing &input_ring;
-    const int record, lane; // the first is this warp's first within a stage of weights
+    const int record; // this warp's first within a stage of weights
+    const int lane;
     Weights weights[TILES];
     Operands operands[2];
     Sums partials[SCALE_SUMS ? TILES : 1] = {};
@@ -81,17 +82,29 @@ class WgmmaMultiplier {
     }
 
     template <int WIDTH>
-    DEVICE void add_partials()
+    DEVICE void finish_wgmmas()
     {
         wgmma_wait<0>();
         UNROLL
-        for (int tile = 0; tile < TILES; tile++) {
-            pin((Unit(&)[WIDTH])partials[tile]);
-            UNROLL
-            for (int octet = 0; octet < WIDTH; octet++)
-                add_group(totals[tile][octet], partials[tile][octet], scales[tile], offsets[tile],
-                          HAS_FACTORS ? factors[octet * OCTET / 2] : float2{});
-        }
+        for (int tile = 0; tile < TILES; tile++)
+            pin((Unit(&)[WIDTH])(SCALE_SUMS ? partials[tile] : totals[tile]));
+    }
+
+    // They must have finished.
+    template <int WIDTH>
+    DEVICE void add_partials()
+    {
+        UNROLL
+        for (int i = 0; i < TILES * WIDTH; i++)
+            add_group(totals[i / WIDTH][i % WIDTH], partials[i / WIDTH][i % WIDTH],
+                      scales[i / WIDTH], offsets[i / WIDTH],
+                      HAS_FACTORS ? factors[i % WIDTH * OCTET / 2] : float2{});
+    }
+
+    DEVICE void release_input() const
+    {
+        if (held_stage >= 0)
+            input_ring.release(held_stage);
     }
 
     DEVICE void prepare(int batch)
@@ -122,6 +135,9 @@ class WgmmaMultiplier {
             // The group before is added as late as can be, so that its wgmmas hide the conversion.
             if (new_group && tile == 0) {
                 if (first > 0)
+                    finish_wgmmas<WIDTH>();
+                // Before the first group the sums are zeros, but there are no factors to read.
+                if (!HAS_FACTORS || first > 0 || held_stage >= 0)
                     add_partials<WIDTH>();
                 UNROLL
                 for (int i = 0; i < TILES; i++) {
@@ -134,20 +150,17 @@ class WgmmaMultiplier {
             wgmma_wait<1>();
             factors = (const float2 *)(input_ring.memory(input_stage) + FACTORS_AT) +
                       first % STAGE_FRAGMENTS * DEPTH / GROUP * TOKENS / 2 + lane % 4;
-            const bool weights_read = batch == (LOADS_LATE ? BATCHES - 1 : 0);
-            if (HAS_FACTORS || weights_read)
-                __syncwarp();
-            if (weights_read)
-                weight_ring.release(weight_stage, lane == 0);
+            if (batch == (LOADS_LATE ? BATCHES - 1 : 0))
+                weight_ring.release(weight_stage);
             if (tile == 0 && first % STAGE_FRAGMENTS == 0) {
-                input_ring.release(held_stage, lane == 0 && held_stage >= 0);
+                release_input();
                 held_stage = input_stage;
             }
         }
     }
 
     // Partial sums must not be under way when a loop turns: ptxas may copy their registers there
-    // without waiting. So each turn prepares the next step's first batch, and then adds them.
+    // without waiting. So each turn prepares the next step's first batch, and then waits.
     template <int WIDTH>
     DEVICE void multiply_steps(int steps)
     {
@@ -161,15 +174,14 @@ class WgmmaMultiplier {
             if constexpr (SCALE_SUMS) {
                 if (step + 1 < steps)
                     prepare(0);
-                add_partials<WIDTH>();
+                finish_wgmmas<WIDTH>();
             }
         }
-        wgmma_wait<0>();
-        UNROLL
-        for (int tile = 0; !SCALE_SUMS && tile < TILES; tile++)
-            pin((Unit(&)[WIDTH])totals[tile]);
-        __syncwarp();
-        input_ring.release(held_stage, lane == 0 && held_stage >= 0);
+        if constexpr (!SCALE_SUMS)
+            finish_wgmmas<WIDTH>();
+        else if (steps > 0)
+            add_partials<WIDTH>();
+        release_input();
     }
 
   public:

@@ -102,7 +102,7 @@ static struct occupancy occupancy_of(const struct mc_hardware *hardware,
     struct occupancy is = {places * choice->split,
                            problem->kind == MC_SORTED ? fmax(share + 0.5, 1) : ceil(share)};
     is.together = fmin(is.busiest, room);
-    is.waves = problem->kind == MC_SORTED ? is.busiest / is.together : ceil(is.busiest / room);
+    is.waves = problem->kind == MC_SORTED ? fmax(share / room + 0.5, 1) : ceil(is.busiest / room);
     is.warm = fmin(fmax(room / share - 1, 0), 1);
     is.spare = room > is.busiest;
     return is;
@@ -184,10 +184,11 @@ static double memory_ns(const struct mc_rates *rates, const struct mc_hardware *
                              plan->tiling.weight_stages * stage / bytes_per_ns;
     const double idle =
         1 - fmin(is.blocks / (is.waves * is.together * hardware->multiprocessors), 1);
+    const double unused = 1 - fmin(is.blocks / hardware->multiprocessors, 1);
     const double again =
         problem->kind == MC_DIRECT_DOWN ? 0 : fmin(tiles.count / tiles.matrices - 1, 1);
     return soft_max(stream, stream * rates->latency / in_flight, 2) *
-               (1 + rates->imbalance * idle + rates->reread * again) +
+               (1 + rates->imbalance * idle + rates->unused * unused + rates->reread * again) +
            rates->queue * fmin(in_flight, stream);
 }
 
@@ -204,7 +205,8 @@ double mc_plan_cost(const struct mc_rates *family_rates, const struct mc_hardwar
 {
     const struct mc_rates *rates = &family_rates[mc_family_of(problem, &plan->choice.variant)];
     const struct tiles tiles = tiles_of(problem, &plan->choice.variant, tokens);
-    const struct occupancy is = occupancy_of(hardware, problem, plan, tiles.count);
+    struct occupancy is = occupancy_of(hardware, problem, plan, tiles.count);
+    is.warm = pow(is.warm, rates->warmth);
     const struct mc_variant *variant = &plan->choice.variant;
     // A chained block fills its rings while the kernel before still runs, if it knows its expert.
     const double ready = problem->kind == MC_DIRECT_UP

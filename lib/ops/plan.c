@@ -159,6 +159,8 @@ static bool fit_mma(const struct mc_problem *problem, int tokens, int room, stru
               octets = (int)ceil_div(variant->tokens, OCTET);
     if (problem->kind == MC_DENSE && variant->tokens < OCTET && tokens > variant->tokens)
         return false;
+    if (variant->members > 1 && variant->teams > problem->steps) // whole teams would idle
+        return false;
     tiling->row_blocks =
         (int)ceil_div(problem->rows, variant->members * variant->tiles * TILE_ROWS);
     const bool down = problem->kind == MC_DIRECT_DOWN;

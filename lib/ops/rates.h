@@ -36,12 +36,14 @@ enum mc_family {
     X(input_pass)                                                                                  \
     X(cold_work) /* where blocks cannot start beside those of the kernel before */                 \
     X(cold_launch)                                                                                 \
+    X(warmth)     /* the exponent of the share that can */                                         \
     X(head_start) /* the gain in memory time from rings that are full in time */                   \
     X(piling)     /* the share that an uneven placing of blocks adds */                            \
     X(latency)    /* of memory */                                                                  \
-    X(queue)      /* shares of its time: for bytes in flight, idle places and second reads */      \
+    X(queue)      /* shares of its time: for bytes in flight, idle places, */                      \
     X(imbalance)                                                                                   \
-    X(reread)                                                                                      \
+    X(unused)    /* multiprocessors without a block */                                             \
+    X(reread)    /* and second reads */                                                            \
     X(sharpness) /* the exponent of the soft maximum among the limits */
 
 struct mc_rates {

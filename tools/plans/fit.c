@@ -45,7 +45,9 @@ static double case_loss(const struct timed_case *timed)
         mean += weight[i] * error / weights;
         square += weight[i] * error * error / weights;
     }
-    return regret / chances + 4 * (square - mean * mean) + mean * mean;
+    // A model makes far more calls at decode than with any batch.
+    const double stake = plans->sample.tokens <= OCTET ? 4 : 2;
+    return stake * regret / chances + 4 * (square - mean * mean) + mean * mean;
 }
 
 // A rate that the survey says nothing about stays where it is.
