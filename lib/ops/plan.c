@@ -117,6 +117,8 @@ static int mma_registers(const struct mc_problem *problem, const struct mc_varia
         needed += (variant->tokens > 16 ? 48 : 32) + 8 * (mc_input_terms(problem) - 1);
     if (variant->scale_sums && format->offset_type != TYPE_NONE)
         needed += 4 + MAX(variant->tokens, OCTET) / 2;
+    if (variant->scale_sums && format->group < RECORD_COLUMNS && variant->tokens > 16)
+        needed += sum_registers(variant) / 2; // neighbouring groups overlap
     needed += problem->features > 90 ? 16 : problem->features < 90 ? 4 : 0;
     if (problem->kind >= MC_DIRECT_UP)
         return MAX(needed + 8, 40 + 3 * (int)ceil_div(problem->selection.experts, 32));
