@@ -62,7 +62,7 @@ enum {
 };
 
 // Whether calls of more than 16 tokens round their activations to E4M3, with a scale for each token
-// and 128 inputs. That is faster, and moves the output by about 2.5%. Only for FP8 weights.
+// and 128 inputs. That moves the output by about 2.5%. Only for FP8 weights.
 typedef int32_t mircuda_fp8_input;
 enum {
     MIRCUDA_FP8_INPUT_DEFAULT = 0, // in a matrix NEVER, and in an operation what the matrix says
