@@ -1,4 +1,4 @@
-"""Draws what `python3 tools/peers --csv FILE` measured, a panel for each shape. Needs matplotlib."""
+"""Draws the CSV of `python3 tools/peers`, a panel for each shape. Needs matplotlib."""
 
 import argparse
 import csv
