@@ -151,6 +151,9 @@ mircuda_status mc_staging_end(mircuda_device *device, void *stream)
 {
     struct staging *staging = device->staging.state;
     const mircuda_status status = CU_ON(device, StreamSynchronize, stream);
+    // The wait may have failed before it began, and the work's memory is about to be used again.
+    if (status)
+        CU_QUIETLY(device, StreamSynchronize, stream);
     if (staging->memory_bytes > KEPT_BYTES)
         free_memory(device, staging);
     pthread_mutex_unlock(&staging->lock);
