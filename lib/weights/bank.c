@@ -48,7 +48,12 @@ static mircuda_status fill(mircuda_bank *bank, int index, const struct mc_packin
         return FAIL(MIRCUDA_ERROR_ARGUMENT,
                     "%s; mircuda_layout_merge() makes a layout that holds every expert",
                     mircuda_last_error());
-    TRY(mc_weights_fill(&expert, packing));
+    const mircuda_status status = mc_weights_fill(&expert, packing);
+    if (expert.incomplete) {
+        bank->unfilled += bank->filled[index];
+        bank->filled[index] = false;
+    }
+    TRY(status);
     bank->first_input = first_input;
     bank->unfilled -= !bank->filled[index];
     bank->filled[index] = true;

@@ -100,6 +100,7 @@ static mircuda_status fill(mircuda_weights *weights, const struct mc_packing *pa
                              kernels[packing->members[i].part], &uploads[i * MEMBER_UPLOADS]);
     const mircuda_status finished = mc_staging_end(device, stream);
     weights->adds_residual = packing->params.first_input == 0;
+    weights->incomplete = status || finished;
     return status ? status : finished;
 }
 
@@ -157,6 +158,9 @@ static mircuda_status create(mircuda_device *device, const struct mc_packing *pa
                                             params->memory_bytes, params->stream);
     if (!status)
         status = mc_weights_fill(made, packing);
+    // The memory is freed on another stream, which must not overtake its allocation.
+    if (status && made->owns_memory && made->memory)
+        CU_QUIETLY(device, StreamSynchronize, params->stream);
     if (status)
         mircuda_weights_destroy(made);
     else
@@ -211,5 +215,6 @@ mircuda_status mc_require_weights(const mircuda_weights *weights, const mircuda_
     REQUIRE(weights->device->context == device->context,
             "weights: expected them on GPU %d, got GPU %d", device->info.ordinal,
             weights->device->info.ordinal);
+    REQUIRE(!weights->incomplete, "weights: their last packing failed, so pack them again");
     return mc_require_layout(layout, &weights->layout);
 }

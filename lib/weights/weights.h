@@ -11,6 +11,7 @@ struct mircuda_weights {
     unsigned char *memory;
     bool owns_memory;
     bool adds_residual; // false for every column shard but the first
+    bool incomplete;    // a packing began to overwrite the values, and failed
 };
 
 struct mircuda_bank {
