@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/fsuid.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -180,12 +181,10 @@ static void the_key_covers_contents_and_not_places(void **state)
         assert_int_equal(load_afresh(devices[i], scale_params()).misses, 1);
 
     assert_int_equal(rename(CACHE, "moved"), 0);
-    assert_int_equal(chmod("moved", 0500), 0);
     for (size_t i = 0; i < COUNT_OF(kernels); i++)
         assert_counters(
             load_afresh(mircuda_device_params(.ordinal = 1, .cache_dir = "moved"), kernels[i]),
             .hits = 1, .disk_hits = 1, .entries = 1);
-    assert_int_equal(chmod("moved", 0700), 0);
 }
 
 static void assert_rebuilt(void)
@@ -217,6 +216,9 @@ static void a_damaged_entry_is_rebuilt(void **state)
         close(file);
         assert_rebuilt();
     }
+    // A pipe that nobody writes to must not block the reader.
+    assert_false(unlink(path) || mkfifo(path, 0600));
+    assert_rebuilt();
 }
 
 static void assert_falls_back_to_memory(const char *folder, const char *words)
@@ -265,6 +267,27 @@ static void a_failed_write_leaves_nothing_behind(void **state)
     assert_false(unlink(path) || mkdir(path, 0700));
     assert_counters(load_plain(), .misses = 1, .disk_errors = 2, .entries = 1);
     find_only_entry(path);
+}
+
+static void a_read_only_folder_serves_what_it_has(void **state)
+{
+    (void)state;
+    enum { NOBODY = 65534 };
+    char path[PATH_MAX];
+    load_plain();
+    find_only_entry(path);
+    assert_false(chmod(".", 0755) || chmod("deep", 0755) || chmod(CACHE, 0555) ||
+                 chmod(path, 0444));
+    setfsuid(NOBODY); // root may write anywhere; for other users this does nothing
+    const struct mircuda_jit_counters known = load_plain();
+    const struct mircuda_jit_counters unknown =
+        load_afresh(mircuda_device_params(), scale_params(.max_registers = 64));
+    setfsuid(geteuid());
+    assert_int_equal(chmod(CACHE, 0700), 0);
+    assert_counters(known, .hits = 1, .disk_hits = 1, .entries = 1);
+    assert_counters(unknown, .misses = 1, .disk_errors = 1, .entries = 1);
+    assert_non_null(strstr(warning, "Permission denied"));
+    assert_int_equal(query(CACHE).entries, 1);
 }
 
 static void cache_only_mode_loads_and_never_compiles(void **state)
@@ -325,6 +348,7 @@ int main(void)
         folder_test(a_damaged_entry_is_rebuilt),
         folder_test(an_unusable_folder_is_reported_once_and_never_fatal),
         folder_test(a_failed_write_leaves_nothing_behind),
+        folder_test(a_read_only_folder_serves_what_it_has),
         folder_test(cache_only_mode_loads_and_never_compiles),
         folder_test(clearing_removes_only_entries),
         folder_test(the_most_explicit_folder_wins),

@@ -53,6 +53,19 @@ static const struct scenario scenarios[] = {
     {"a_killed_compile_blocks_nobody",
      WITH_FAKE "MOCK_NVRTC_KILL=1 " RUN "90 1; printf '<%d>' $?; " RUN "90 1",
      "*<137>1 compiled, 0 disk errors*"},
+    // The limit admits the entry's header, and the next write brings SIGXFSZ.
+    {"a_killed_writer_publishes_nothing",
+     WITH_FAKE "prlimit --core=0 --fsize=48 " RUN
+               "90 1; echo \"<$(kill -l $?) $(cat cache/* | wc -c)>\"; " RUN "90 1; " RUN "90 1",
+     "*<XFSZ 48>\n1 compiled, 0 disk errors*0 compiled, 0 disk errors*"},
+    {"each_call_of_nvrtc_fails_in_turn",
+     WITH_FAKE "for i in $(seq 7); do MOCK_NVRTC_FAIL=$i " RUN
+               "90 1 | grep -oE '^(status .|1 compiled)'; done",
+     "status 7\nstatus 7\nstatus 7\nstatus 7\nstatus 7\nstatus 7\n1 compiled\n"},
+    {"processes_race_to_replace_a_damaged_entry",
+     RUN "0 1; truncate -s 100 cache/*; for i in $(seq 8); do " RUN "0 1 >out$i & done; wait; "
+         "echo \"<$(grep -l ' compiled, ' out* | wc -l) $(ls cache | wc -l)>\"; " RUN "0 1",
+     "*<8 1>\n0 compiled, 0 disk errors*"},
     {"processes_race_on_a_cold_cache",
      "for i in $(seq 16); do " RUN "0 1 >out$i & done; wait; "
      "grep -l ' 0 disk errors' out* | wc -l; ls cache | wc -l; " RUN "0 1",

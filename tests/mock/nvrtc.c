@@ -2,6 +2,7 @@
 //   MOCK_NVRTC_VERSION  1000 * major + 10 * minor
 //   MOCK_NVRTC_MEETING  a compile succeeds only once this many have begun
 //   MOCK_NVRTC_KILL     the process dies in mid-compile
+//   MOCK_NVRTC_FAIL     the n-th call that makes, compiles or reads a program fails
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
@@ -10,6 +11,12 @@
 #include "settings.h"
 
 static const char output[] = "mock output";
+
+static int outcome(void)
+{
+    static atomic_int calls;
+    return ++calls == setting("MOCK_NVRTC_FAIL", 0);
+}
 
 int nvrtcVersion(int *major, int *minor)
 {
@@ -29,32 +36,36 @@ int nvrtcCompileProgram(void *program, int option_count, const char *const *opti
     begun++;
     for (int waited_ms = 0; begun < expected && waited_ms < 10000; waited_ms++)
         usleep(1000);
-    return begun < expected;
+    return begun < expected || outcome();
 }
 
 static int get_size(void *program, size_t *size)
 {
     (void)program;
     *size = sizeof output;
-    return 0;
+    return outcome();
 }
 
 static int get_text(void *program, char *text)
 {
     (void)program;
     memcpy(text, output, sizeof output);
-    return 0;
+    return outcome();
 }
 
-static int set_program(void **program)
+int nvrtcCreateProgram(void **program)
+{
+    *program = NULL;
+    return outcome();
+}
+
+int nvrtcDestroyProgram(void **program)
 {
     *program = NULL;
     return 0;
 }
 
 #define ALIAS(name, function) extern __typeof__(function)(name) __attribute__((alias(#function)))
-ALIAS(nvrtcCreateProgram, set_program);
-ALIAS(nvrtcDestroyProgram, set_program);
 ALIAS(nvrtcGetProgramLogSize, get_size);
 ALIAS(nvrtcGetProgramLog, get_text);
 ALIAS(nvrtcGetCUBINSize, get_size);
