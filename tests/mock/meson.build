@@ -20,3 +20,15 @@ mock_env = test_env + {
 }
 
 mock_nvrtc = shared_module('mock_nvrtc', 'nvrtc.c')
+
+# For tests that include "mock/faults.h".
+wraps = []
+foreach name : ['malloc', 'calloc', 'reallocarray', 'strdup', 'asprintf', 'pthread_create',
+                'mc_disk_read', 'mc_compile']
+  wraps += '-Wl,--wrap=' + name
+endforeach
+faults_dep = declare_dependency(
+  dependencies: [mircuda_internal_dep, mock_dep],
+  link_args: wraps,
+  sources: files('faults.c'),
+)

@@ -1,9 +1,11 @@
-// Each driver call fails in turn.
+// Each driver call, host allocation and thread fails in turn.
 #include "jit/scale.h"
+#include "mock/faults.h"
 #include "mock/fixture.h"
 #include "runtime/error.h"
 #include "runtime/numbers.h"
 #include "runtime/staging.h"
+#include "support/folder.h"
 
 struct everything {
     mircuda_device *device;
@@ -25,7 +27,7 @@ static mircuda_status enqueue(void *user, void *on)
 static mircuda_status use_everything(struct everything *all)
 {
     static char bytes[3 << 20]; // enough for several staging threads
-    TRY(mircuda_device_open(NULL, &all->device));
+    TRY(mircuda_device_open(mircuda_device_params(.cache_dir = "cache"), &all->device));
     mircuda_device *gpu = all->device;
     TRY(mircuda_stream_create(gpu, &all->stream));
     void *on = all->stream;
@@ -44,24 +46,14 @@ static mircuda_status use_everything(struct everything *all)
     return mircuda_pool_trim(gpu, 0);
 }
 
-// Returns whether there was an n-th call.
-static bool survives_failure(const char *name, int n)
+// Returns whether there was an n-th.
+static bool survives_failure(enum fault kind, int n)
 {
     struct everything all = {0};
-    mock.fail_name = name;
-    mock.fail_call = n;
+    fault_arm(kind, n);
     const mircuda_status status = use_everything(&all);
-    const bool failed = n && !mock.fail_call;
-    mock.fail_call = 0;
-    struct mircuda_jit_counters counters;
-    if (status) {
-        assert_true(failed);
-        assert_refused(status, MIRCUDA_ERROR_MEMORY, "out of memory");
-    } else {
-        // The one failure that is made good: a cached kernel that does not load is built again.
-        assert_ok(mircuda_jit_get_counters(all.device, &counters));
-        assert_int_equal(counters.disk_errors, failed);
-    }
+    const bool failed = fault_disarm();
+    assert_fault_handled(failed, status, mircuda_last_error(), all.device);
     mircuda_graph_destroy(all.graph);
     mircuda_pinned_destroy(all.pinned);
     mircuda_buffer_release(all.filled);
@@ -75,23 +67,33 @@ static bool survives_failure(const char *name, int n)
     return failed;
 }
 
+static int count_survived(enum fault kind, bool compiles)
+{
+    for (int faults = 0;; faults++) {
+        if (compiles)
+            assert_ok(mircuda_cache_clear("cache"));
+        if (!survives_failure(kind, faults + 1))
+            return faults;
+    }
+}
+
 static void no_failure_leaks_or_goes_unreported(void **state)
 {
     (void)state;
-    survives_failure(NULL, 0); // warms the disk cache
-    int calls = 0;
-    while (survives_failure(NULL, calls + 1))
-        calls++;
-    assert_true(calls > 60);
+    assert_true(count_survived(FAULT_ALLOCATION, true) > 12);
+    assert_true(count_survived(FAULT_THREAD, true) > 1);
+    assert_true(count_survived(FAULT_DRIVER, false) > 60);
 
     static const char *const spared[] = {"CtxGetCurrent", "CtxPushCurrent",
                                          "ThreadExchangeStreamCaptureMode"};
-    for (size_t i = 0; i < COUNT_OF(spared); i++)
-        assert_true(survives_failure(spared[i], 1));
+    for (size_t i = 0; i < COUNT_OF(spared); i++) {
+        mock.fail_name = spared[i];
+        assert_true(survives_failure(FAULT_DRIVER, 1));
+    }
 }
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(no_failure_leaks_or_goes_unreported)};
+    const struct CMUnitTest tests[] = {folder_test(no_failure_leaks_or_goes_unreported)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -2,7 +2,7 @@ foreach name : ['base', 'device', 'stream', 'memory', 'staging', 'failures']
   program = executable(
     name + '_test',
     name + '_test.c',
-    dependencies: [cmocka, mircuda_internal_dep, mock_dep],
+    dependencies: [cmocka, mircuda_internal_dep, name == 'failures' ? faults_dep : mock_dep],
   )
   test('runtime ' + name, program, suite: 'host', protocol: 'tap', env: mock_env, timeout: 120)
 endforeach
