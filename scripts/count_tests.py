@@ -1,4 +1,4 @@
-"""Sums up Meson's logs by test case: count_tests.py LOG_FOLDER MESON_EXIT_STATUS"""
+"""Sums up Meson's logs by test case: count_tests.py LOG_FOLDER... MESON_EXIT_STATUS"""
 
 import json
 import re
@@ -22,9 +22,9 @@ def count_program(result: str, output: str) -> Counter[str]:
     return cases
 
 
-def main(folder: Path, meson_status: int) -> int:
+def main(folders: list[Path], meson_status: int) -> int:
     total: Counter[str] = Counter()
-    for log in folder.glob("testlog*.json"):
+    for log in (log for folder in folders for log in folder.glob("testlog*.json")):
         for program in map(json.loads, log.read_text().splitlines()):
             total += count_program(program["result"], program["stdout"] or "")
     if meson_status and not total["failed"]:
@@ -34,4 +34,4 @@ def main(folder: Path, meson_status: int) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), int(sys.argv[2])))
+    sys.exit(main([*map(Path, sys.argv[1:-1])], int(sys.argv[-1])))

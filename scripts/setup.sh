@@ -3,6 +3,10 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+# The library passes over this folder for as long as it does not exist.
+nvrtc_dir=$PWD/.deps/nvrtc
+build_options=(-Dtests=enabled "-Dnvrtc_dir=$nvrtc_dir")
+
 # require_packages PACKAGE CHECK...: installs each Debian package whose shell check fails.
 require_packages() {
     local missing=() sudo=()
@@ -34,12 +38,10 @@ configure() {
         libjson-c-dev 'pkg-config json-c' \
         libpcre2-dev 'pkg-config libpcre2-8' \
         libxxhash-dev 'pkg-config libxxhash'
-    # The library passes over this folder for as long as it does not exist.
-    local nvrtc_dir=$PWD/.deps/nvrtc
     if [[ ! -f build/build.ninja ]]; then
-        meson setup build -Dtests=enabled "-Dnvrtc_dir=$nvrtc_dir"
+        meson setup build "${build_options[@]}"
     elif [[ $(meson introspect --buildoptions build) != *"$nvrtc_dir"* ]]; then
-        meson configure build -Dtests=enabled "-Dnvrtc_dir=$nvrtc_dir"
+        meson configure build "${build_options[@]}"
     fi
 }
 

@@ -82,7 +82,9 @@ static void play(void **state)
         stop_test("cannot start a shell");
     output[fread(output, 1, sizeof output - 1, shell)] = '\0';
     pclose(shell);
-    if (fnmatch(scenario->output, output, 0))
+    // The patterns are loose enough to match a sanitizer's report too.
+    if (fnmatch(scenario->output, output, 0) || strstr(output, "Sanitizer") ||
+        strstr(output, "runtime error"))
         stop_test("expected \"%s\", got \"%s\"", scenario->output, output);
 }
 
