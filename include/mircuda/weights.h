@@ -58,7 +58,8 @@ MIRCUDA_API mircuda_status mircuda_weights_create(mircuda_device *device,
                                                   mircuda_weights **weights);
 
 // Replaces the values in place, so captured graphs stay valid. `params` must give an equal layout,
-// and its `memory` is ignored. No call that uses the weights may be in flight.
+// and its `memory` is ignored. No call that uses the weights may be in flight. If it fails after
+// packing began, operations refuse the weights until they are packed again.
 MIRCUDA_API mircuda_status mircuda_weights_repack(mircuda_weights *weights,
                                                   const struct mircuda_weights_params *params);
 

@@ -26,9 +26,11 @@ mircuda_status mircuda_bank_create(mircuda_device *device, const struct mircuda_
         return OUT_OF_MEMORY;
     made->first_expert = options.first_expert;
     made->experts = made->unfilled = options.experts;
-    const mircuda_status status =
-        mc_weights_init(&made->weights, device, layout, options.experts, options.memory,
-                        options.memory_bytes, options.stream);
+    mircuda_status status = mc_weights_init(&made->weights, device, layout, options.experts,
+                                            options.memory, options.memory_bytes, options.stream);
+    // Experts may be filled, and the bank is freed, on other streams than the one that allocates.
+    if (!status && !options.memory)
+        status = CU_ON(device, StreamSynchronize, options.stream);
     if (status)
         mircuda_bank_destroy(made);
     else
