@@ -1,11 +1,17 @@
 #include "checkpoint/fixture.h"
 
-static FILE *create(const char *path, const char *text, bool with_length)
+FILE *create_file(const char *path)
 {
     remove(path); // some file systems flush a file that is rewritten in place, which is slow
     FILE *file = fopen(path, "wb");
     if (!file)
         stop_test("cannot create %s", path);
+    return file;
+}
+
+static FILE *create(const char *path, const char *text, bool with_length)
+{
+    FILE *file = create_file(path);
     const uint64_t length = strlen(text);
     fwrite(&length, sizeof length, with_length, file);
     for (; *text; text++)

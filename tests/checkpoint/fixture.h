@@ -4,6 +4,8 @@
 
 #include "support/folder.h"
 
+FILE *create_file(const char *path);
+
 // Throughout, ' stands for " so that JSON reads well in C strings.
 void write_text(const char *path, const char *text);
 

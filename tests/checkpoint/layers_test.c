@@ -1,8 +1,6 @@
 // Settings and tensors in, a matrix or a refusal out.
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <sys/stat.h>
 
 #include "checkpoint/fixture.h"
 #include "runtime/numbers.h"
@@ -293,43 +291,6 @@ static void gives_up_on_a_runaway_pattern(void **state)
     mircuda_checkpoint_close(checkpoint);
 }
 
-// Mostly digits, so that many changes get past the JSON parser.
-static void change_a_byte(const char *path, unsigned *seed)
-{
-    static const char bytes[] = "0123456789012345678901234567890123456789-.e,:[]{}\"\\ \xff";
-    struct stat info;
-    FILE *file = fopen(path, "r+b");
-    if (!file || stat(path, &info))
-        stop_test("cannot open %s", path);
-    fseek(file, rand_r(seed) % MIN(info.st_size, 400), SEEK_SET);
-    fputc(bytes[rand_r(seed) % sizeof bytes], file);
-    fclose(file);
-}
-
-static void reads_or_refuses_randomly_changed_files(void **state)
-{
-    (void)state;
-    unsigned seed = 1;
-    int outcomes[MIRCUDA_ERROR_FILE + 1] = {0};
-    for (int i = 0; i < 2000; i++) {
-        const struct good_layer *row = &accepted[i % COUNT_OF(accepted)];
-        write_checkpoint(row->settings, row->tensors);
-        change_a_byte(rand_r(&seed) % 2 ? "config.json" : "model.safetensors", &seed);
-        mircuda_checkpoint *checkpoint;
-        struct mircuda_matrix matrix = {sizeof matrix};
-        mircuda_status status = mircuda_checkpoint_open(".", &checkpoint);
-        if (!status)
-            status = mircuda_checkpoint_matrix(checkpoint, "l", &matrix);
-        if (!status)
-            assert_ok(mircuda_matrix_check(&matrix));
-        mircuda_checkpoint_close(checkpoint);
-        assert_in_range(status, MIRCUDA_OK, MIRCUDA_ERROR_FILE);
-        outcomes[status]++;
-    }
-    for (size_t status = 0; status < COUNT_OF(outcomes); status++)
-        assert_true(outcomes[status] > 0);
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -338,7 +299,6 @@ int main(void)
         folder_test(refuses_settings_at_open),
         folder_test(lists_quantized_matrices_in_order),
         folder_test(gives_up_on_a_runaway_pattern),
-        folder_test(reads_or_refuses_randomly_changed_files),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,212 @@
+#include "checkpoint/fuzz.h"
+
+#include <sys/stat.h>
+
+#include "checkpoint/file.h"
+
+#define CONFIG(settings) "config.json", "{'dtype':'float16','quantization_config':{" settings "}}"
+#define MODEL(type, more)                                                                          \
+    "config.json", "{'model_type':'" type "','hidden_size':8,'intermediate_size':2,"               \
+                   "'num_experts':4,'num_experts_per_tok':2," more "}"
+#define CT(format, weights)                                                                        \
+    CONFIG("'quant_method':'compressed-tensors','format':'" format "','ignore':['re:.*head'],"     \
+           "'config_groups':{'a':{'targets':['Linear','Embedding','l'],'weights':{" weights "},"   \
+           "'input_activations':{'type':'float','num_bits':8}}}")
+#define EXPERT(path, stack)                                                                        \
+    " b." path ".gate_proj.weight:F16:" stack "2,8 b." path ".up_proj.weight:F16:" stack           \
+    "2,8 b." path ".down_proj.weight:F16:" stack "8,2"
+
+static const struct example {
+    const char *settings_file, *settings, *tensors;
+} examples[FUZZ_SEEDS] = {
+    {"quant_config.json", "{'w_bit':4,'q_group_size':32,'version':'GEMM','zero_point':true}",
+     AWQ_LAYER " l.bias:F16:16"},
+    {"quantize_config.json",
+     "{'bits':4,'group_size':16,'sym':true,'desc_act':true,'model_file_base_name':'m',"
+     "'dynamic':{'-:.*head':{},'+:(k|l)+$':{'group_size':8}}}",
+     "l.qweight:I32:2,8 l.scales:F16:2,8 l.qzeros:I32:2,1=77777777 l.g_idx:I32:16=1,0"},
+    {CONFIG("'quant_method':'gptq','bits':3,'group_size':-1,'meta':{'quantizer':['gptqmodel:6']}"),
+     "l.qweight:I32:3,32 l.scales:F16:1,32 l.qzeros:I32:1,3"},
+    {CONFIG("'quant_method':'gptq','checkpoint_format':'marlin','group_size':16"),
+     "l.B:I32:1,128 l.s:F16:1,64"},
+    {CT("pack-quantized", "'num_bits':4,'group_size':8,'symmetric':false,'actorder':'weight'"),
+     "l.weight_packed:I32:8,2 l.weight_scale:BF16:8,2 l.weight_zero_point:I32:1,2 "
+     "l.weight_g_idx:I32:16=ffffffff l.weight_shape:I64:2=8,0,10,0"},
+    {CT("float-quantized", "'type':'float','num_bits':8,'strategy':'block',"
+                           "'block_structure':[2,8]"),
+     "l.weight:F8_E4M3:4,16 l.weight_scale:F32:2,2"},
+    {CONFIG("'quant_method':'fp8','fmt':'e4m3','weight_block_size':[128,8],"
+            "'activation_scheme':'dynamic','scale_fmt':'ue8m0'"),
+     "l.weight:F8_E4M3:4,16 l.weight_scale_inv:U8:1,2"},
+    {CONFIG("'bits':4,'group_size':64,'mode':'affine','k':false,'l':{'bits':8,'group_size':32}"),
+     "l.weight:U32:2,8 l.scales:BF16:2,1 l.biases:BF16:2,1"},
+    {"model.safetensors.index.json", "{'weight_map':{'l.weight':'model.safetensors'}}",
+     "l.weight:F32:2,2 empty:I64:0,3 scalar:BOOL:"},
+    {MODEL("deepseek_v3", "'n_group':2,'topk_group':1,'routed_scaling_factor':2.5,"
+                          "'n_shared_experts':1,'topk_method':'noaux_tc'"),
+     "b.gate.weight:F16:4,8 b.gate.e_score_correction_bias:F32:4" EXPERT("experts.0", "")
+         EXPERT("experts.3", "") EXPERT("shared_experts", "")},
+    {MODEL("qwen2_moe", "'norm_topk_prob':true,'shared_expert_intermediate_size':2"),
+     "b.gate.weight:F16:4,8 b.shared_expert_gate.weight:F16:1,8" EXPERT("switch_mlp", "4,")
+         EXPERT("shared_expert", "")},
+    {MODEL("gpt_oss", "'swiglu_limit':7,'swiglu_alpha':1.702"),
+     "b.router.weight:F16:4,8 b.router.bias:F16:4 b.experts.gate_up_proj:F16:4,8,4 "
+     "b.experts.down_proj:F16:4,2,8 b.experts.gate_up_proj_bias:F16:4,4 "
+     "b.experts.down_proj_bias:F16:4,8"},
+    {MODEL("gemma4_text", "'rms_norm_eps':1e-6"),
+     "b.router.proj.weight:F16:4,8 b.router.scale:F16:8 b.router.per_expert_scale:BF16:4 "
+     "b.experts.gate_up_proj:F16:4,4,8 b.experts.down_proj:F16:4,8,2"},
+    {MODEL("nemotron_h", "'quantization_config':{'quant_method':'fp8'}"),
+     "b.gate.weight:F16:4,8 b.gate.e_score_correction_bias:F32:4 "
+     "b.experts.up_proj.weight:F8_E4M3:4,2,8 b.experts.up_proj.weight_scale:F32:4 "
+     "b.experts.down_proj.weight:F8_E4M3:4,8,2 b.experts.down_proj.weight_scale:F32:4"},
+};
+
+// With no name, the example's folder.
+static struct mc_path path_in(int example, const char *name)
+{
+    return mc_path((char[]){(char)('a' + example), 0}, name);
+}
+
+static struct mc_path replaced_file(enum fuzz_target target, int example)
+{
+    return path_in(example,
+                   target == FUZZ_SETTINGS ? examples[example].settings_file : "model.safetensors");
+}
+
+static void read_seed(enum fuzz_target target, int example, struct fuzz_input *seed)
+{
+    FILE *file = fopen(replaced_file(target, example).chars, "rb");
+    assert_non_null(file);
+    seed->data[0] = example;
+    seed->bytes = 1;
+    uint64_t length;
+    if (target == FUZZ_SAFETENSORS && fread(&length, sizeof length, 1, file)) {
+        seed->bytes += fread(seed->data + 1, 1, length, file);
+        seed->data[seed->bytes++] = '\n';
+    }
+    seed->bytes += fread(seed->data + seed->bytes, 1, FUZZ_MAX_BYTES - seed->bytes, file);
+    fclose(file);
+}
+
+void fuzz_prepare(enum fuzz_target target, struct fuzz_input seeds[FUZZ_SEEDS])
+{
+    for (int i = 0; i < FUZZ_SEEDS; i++) {
+        assert_false(mkdir(path_in(i, "").chars, 0700));
+        write_text(path_in(i, examples[i].settings_file).chars, examples[i].settings);
+        write_tensors(path_in(i, "model.safetensors").chars, examples[i].tensors);
+        read_seed(target, i, &seeds[i]);
+    }
+}
+
+static bool accepted(mircuda_status status, mircuda_status *refusal)
+{
+    if (status) {
+        assert_true(status == MIRCUDA_ERROR_FILE || status == MIRCUDA_ERROR_ARGUMENT ||
+                    status == MIRCUDA_ERROR_UNSUPPORTED);
+        *refusal = status;
+    }
+    return !status;
+}
+
+// Sanitizers do not watch mapped files, so the bounds are checked here.
+static void check_tensor(const mircuda_checkpoint *checkpoint, const struct mircuda_tensor *tensor)
+{
+    if (!tensor->data)
+        return;
+    struct mircuda_tensor whole;
+    assert_ok(mircuda_checkpoint_tensor(checkpoint, tensor->name, &whole));
+    size_t bytes = mircuda_dtype_size(tensor->dtype);
+    for (int axis = 0; axis < tensor->rank; axis++)
+        bytes *= tensor->shape[axis];
+    assert_int_equal(tensor->bytes, bytes);
+    const uintptr_t offset = (uintptr_t)tensor->data - (uintptr_t)whole.data;
+    assert_true(bytes <= whole.bytes && offset <= whole.bytes - bytes);
+}
+
+static void check_matrix(const mircuda_checkpoint *checkpoint, const struct mircuda_matrix *m)
+{
+    if (m->format)
+        assert_ok(mircuda_matrix_check(m));
+    const struct mircuda_tensor tensors[] = {m->codes,   m->scales,      m->zeros,
+                                             m->offsets, m->group_index, m->bias};
+    for (size_t i = 0; i < sizeof tensors / sizeof *tensors; i++)
+        check_tensor(checkpoint, &tensors[i]);
+}
+
+static void check_expert(const mircuda_checkpoint *checkpoint, const struct mircuda_expert *expert)
+{
+    check_matrix(checkpoint, &expert->gate);
+    check_matrix(checkpoint, &expert->up);
+    check_matrix(checkpoint, &expert->down);
+}
+
+static void ask_for_block(const mircuda_checkpoint *checkpoint, const char *name,
+                          mircuda_status *refusal)
+{
+    struct mircuda_block block = {sizeof block};
+    struct mircuda_expert expert;
+    if (accepted(mircuda_checkpoint_expert(checkpoint, name, 0, &expert), refusal))
+        check_expert(checkpoint, &expert);
+    if (!accepted(mircuda_checkpoint_block(checkpoint, name, &block), refusal))
+        return;
+    check_matrix(checkpoint, &block.router);
+    check_matrix(checkpoint, &block.shared_gate);
+    check_expert(checkpoint, &block.shared);
+    assert_ok(mircuda_checkpoint_expert(checkpoint, name, block.routing.experts - 1, &expert));
+    check_expert(checkpoint, &expert);
+}
+
+static void ask_for_all(const mircuda_checkpoint *checkpoint, size_t file_bytes,
+                        mircuda_status *refusal)
+{
+    const char *name;
+    for (int i = 0; (name = mircuda_checkpoint_tensor_name(checkpoint, i)); i++) {
+        struct mircuda_tensor tensor;
+        if (!accepted(mircuda_checkpoint_tensor(checkpoint, name, &tensor), refusal))
+            continue;
+        check_tensor(checkpoint, &tensor);
+        // A mapping starts on a page, so this is exact for a file of one page.
+        assert_true((uintptr_t)tensor.data % getpagesize() + tensor.bytes <= file_bytes);
+    }
+    for (int i = 0; (name = mircuda_checkpoint_layer_name(checkpoint, i)); i++) {
+        struct mircuda_matrix matrix = {sizeof matrix};
+        if (accepted(mircuda_checkpoint_matrix(checkpoint, name, &matrix), refusal))
+            check_matrix(checkpoint, &matrix);
+    }
+    for (int i = 0; (name = mircuda_checkpoint_block_name(checkpoint, i)); i++)
+        ask_for_block(checkpoint, name, refusal);
+    assert_in_range(mircuda_checkpoint_dtype(checkpoint), MIRCUDA_DTYPE_NONE, MIRCUDA_F32);
+}
+
+static void replace_file(enum fuzz_target target, int example, const uint8_t *data, size_t bytes)
+{
+    const struct mc_path path = replaced_file(target, example);
+    FILE *file = create_file(path.chars);
+    const uint8_t *newline = target == FUZZ_SAFETENSORS ? memchr(data, '\n', bytes) : NULL;
+    if (newline) {
+        const uint64_t length = newline - data;
+        fwrite(&length, sizeof length, 1, file);
+        fwrite(data, 1, length, file);
+        data += length + 1;
+        bytes -= length + 1;
+    }
+    fwrite(data, 1, bytes, file);
+    assert_int_equal(fclose(file), 0);
+}
+
+mircuda_status fuzz_run(enum fuzz_target target, const uint8_t *data, size_t bytes)
+{
+    if (!bytes)
+        return MIRCUDA_ERROR_FILE;
+    const int example = data[0] % FUZZ_SEEDS;
+    replace_file(target, example, data + 1, bytes - 1);
+    struct stat weights;
+    assert_false(stat(path_in(example, "model.safetensors").chars, &weights));
+    mircuda_checkpoint *checkpoint;
+    mircuda_status refusal = MIRCUDA_OK;
+    if (accepted(mircuda_checkpoint_open(path_in(example, "").chars, &checkpoint), &refusal))
+        ask_for_all(checkpoint, weights.st_size, &refusal);
+    mircuda_checkpoint_close(checkpoint);
+    return refusal;
+}
