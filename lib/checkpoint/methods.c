@@ -56,8 +56,10 @@ static bool from_gptqmodel_before_7(json_object *settings)
 }
 
 // Reads the top-level settings, with an entry of `dynamic` (or NULL) laid over them.
+// `format_at_3_bits` stands for `format` at that width.
 static mircuda_status read_gptq_scheme(json_object *settings, json_object *entry,
-                                       mircuda_format format, struct mc_scheme *scheme)
+                                       mircuda_format format, mircuda_format format_at_3_bits,
+                                       struct mc_scheme *scheme)
 {
     const bool marlin = format == MIRCUDA_FORMAT_MARLIN;
     *scheme =
@@ -78,8 +80,8 @@ static mircuda_status read_gptq_scheme(json_object *settings, json_object *entry
     if (marlin && (scheme->shuffled || !scheme->symmetric))
         return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s is not supported with marlin",
                     scheme->shuffled ? "desc_act: true" : "sym: false");
-    if (format == MIRCUDA_FORMAT_GPTQ_V1 && scheme->bits == 3 && from_gptqmodel_before_7(settings))
-        scheme->format = MIRCUDA_FORMAT_GPTQ_V1_GPTQMODEL_6;
+    if (scheme->bits == 3)
+        scheme->format = format_at_3_bits;
     return MIRCUDA_OK;
 }
 
@@ -92,8 +94,12 @@ static mircuda_status read_gptq(json_object *settings, bool marlin, struct mc_ru
     TRY(mc_json_choice(settings, "checkpoint_format|format", "gptq|gptq_v2|marlin", &choice));
     TRY(mc_json_bool(settings, "is_marlin_format", &flagged));
     const mircuda_format format = marlin || flagged ? MIRCUDA_FORMAT_MARLIN : formats[choice];
+    const mircuda_format format_at_3_bits =
+        format == MIRCUDA_FORMAT_GPTQ_V1 && from_gptqmodel_before_7(settings)
+            ? MIRCUDA_FORMAT_GPTQ_V1_GPTQMODEL_6
+            : format;
     struct mc_scheme scheme;
-    TRY(read_gptq_scheme(settings, NULL, format, &scheme));
+    TRY(read_gptq_scheme(settings, NULL, format, format_at_3_bits, &scheme));
     TRY(add_default(rules, scheme));
 
     json_object *dynamic = NULL;
@@ -110,7 +116,7 @@ static mircuda_status read_gptq(json_object *settings, bool marlin, struct mc_ru
             rule.text = after(key, "+:") ? after(key, "+:") : key;
             rule.rank = rank++;
             TRY(mc_json_expect(key, entry, json_type_object));
-            TRY_IN(key, read_gptq_scheme(settings, entry, format, &rule.scheme));
+            TRY_IN(key, read_gptq_scheme(settings, entry, format, format_at_3_bits, &rule.scheme));
         }
         TRY_IN(key, mc_rules_add(rules, rule));
     }

@@ -57,10 +57,6 @@ static mircuda_status compile(struct mc_rules *rules, struct stored_rule *stored
         return pattern_failed(stored->rule.text, error);
     pcre2_pattern_info(stored->pattern, PCRE2_INFO_SIZE, &bytes);
     rules->pattern_bytes += bytes;
-    if (json_object_array_length(rules->others) > MAX_PATTERNS ||
-        rules->pattern_bytes > MAX_PATTERN_BYTES)
-        return BAD_FILE("expected at most %d regular expressions of %d compiled bytes, got more",
-                        MAX_PATTERNS, MAX_PATTERN_BYTES);
     return MIRCUDA_OK;
 }
 
@@ -97,7 +93,14 @@ mircuda_status mc_rules_add(struct mc_rules *rules, struct mc_rule rule)
     }
     *stored = (struct stored_rule){rule};
     json_object_set_userdata(holder, stored, free_stored);
-    return rule.match == MC_MATCH_PATTERN ? compile(rules, stored) : MIRCUDA_OK;
+    if (rule.match == MC_MATCH_PATTERN)
+        TRY(compile(rules, stored));
+    if (json_object_array_length(rules->others) > MAX_PATTERNS ||
+        rules->pattern_bytes > MAX_PATTERN_BYTES)
+        return BAD_FILE("expected at most %d regular expressions and classes, of %d compiled "
+                        "bytes, got more",
+                        MAX_PATTERNS, MAX_PATTERN_BYTES);
+    return MIRCUDA_OK;
 }
 
 void mc_rules_free(struct mc_rules *rules)
