@@ -57,3 +57,8 @@ void mc_file_unmap(struct mc_file *file)
     if (file->data)
         munmap((void *)file->data, file->bytes);
 }
+
+void mc_file_release_pages(const struct mc_file *file)
+{
+    madvise((void *)file->data, file->bytes, MADV_DONTNEED);
+}

@@ -5,36 +5,19 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MAX_OBJECTS = 250000, MAX_VALUES = 2000000, MAX_DEPTH = 32 };
+#include "runtime/numbers.h"
 
-// json-c spends some 800 bytes on an object and 100 on another value, so the text's size alone does
-// not bound its memory. Marks inside strings count too: no quoting can then hide one.
-mircuda_status mc_json_measure(const char *text, size_t bytes, size_t *objects)
-{
-    if (bytes > MC_JSON_MAX_BYTES)
-        return BAD_FILE("expected at most %d bytes of JSON, got %zu", MC_JSON_MAX_BYTES, bytes);
-    size_t braces = 0, values = 0;
-    for (size_t i = 0; i < bytes; i++) {
-        braces += text[i] == '{';
-        values += text[i] == ',' || text[i] == '[';
-        if (braces > MAX_OBJECTS || values > MAX_VALUES)
-            return BAD_FILE("expected at most %d tensors or other JSON objects and %d values in "
-                            "one file, got more",
-                            MAX_OBJECTS, MAX_VALUES);
-    }
-    *objects = braces;
-    return MIRCUDA_OK;
-}
-
-mircuda_status mc_json_parse(const char *text, size_t bytes, json_object **object)
+mircuda_status mc_json_parse(struct mc_json_text text, json_object **object)
 {
     size_t objects;
-    TRY(mc_json_measure(text, bytes, &objects));
-    json_tokener *tokener = json_tokener_new_ex(MAX_DEPTH);
+    TRY(mc_json_measure(text, &objects));
+    json_tokener *tokener = json_tokener_new_ex(MC_JSON_MAX_DEPTH + 1); // a number is a level too
     if (!tokener)
         return OUT_OF_MEMORY;
-    const size_t mark = bytes >= 3 && !memcmp(text, "\xEF\xBB\xBF", 3) ? 3 : 0;
-    json_object *parsed = json_tokener_parse_ex(tokener, text + mark, (int)(bytes - mark));
+    const char *start = text.file->data + text.start;
+    const size_t bytes = text.bytes, most = MIN(bytes, 3);
+    const size_t mark = memcmp(start, "\xEF\xBB\xBF", most) ? 0 : most;
+    json_object *parsed = json_tokener_parse_ex(tokener, start + mark, (int)(bytes - mark));
     const enum json_tokener_error error = json_tokener_get_error(tokener);
     const size_t end = mark + json_tokener_get_parse_end(tokener);
     json_tokener_free(tokener);
@@ -45,8 +28,6 @@ mircuda_status mc_json_parse(const char *text, size_t bytes, json_object **objec
     json_object_put(parsed);
     if (error == json_tokener_continue)
         return BAD_FILE("the JSON ends early, like a download that was cut off");
-    if (error == json_tokener_error_depth)
-        return BAD_FILE("expected JSON nested at most %d deep, got more", MAX_DEPTH);
     return BAD_FILE("expected one JSON object in UTF-8: %s at byte %zu",
                     error ? json_tokener_error_desc(error) : "got something else", end);
 }
@@ -59,7 +40,7 @@ mircuda_status mc_json_load(const char *path, json_object **object)
     struct mc_file file;
     mircuda_status status = mc_file_map(path, &file);
     if (!status)
-        status = mc_json_parse(file.data, file.bytes, object);
+        status = mc_json_parse((struct mc_json_text){&file, 0, file.bytes}, object);
     mc_file_unmap(&file);
     return status;
 }

@@ -4,15 +4,10 @@
 
 #include <json.h>
 
-#include "checkpoint/file.h"
-
-enum { MC_JSON_MAX_BYTES = 100000000 };
-
-// Checks the limits without parsing. The text holds at most `objects` objects.
-mircuda_status mc_json_measure(const char *text, size_t bytes, size_t *objects);
+#include "checkpoint/json_limits.h"
 
 // Each gives an object, which the caller releases. A file that does not exist gives NULL.
-mircuda_status mc_json_parse(const char *text, size_t bytes, json_object **object);
+mircuda_status mc_json_parse(struct mc_json_text text, json_object **object);
 mircuda_status mc_json_load(const char *path, json_object **object);
 
 mircuda_status mc_json_expect(const char *name, json_object *value, json_type type);

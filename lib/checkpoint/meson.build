@@ -4,6 +4,7 @@ library_sources += files(
   'file.c',
   'folder.c',
   'json_fields.c',
+  'json_limits.c',
   'layer.c',
   'methods.c',
   'model.c',

@@ -36,7 +36,7 @@ static mircuda_status require_bytes(const struct mc_file *file, uint64_t bytes)
     return MIRCUDA_OK;
 }
 
-static mircuda_status open_file(const char *path, struct mc_file *file, size_t *objects)
+static mircuda_status open_file(const char *path, struct mc_file *file, size_t *all_header_bytes)
 {
     TRY(mc_file_map(path, file));
     TRY(require_bytes(file, LENGTH_BYTES));
@@ -46,7 +46,17 @@ static mircuda_status open_file(const char *path, struct mc_file *file, size_t *
                         "of %" PRIu64,
                         MC_JSON_MAX_BYTES, bytes);
     TRY(require_bytes(file, LENGTH_BYTES + bytes));
-    return mc_json_measure(file->data + LENGTH_BYTES, bytes, objects);
+    mc_file_release_pages(file);
+    *all_header_bytes += bytes;
+    if (*all_header_bytes > MAX_HEADERS_BYTES)
+        return BAD_FILE("expected at most %d bytes of headers in all files, got more",
+                        MAX_HEADERS_BYTES);
+    return MIRCUDA_OK;
+}
+
+static struct mc_json_text header_text(const struct mc_file *file)
+{
+    return (struct mc_json_text){file, LENGTH_BYTES, header_bytes(file), .is_header = true};
 }
 
 static mircuda_status read_sizes(json_object *fields, const char *key, int least, int most,
@@ -143,9 +153,8 @@ static mircuda_status read_entries(struct mc_tensors *tensors, size_t file, json
 
 static mircuda_status read_header(struct mc_tensors *tensors, size_t index)
 {
-    const struct mc_file *file = &tensors->files[index];
     json_object *header;
-    TRY_IN("header", mc_json_parse(file->data + LENGTH_BYTES, header_bytes(file), &header));
+    TRY_IN("header", mc_json_parse(header_text(&tensors->files[index]), &header));
     const mircuda_status status = read_entries(tensors, index, header);
     json_object_put(header);
     return status;
@@ -165,15 +174,15 @@ mircuda_status mc_tensors_read(struct mc_tensors *tensors, json_object *paths)
     tensors->file_count = files;
 
     // All files are measured before any is parsed, so that a refusal costs little.
-    size_t capacity = 0, bytes = 0;
+    for (size_t i = 0, bytes = 0; i < files; i++)
+        TRY_IN(path_at(paths, i), open_file(path_at(paths, i), &tensors->files[i], &bytes));
+    size_t capacity = 0;
     for (size_t i = 0, objects; i < files; i++) {
-        TRY_IN(path_at(paths, i), open_file(path_at(paths, i), &tensors->files[i], &objects));
+        TRY_IN(path_at(paths, i), mc_json_measure(header_text(&tensors->files[i]), &objects));
         capacity += objects;
-        bytes += header_bytes(&tensors->files[i]);
-        if (capacity > MAX_TENSORS || bytes > MAX_HEADERS_BYTES)
-            return BAD_FILE("%s: expected at most %d tensors and %d bytes of headers in all "
-                            "files, got more",
-                            path_at(paths, i), MAX_TENSORS, MAX_HEADERS_BYTES);
+        if (capacity > MAX_TENSORS)
+            return BAD_FILE("%s: expected at most %d tensors in all files, got more",
+                            path_at(paths, i), MAX_TENSORS);
     }
     tensors->entries = calloc(capacity + 1, sizeof *tensors->entries);
     if (!tensors->entries)

@@ -154,11 +154,19 @@ static void names_a_download_cut_off_anywhere(void **state)
 {
     (void)state;
     write_checkpoint(AWQ, AWQ_LAYER);
-    struct stat info;
-    assert_false(stat("model.safetensors", &info));
-    while (info.st_size--) {
-        assert_false(truncate("model.safetensors", info.st_size));
-        assert_damaged("cut off");
+    write_text(INDEX, "{'metadata':{'total_size':608},'weight_map':{'l':'model.safetensors'}}");
+    write_text("config.json", "\xEF\xBB\xBF{\n 'a': [-1.5e-6, true, null, NaN, -Infinity],\n"
+                              " 'b': '\\u00e9\\n\xC3\xA9'\n}");
+    // From the last to be read to the first.
+    const char *files[] = {"model.safetensors", INDEX, "config.json"};
+    for (size_t i = 0; i < COUNT_OF(files); i++) {
+        struct stat info;
+        assert_false(stat(files[i], &info));
+        while (info.st_size--) {
+            assert_false(truncate(files[i], info.st_size));
+            assert_damaged("cut off");
+            assert_non_null(strstr(mircuda_last_error(), files[i]));
+        }
     }
 }
 
@@ -177,109 +185,13 @@ static void refuses_a_damaged_header(void **state)
         {"{" TENSOR("x", "-1,-1", "0,4") "}", "shape: expected 0 to"},
         {"{" TENSOR("x", "4294967296,4294967296", "0,0") "}", "overflows"},
         {"{" TENSOR("x", "1,1,1,1,1,1,1,1,1", "0,4") "}", "at most 8 numbers, got 9"},
+        {"{/*'*/" TENSOR("x", "1,1,1,1,1,1,1,1,1", "0,4") "}", "at most 8 numbers, got 9"},
         {"{" TENSOR("x", "2", "0,8") "," TENSOR("y", "1", "4,8") "}", "x and y overlap"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         write_header("model.safetensors", cases[i][0], 8);
         assert_damaged(cases[i][1]);
     }
-}
-
-// `item` is a printf format that may use its number. The caller frees the text.
-static char *repeat(const char *start, const char *item, int count, const char *end)
-{
-    char *text;
-    size_t bytes;
-    FILE *out = open_memstream(&text, &bytes);
-    fputs(start, out);
-    for (int i = 0; i < count; i++)
-        fprintf(out, item, i);
-    fputs(end, out);
-    fclose(out);
-    return text;
-}
-
-static void refuses_past_the_limits(void **state)
-{
-    (void)state;
-    const struct {
-        const char *file, *start, *item;
-        int count;
-        const char *end, *words;
-    } cases[] = {
-        {NULL, "{'", "x", 1025, "':{}}", "at most 1024 bytes"},
-        {NULL, "{", "'%d':{},", 250000, "'':{}}", "at most 250000 tensors"},
-        {INDEX, "{'weight_map':{", "'%1$d':'%1$d',", 10000, "'':'x'}}", "at most 10000"},
-        {"config.json", "{'a':", "[", 32, "", "nested at most 32 deep"},
-        {"config.json", "{'a':[", "0,", 2000000, "0]}", "2000000 values"},
-        {"config.json", "{'quantization':{'sym':true,'bits':4,'group_size':32,'dynamic':{",
-         "'%d':{},", 20000, "'':{}}}}", "at most 20000 regular expressions"},
-    };
-    for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        char *text = repeat(cases[i].start, cases[i].item, cases[i].count, cases[i].end);
-        if (cases[i].file)
-            write_text(cases[i].file, text);
-        else
-            write_header("model.safetensors", text, 0);
-        free(text);
-        assert_damaged(cases[i].words);
-    }
-    assert_false(truncate("config.json", 100000001));
-    assert_damaged("at most 100000000 bytes");
-}
-
-static void refuses_too_many_tensors_over_all_shards(void **state)
-{
-    (void)state;
-    char *header = repeat("{", "'%d':{},", 230000, "'':{}}");
-    write_header("0.safetensors", header, 0);
-    free(header);
-    for (char name[] = "1.safetensors"; name[0] <= '8'; name[0]++)
-        assert_false(symlink("0.safetensors", name));
-    assert_damaged("at most 2000000 tensors");
-}
-
-// Anything quadratic in the tensors or in the per-path entries would run into the test's timeout.
-static void opens_160000_tensors(void **state)
-{
-    (void)state;
-    enum { LAYERS = 80000 };
-    char *tensors = repeat("", "%1$d.weight:F8_E4M3:1,1 %1$d.weight_scale:F32:1 ", LAYERS, "");
-    char *settings = repeat("'quant_method':'compressed-tensors','format':'float-quantized',"
-                            "'config_groups':{'a':{'weights':{'num_bits':8},'targets':[",
-                            "'%d',", LAYERS, "'']}}");
-    write_checkpoint(settings, tensors);
-    free(settings);
-    free(tensors);
-    mircuda_checkpoint *checkpoint = open_checkpoint(".");
-    assert_int_equal(mircuda_checkpoint_layer_count(checkpoint), LAYERS);
-    for (int i = 0; i < LAYERS; i++)
-        assert_ok(mircuda_checkpoint_matrix(
-            checkpoint, mircuda_checkpoint_layer_name(checkpoint, i), mircuda_matrix()));
-    mircuda_checkpoint_close(checkpoint);
-}
-
-#define EXPERT_TENSORS(name) "b.%1$d.switch_mlp." name ".weight:F16:2,1,1 "
-
-static void reads_40000_blocks(void **state)
-{
-    (void)state;
-    enum { BLOCKS = 40000 };
-    char *tensors = repeat("",
-                           "b.%1$d.gate.weight:F16:2,1 " EXPERT_TENSORS("gate_proj")
-                               EXPERT_TENSORS("up_proj") EXPERT_TENSORS("down_proj"),
-                           BLOCKS, "");
-    write_tensors("model.safetensors", tensors);
-    free(tensors);
-    write_text("config.json", "{'model_type':'mixtral','hidden_size':1,'intermediate_size':1,"
-                              "'num_local_experts':2,'num_experts_per_tok':1}");
-    mircuda_checkpoint *checkpoint = open_checkpoint(".");
-    assert_int_equal(mircuda_checkpoint_block_count(checkpoint), BLOCKS);
-    struct mircuda_block block = {sizeof block};
-    for (int i = 0; i < BLOCKS; i++)
-        assert_ok(mircuda_checkpoint_block(checkpoint, mircuda_checkpoint_block_name(checkpoint, i),
-                                           &block));
-    mircuda_checkpoint_close(checkpoint);
 }
 
 int main(void)
@@ -293,10 +205,6 @@ int main(void)
         folder_test(names_what_stands_in_for_a_file),
         folder_test(names_a_download_cut_off_anywhere),
         folder_test(refuses_a_damaged_header),
-        folder_test(refuses_past_the_limits),
-        folder_test(refuses_too_many_tensors_over_all_shards),
-        folder_test(opens_160000_tensors),
-        folder_test(reads_40000_blocks),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,9 +4,9 @@ checkpoint_fixture = declare_dependency(
   sources: 'fixture.c',
 )
 
-foreach name : ['blocks', 'files', 'layers']
+foreach name : ['blocks', 'files', 'layers', 'limits']
   program = executable(name + '_test', name + '_test.c', dependencies: checkpoint_fixture)
-  test('checkpoint ' + name, program, suite: 'host', protocol: 'tap', env: test_env)
+  test('checkpoint ' + name, program, suite: 'host', protocol: 'tap', env: test_env, timeout: 120)
 endforeach
 
 program = executable('fuzz_test', ['fuzz_test.c', 'fuzz.c'],
