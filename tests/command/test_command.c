@@ -94,6 +94,8 @@ static void a_failed_apply_leaves_the_output_as_it_was(void **state)
     expect(APPLY, 3, "GPU");
     // A limit on the size of files stands in for a full disk.
     expect("trap '' XFSZ; ulimit -f 2; " APPLY "--reference", 1, "cannot write output.safetensors");
+    // Unless it is ignored, the same signal ends the command in mid-write.
+    expect("ulimit -c 0; ulimit -f 2; " APPLY "--reference; kill -l $?", 0, "XFSZ");
     assert_string_equal(text_of("out/kept"), "earlier\n");
     expect("ls -A out", 0, "");
     assert_string_equal(text_of("stdout"), "kept\n");
@@ -135,6 +137,19 @@ static void warm_fills_the_cache_for_a_machine_without_a_compiler(void **state)
     expect(OWN_CACHE MIRCUDA "cache clear", 0, ": 0 kernels");
     expect("MIRCUDA_CACHE_DIR=input.safetensors " MIRCUDA "warm model --arch 80 --max-tokens 1", 1,
            "did not reach the cache");
+}
+
+// The cache's key covers a kernel's whole source, so a hit shows that the source is the same.
+static void no_text_of_a_checkpoint_reaches_a_kernel(void **state)
+{
+    (void)state;
+    expect(OWN_CACHE MIRCUDA "warm model --arch sm_80 --max-tokens 1", 0, "F16 on sm_80");
+    assert_null(strstr(text_of("stdout"), ": 0 compiled"));
+    expect("sed -i 's/\"layer/\"#err;/g' model/model.safetensors && "
+           "sed -i 's/awq/AWQ/; s/gemm/GeMM/; s/float16/Float16/' model/config.json && "
+           "mv model other && " MIRCUDA "inspect other",
+           0, "#err;");
+    expect(OWN_CACHE MIRCUDA "warm other --arch sm_80 --max-tokens 1", 0, ": 0 compiled");
 }
 
 static void apply_runs_the_reference_of_a_block(void **state)
@@ -195,6 +210,7 @@ int main(void)
         model_test(apply_replaces_only_a_regular_file),
         model_test(check_fails_on_wrong_results),
         model_test(warm_fills_the_cache_for_a_machine_without_a_compiler),
+        model_test(no_text_of_a_checkpoint_reaches_a_kernel),
         model_test(apply_runs_the_reference_of_a_block),
         model_test(a_block_is_inspected_checked_and_warmed),
         model_test(a_wrong_mixture_or_router_is_not_timed),

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +13,27 @@
 #include "command/command.h"
 
 typedef void file_writer(FILE *file, const void *content);
+
+// The file being written, which a signal handler has to reach.
+static char temporary[PATH_MAX + sizeof ".XXXXXX"];
+
+static void remove_and_stop(int number)
+{
+    unlink(temporary);
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
+// A signal that is ignored, as under nohup, stays so.
+static void swap_stop_handlers(sighandler_t old, sighandler_t new)
+{
+    static const int stops[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXCPU, SIGXFSZ};
+    for (size_t i = 0; i < sizeof stops / sizeof *stops; i++) {
+        struct sigaction action;
+        if (!sigaction(stops[i], NULL, &action) && action.sa_handler == old)
+            signal(stops[i], new);
+    }
+}
 
 static bool write_and_close(int descriptor, mode_t mode, file_writer *writer, const void *content)
 {
@@ -28,7 +50,7 @@ static bool write_and_close(int descriptor, mode_t mode, file_writer *writer, co
 static int save_file(const char *path, file_writer *writer, const void *content)
 {
     // The new file takes the place and the permissions of the old one, behind any link.
-    char resolved[PATH_MAX], temporary[PATH_MAX + sizeof ".XXXXXX"];
+    char resolved[PATH_MAX];
     const char *target = realpath(path, resolved) ? resolved : path;
     const mode_t mask = umask(0);
     umask(mask);
@@ -37,14 +59,17 @@ static int save_file(const char *path, file_writer *writer, const void *content)
         return input_error("cannot write %s: it is not a regular file", path);
 
     snprintf(temporary, sizeof temporary, "%s.XXXXXX", target);
+    swap_stop_handlers(SIG_DFL, remove_and_stop);
     const int descriptor = mkstemp(temporary);
-    if (descriptor >= 0 && write_and_close(descriptor, old.st_mode & 0777, writer, content) &&
-        !rename(temporary, target))
-        return EXIT_OK;
-    complain("cannot write %s: %s", path, strerror(errno));
-    if (descriptor >= 0)
+    const bool saved = descriptor >= 0 &&
+                       write_and_close(descriptor, old.st_mode & 0777, writer, content) &&
+                       !rename(temporary, target);
+    if (!saved)
+        complain("cannot write %s: %s", path, strerror(errno));
+    if (!saved && descriptor >= 0)
         unlink(temporary);
-    return EXIT_BAD_INPUT;
+    swap_stop_handlers(remove_and_stop, SIG_DFL);
+    return saved ? EXIT_OK : EXIT_BAD_INPUT;
 }
 
 struct tensor_list {
