@@ -123,9 +123,24 @@ static int by_name(const void *left, const void *right)
     return strcmp(a->name, b->name);
 }
 
+// Names allocated one by one would pin the parser's heap in fragments, which slows each later file.
+static char *allocate_names(json_object *header)
+{
+    size_t bytes = 1;
+    json_object_object_foreach(header, name, fields)
+    {
+        (void)fields;
+        bytes += strlen(name) + 1;
+    }
+    return malloc(bytes);
+}
+
 static mircuda_status read_entries(struct mc_tensors *tensors, size_t file, json_object *header)
 {
     const size_t first = tensors->count;
+    char *names = tensors->names[file] = allocate_names(header);
+    if (!names)
+        return OUT_OF_MEMORY;
     json_object_object_foreach(header, name, fields)
     {
         if (!strcmp(name, "__metadata__"))
@@ -136,9 +151,8 @@ static mircuda_status read_entries(struct mc_tensors *tensors, size_t file, json
         TRY(mc_json_expect(name, fields, json_type_object));
         struct mc_entry entry = {.file = file};
         TRY_IN(name, read_entry(&tensors->files[file], fields, &entry));
-        entry.tensor.name = strdup(name);
-        if (!entry.tensor.name)
-            return OUT_OF_MEMORY;
+        entry.tensor.name = names;
+        names = stpcpy(names, name) + 1;
         tensors->entries[tensors->count++] = entry;
     }
     qsort(tensors->entries + first, tensors->count - first, sizeof *tensors->entries, by_place);
@@ -169,7 +183,8 @@ mircuda_status mc_tensors_read(struct mc_tensors *tensors, json_object *paths)
 {
     const size_t files = json_object_array_length(paths);
     tensors->files = calloc(files, sizeof *tensors->files);
-    if (!tensors->files)
+    tensors->names = calloc(files, sizeof *tensors->names);
+    if (!tensors->files || !tensors->names)
         return OUT_OF_MEMORY;
     tensors->file_count = files;
 
@@ -202,10 +217,11 @@ mircuda_status mc_tensors_read(struct mc_tensors *tensors, json_object *paths)
 
 void mc_tensors_free(struct mc_tensors *tensors)
 {
-    for (size_t i = 0; i < tensors->count; i++)
-        free((char *)tensors->entries[i].tensor.name);
-    for (size_t i = 0; i < tensors->file_count; i++)
+    for (size_t i = 0; i < tensors->file_count; i++) {
         mc_file_unmap(&tensors->files[i]);
+        free(tensors->names[i]);
+    }
+    free(tensors->names);
     free(tensors->entries);
     free(tensors->files);
 }

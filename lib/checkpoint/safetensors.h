@@ -13,13 +13,14 @@ struct mc_name {
 MC_PRINTF(1) struct mc_name mc_name(const char *format, ...);
 
 struct mc_entry {
-    struct mircuda_tensor tensor; // owns its name
-    char dtype[16];               // as the file spells it, which mircuda may not know
+    struct mircuda_tensor tensor;
+    char dtype[16]; // as the file spells it, which mircuda may not know
     size_t file;
 };
 
 struct mc_tensors {
     struct mc_file *files;
+    char **names; // for each file, the names of its tensors end to end
     size_t file_count;
     struct mc_entry *entries;
     size_t count;
