@@ -36,7 +36,7 @@ static mircuda_status require_bytes(const struct mc_file *file, uint64_t bytes)
     return MIRCUDA_OK;
 }
 
-static mircuda_status open_file(const char *path, struct mc_file *file, size_t *objects)
+static mircuda_status open_file(const char *path, struct mc_file *file, size_t *all_header_bytes)
 {
     TRY(mc_file_map(path, file));
     TRY(require_bytes(file, LENGTH_BYTES));
@@ -46,7 +46,17 @@ static mircuda_status open_file(const char *path, struct mc_file *file, size_t *
                         "of %" PRIu64,
                         MC_JSON_MAX_BYTES, bytes);
     TRY(require_bytes(file, LENGTH_BYTES + bytes));
-    return mc_json_measure(file->data + LENGTH_BYTES, bytes, objects);
+    mc_file_release_pages(file);
+    *all_header_bytes += bytes;
+    if (*all_header_bytes > MAX_HEADERS_BYTES)
+        return BAD_FILE("expected at most %d bytes of headers in all files, got more",
+                        MAX_HEADERS_BYTES);
+    return MIRCUDA_OK;
+}
+
+static struct mc_json_text header_text(const struct mc_file *file)
+{
+    return (struct mc_json_text){file, LENGTH_BYTES, header_bytes(file), .is_header = true};
 }
 
 static mircuda_status read_sizes(json_object *fields, const char *key, int least, int most,
@@ -113,9 +123,24 @@ static int by_name(const void *left, const void *right)
     return strcmp(a->name, b->name);
 }
 
+// Names allocated one by one would pin the parser's heap in fragments, which slows each later file.
+static char *allocate_names(json_object *header)
+{
+    size_t bytes = 1;
+    json_object_object_foreach(header, name, fields)
+    {
+        (void)fields;
+        bytes += strlen(name) + 1;
+    }
+    return malloc(bytes);
+}
+
 static mircuda_status read_entries(struct mc_tensors *tensors, size_t file, json_object *header)
 {
     const size_t first = tensors->count;
+    char *names = tensors->names[file] = allocate_names(header);
+    if (!names)
+        return OUT_OF_MEMORY;
     json_object_object_foreach(header, name, fields)
     {
         if (!strcmp(name, "__metadata__"))
@@ -126,9 +151,8 @@ static mircuda_status read_entries(struct mc_tensors *tensors, size_t file, json
         TRY(mc_json_expect(name, fields, json_type_object));
         struct mc_entry entry = {.file = file};
         TRY_IN(name, read_entry(&tensors->files[file], fields, &entry));
-        entry.tensor.name = strdup(name);
-        if (!entry.tensor.name)
-            return OUT_OF_MEMORY;
+        entry.tensor.name = names;
+        names = stpcpy(names, name) + 1;
         tensors->entries[tensors->count++] = entry;
     }
     qsort(tensors->entries + first, tensors->count - first, sizeof *tensors->entries, by_place);
@@ -143,9 +167,8 @@ static mircuda_status read_entries(struct mc_tensors *tensors, size_t file, json
 
 static mircuda_status read_header(struct mc_tensors *tensors, size_t index)
 {
-    const struct mc_file *file = &tensors->files[index];
     json_object *header;
-    TRY_IN("header", mc_json_parse(file->data + LENGTH_BYTES, header_bytes(file), &header));
+    TRY_IN("header", mc_json_parse(header_text(&tensors->files[index]), &header));
     const mircuda_status status = read_entries(tensors, index, header);
     json_object_put(header);
     return status;
@@ -160,20 +183,21 @@ mircuda_status mc_tensors_read(struct mc_tensors *tensors, json_object *paths)
 {
     const size_t files = json_object_array_length(paths);
     tensors->files = calloc(files, sizeof *tensors->files);
-    if (!tensors->files)
+    tensors->names = calloc(files, sizeof *tensors->names);
+    if (!tensors->files || !tensors->names)
         return OUT_OF_MEMORY;
     tensors->file_count = files;
 
     // All files are measured before any is parsed, so that a refusal costs little.
-    size_t capacity = 0, bytes = 0;
+    for (size_t i = 0, bytes = 0; i < files; i++)
+        TRY_IN(path_at(paths, i), open_file(path_at(paths, i), &tensors->files[i], &bytes));
+    size_t capacity = 0;
     for (size_t i = 0, objects; i < files; i++) {
-        TRY_IN(path_at(paths, i), open_file(path_at(paths, i), &tensors->files[i], &objects));
+        TRY_IN(path_at(paths, i), mc_json_measure(header_text(&tensors->files[i]), &objects));
         capacity += objects;
-        bytes += header_bytes(&tensors->files[i]);
-        if (capacity > MAX_TENSORS || bytes > MAX_HEADERS_BYTES)
-            return BAD_FILE("%s: expected at most %d tensors and %d bytes of headers in all "
-                            "files, got more",
-                            path_at(paths, i), MAX_TENSORS, MAX_HEADERS_BYTES);
+        if (capacity > MAX_TENSORS)
+            return BAD_FILE("%s: expected at most %d tensors in all files, got more",
+                            path_at(paths, i), MAX_TENSORS);
     }
     tensors->entries = calloc(capacity + 1, sizeof *tensors->entries);
     if (!tensors->entries)
@@ -193,10 +217,11 @@ mircuda_status mc_tensors_read(struct mc_tensors *tensors, json_object *paths)
 
 void mc_tensors_free(struct mc_tensors *tensors)
 {
-    for (size_t i = 0; i < tensors->count; i++)
-        free((char *)tensors->entries[i].tensor.name);
-    for (size_t i = 0; i < tensors->file_count; i++)
+    for (size_t i = 0; i < tensors->file_count; i++) {
         mc_file_unmap(&tensors->files[i]);
+        free(tensors->names[i]);
+    }
+    free(tensors->names);
     free(tensors->entries);
     free(tensors->files);
 }
