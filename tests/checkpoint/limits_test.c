@@ -75,7 +75,7 @@ static struct cost cost_of_opening(void)
     malloc_trim(0); // or the child would reuse what is resident already
     const struct cost idle = cost_in_child(false), busy = cost_in_child(true);
     const struct cost cost = {busy.seconds - idle.seconds, busy.megabytes - idle.megabytes};
-    print_message("%.3f s, %.0f MB\n", cost.seconds, cost.megabytes);
+    print_message("# %.3f s, %.0f MB\n", cost.seconds, cost.megabytes);
     return cost;
 }
 
