@@ -5,11 +5,9 @@ subdir('trial')
 subdir('examples')
 
 # The tests of the command write their checkpoints with these two.
-command_dep = declare_dependency(
-  dependencies: trial_dep,
-  link_with: static_library('command', 'command/command.c', 'command/save.c',
-                            dependencies: reference_dep),
-)
+command_library = static_library('command', 'command/command.c', 'command/save.c',
+                                 dependencies: reference_dep)
+command_dep = declare_dependency(dependencies: trial_dep, link_with: command_library)
 
 bench_sources = files(
   'command/bench.c',

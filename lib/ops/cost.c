@@ -4,7 +4,6 @@
 #include <math.h>
 
 #include "ops/planner.h"
-
 #include "runtime/numbers.h"
 #include "wgmma_shape.h"
 

@@ -100,7 +100,6 @@ mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_probl
     if (!variant->wgmma)
         return load_mma(device, problem, variant, &spec, kernel);
     mc_spec_define(&spec, "WARPGROUPS", variant->members * variant->teams);
-
     mc_spec_define(&spec, "WIDTHS", mc_wgmma_widths(problem, variant->tokens));
     mc_spec_define(&spec, "SPLIT", variant->splits);
     mc_spec_define(&spec, "BLOCKS", variant->blocks);

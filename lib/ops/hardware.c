@@ -9,7 +9,6 @@ mircuda_status mc_hardware_of(mircuda_device *device, struct mc_hardware *hardwa
 {
     const struct mircuda_device_info *info = &device->info;
     *hardware = (struct mc_hardware){
-
         .multiprocessors = info->multiprocessors,
         .block_bytes = (int)info->shared_bytes,
         .multiprocessor_bytes = device->block_bytes + MC_RESERVED_BYTES,

@@ -23,7 +23,6 @@ static int count_direct_tokens(const struct mc_mixture *mixture, const struct mc
 {
     if (mixture->selection.slots > MAX_DIRECT_SLOTS)
         return 0;
-
     if (!hardware->multiprocessors) // any card of this architecture may
         return MOST_DIRECT_TOKENS;
     const double rate = hit_rate(mixture);

@@ -99,7 +99,6 @@ struct mc_plan {
     struct mc_choice choice;
     struct gemm_tiling tiling; // token_blocks is set for each call
     int shared_bytes;
-
     int parts;   // MC_DIRECT_DOWN: into which each slot's K is cut
     bool staged; // the input pass runs first
 };

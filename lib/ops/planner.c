@@ -107,7 +107,6 @@ static void consider(void *context, const struct mc_plan *plan)
     struct search *search = context;
     if (search->like && !adds_alike(&plan->choice, &search->like->choice))
         return;
-
     const double cost =
         mc_plan_cost(mc_fitted_rates, search->hardware, search->problem, search->tokens, plan);
     if (cost < search->least) {

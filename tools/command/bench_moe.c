@@ -77,7 +77,6 @@ static int time_and_print(struct bench *bench, mircuda_status (*enqueue)(void *u
 struct layer_bench {
     struct bench bench;
     struct moe_trial trial;
-
     struct packed_block *copies; // the first is the trial's
     struct moe_run run;
 };

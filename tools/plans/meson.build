@@ -7,8 +7,8 @@ rivals_dep = declare_dependency(
 
 executable(
   'mircuda-plans',
-  files('cases.c', 'fit.c', 'main.c', 'regret.c', 'samples.c', 'survey.c',
-        '../command/command.c'),
+  files('cases.c', 'fit.c', 'main.c', 'regret.c', 'samples.c', 'survey.c'),
   bench_sources,
   dependencies: rivals_dep,
+  link_with: command_library,
 )
