@@ -129,6 +129,14 @@ mircuda_status mc_json_int(json_object *object, const char *keys, int *value)
     return MIRCUDA_OK;
 }
 
+mircuda_status mc_json_count(json_object *object, const char *keys, int least, int most, int *count)
+{
+    TRY(mc_json_int(object, keys, count));
+    REQUIRE(*count >= least && *count <= most, "%s: expected %d to %d, got %d", keys, least, most,
+            *count);
+    return MIRCUDA_OK;
+}
+
 mircuda_status mc_json_choice(json_object *object, const char *keys, const char *choices,
                               int *value)
 {

@@ -23,6 +23,8 @@ mircuda_status mc_json_positive(json_object *object, const char *keys, float *va
 // The field must be there if `*value` starts as MC_REQUIRED.
 enum { MC_REQUIRED = INT_MIN };
 mircuda_status mc_json_int(json_object *object, const char *keys, int *value);
+mircuda_status mc_json_count(json_object *object, const char *keys, int least, int most,
+                             int *count);
 
 // The string's place in `choices` ("int|float"), whatever its case. Any other is unsupported.
 // `value` may be NULL.

@@ -53,15 +53,6 @@ static mircuda_status find_family(json_object *config, const struct mc_family **
                 json_object_get_string(type));
 }
 
-static mircuda_status read_count(json_object *config, const char *keys, int least, int most,
-                                 int *count)
-{
-    TRY(mc_json_int(config, keys, count));
-    REQUIRE(*count >= least && *count <= most, "%s: expected %d to %d, got %d", keys, least, most,
-            *count);
-    return MIRCUDA_OK;
-}
-
 static mircuda_status read_groups(json_object *config, struct mircuda_routing *routing)
 {
     int limited = routing->groups_by_best_two;
@@ -74,8 +65,8 @@ static mircuda_status read_groups(json_object *config, struct mircuda_routing *r
 
     int groups = routing->groups ? routing->groups : MC_REQUIRED;
     int top = routing->groups ? routing->top_groups : MC_REQUIRED;
-    TRY(read_count(config, "n_group", 1, MIRCUDA_MAX_EXPERT_GROUPS, &groups));
-    TRY(read_count(config, "topk_group", 1, groups, &top));
+    TRY(mc_json_count(config, "n_group", 1, MIRCUDA_MAX_EXPERT_GROUPS, &groups));
+    TRY(mc_json_count(config, "topk_group", 1, groups, &top));
     const int each = routing->experts / groups;
     REQUIRE(routing->experts % groups == 0 && top * each >= routing->top_k,
             "n_group: expected equal groups of the %d experts, with at least %d in the best %d, "
@@ -95,10 +86,9 @@ static mircuda_status read_routing(json_object *config, unsigned traits,
 {
     routing->struct_size = sizeof *routing;
     routing->experts = routing->top_k = MC_REQUIRED;
-    TRY(read_count(config, "num_local_experts|num_experts|n_routed_experts", 1, MIRCUDA_MAX_EXPERTS,
-                   &routing->experts));
-    TRY(read_count(config, "num_experts_per_tok|top_k_experts", 1, routing->experts,
-                   &routing->top_k));
+    TRY(mc_json_count(config, MC_EXPERTS_KEYS, 1, MIRCUDA_MAX_EXPERTS, &routing->experts));
+    TRY(mc_json_count(config, "num_experts_per_tok|top_k_experts", 1, routing->experts,
+                      &routing->top_k));
     TRY(mc_json_choice(config, "scoring_func", routing->scoring ? "sigmoid" : "softmax", NULL));
     if (traits & (MC_NORM_TOPK_PROB | MC_DEEPSEEK_KEYS))
         TRY(mc_json_bool(config, "norm_topk_prob", &routing->renormalize));
@@ -137,12 +127,12 @@ static mircuda_status read_widths(json_object *config, struct mc_model *model)
                             ? "moe_intermediate_size"
                             : "intermediate_size";
     model->hidden = model->width = MC_REQUIRED;
-    TRY(read_count(config, "hidden_size", 1, INT_MAX, &model->hidden));
-    TRY(read_count(config, width, 1, INT_MAX, &model->width));
+    TRY(mc_json_count(config, "hidden_size", 1, INT_MAX, &model->hidden));
+    TRY(mc_json_count(config, width, 1, INT_MAX, &model->width));
     if (!model->family->shared)
         return MIRCUDA_OK;
     int count = !(model->family->traits & MC_DEEPSEEK_KEYS), stated = -1;
-    TRY(read_count(config, "n_shared_experts", 0, INT_MAX, &count));
+    TRY(mc_json_count(config, "n_shared_experts", 0, INT_MAX, &count));
     TRY(mc_json_int(config, "shared_expert_intermediate_size|moe_shared_expert_intermediate_size",
                     &stated));
     model->shared_width = stated == -1 ? (int64_t)count * model->width : stated;

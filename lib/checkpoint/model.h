@@ -21,6 +21,8 @@ enum {
     MC_INTERLEAVED = 8,    // fused gate and up rows alternate
 };
 
+#define MC_EXPERTS_KEYS "num_local_experts|num_experts|n_routed_experts"
+
 struct mc_model {
     const struct mc_family *family;
     struct mircuda_block block; // without its tensors
