@@ -19,6 +19,30 @@ bench_sources = files(
 )
 subdir('plans')
 
+attention_texts = configuration_data()
+foreach macro, file : {'ATTENTION_SOURCE': 'attention.cu', 'ATTENTION_HEADER': 'attention_args.h'}
+  attention_texts.set_quoted(macro, import('fs').read('command' / file).replace('\n', '\\n'))
+endforeach
+
+# The library does not export its reader of config.json, so `bench model` compiles it again.
+model_dep = declare_dependency(
+  dependencies: json,
+  include_directories: internal_includes,
+  sources: [
+    files(
+      '../lib/checkpoint/file.c',
+      '../lib/checkpoint/json_fields.c',
+      '../lib/checkpoint/json_limits.c',
+      '../lib/checkpoint/model.c',
+      'command/bench_model.c',
+      'command/model_layers.c',
+      'command/model_shape.c',
+      'command/model_step.c',
+    ),
+    configure_file(output: 'attention_texts.h', configuration: attention_texts),
+  ],
+)
+
 # The installed command finds the library from its own place, so the prefix can be moved.
 to_prefix = '$ORIGIN'
 foreach folder : get_option('bindir').split('/')
@@ -38,7 +62,7 @@ mircuda_command = executable(
     'command/main.c',
     'command/warm.c',
   ),
-  dependencies: command_dep,
+  dependencies: [command_dep, model_dep],
   install: true,
   install_rpath: to_prefix / get_option('libdir'),
 )

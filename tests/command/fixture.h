@@ -14,6 +14,16 @@ enum { K = 256, N = 72 };
 #define MIRCUDA "\"$MIRCUDA_COMMAND\" "
 #define APPLY MIRCUDA "apply model layer --input input.safetensors --output output.safetensors "
 
+// A small model with these settings besides, in config.json.
+#define SMALL_MODEL(settings)                                                                      \
+    "echo '{\"text_config\": {\"hidden_size\": 128, \"intermediate_size\": 256, "                  \
+    "\"num_hidden_layers\": 6, \"num_attention_heads\": 4, \"rms_norm_eps\": 1e-6" settings        \
+    "}}' >config.json && "
+#define QWEN2_MOE                                                                                  \
+    ", \"model_type\": \"qwen2_moe\", \"num_experts\": 4, \"num_experts_per_tok\": 2, "            \
+    "\"moe_intermediate_size\": 128"
+#define BENCH_MODEL MIRCUDA "bench model ."
+
 static inline const char *text_of(const char *path)
 {
     static char text[1 << 14];

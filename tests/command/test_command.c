@@ -186,6 +186,37 @@ static void a_wrong_mixture_or_router_is_not_timed(void **state)
     expect(WITH_GPU MIRCUDA "bench router --shape 64x64x8x2", 1, "wrong at 1 tokens");
 }
 
+static void a_model_that_cannot_be_timed_is_refused(void **state)
+{
+    (void)state;
+    expect(MIRCUDA "bench model", 2, "CONFIG is missing");
+    expect(BENCH_MODEL " --tokens 1,5000", 2, "--tokens: expected at most 4096");
+    expect(BENCH_MODEL, 1, "./config.json: no such file");
+    expect("echo '{' >config.json && " BENCH_MODEL, 1, "the JSON ends early");
+    expect("echo '{}' >other.json && " MIRCUDA "bench model other.json", 1,
+           "other.json: rms_norm_eps is missing");
+    expect(SMALL_MODEL(", \"kv_lora_rank\": 512") BENCH_MODEL, 1, "latent attention");
+    expect(SMALL_MODEL(", \"num_key_value_heads\": 3") BENCH_MODEL, 1, "a divisor of the 4 heads");
+    expect(SMALL_MODEL(", \"head_dim\": 0") BENCH_MODEL, 1, "head_dim: expected 1 to");
+    expect(SMALL_MODEL(", \"hidden_act\": \"relu\"") BENCH_MODEL, 1, "hidden_act");
+    expect(SMALL_MODEL(", \"model_type\": \"new\", \"num_local_experts\": 4") BENCH_MODEL, 1,
+           "the routing of \"new\" is not known");
+    expect(SMALL_MODEL(QWEN2_MOE ", \"mlp_only_layers\": [6]") BENCH_MODEL, 1,
+           "mlp_only_layers: expected 0 to 5, got 6");
+    expect(SMALL_MODEL("") BENCH_MODEL, 3, "GPU");
+}
+
+// The step is enqueued before the layers are checked, so the driver has accepted all of its calls.
+static void a_wrong_model_is_run_but_not_timed(void **state)
+{
+    (void)state;
+    expect(SMALL_MODEL(QWEN2_MOE ", \"first_k_dense_replace\": 2, \"decoder_sparse_step\": 2, "
+                                 "\"mlp_only_layers\": [3]") WITH_GPU BENCH_MODEL,
+           1, "wrong at 1 tokens: q, k and v: ");
+    assert_non_null(strstr(text_of("stdout"), "5 dense and 1 MoE blocks"));
+    assert_null(strstr(text_of("stdout"), "plain"));
+}
+
 static void the_demo_says_what_it_skipped_and_cleans_up(void **state)
 {
     (void)state;
@@ -214,6 +245,8 @@ int main(void)
         model_test(apply_runs_the_reference_of_a_block),
         model_test(a_block_is_inspected_checked_and_warmed),
         model_test(a_wrong_mixture_or_router_is_not_timed),
+        model_test(a_model_that_cannot_be_timed_is_refused),
+        model_test(a_wrong_model_is_run_but_not_timed),
         model_test(the_demo_says_what_it_skipped_and_cleans_up),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -40,7 +40,7 @@ static int parse_request(int argc, char **argv, struct request *request)
         return EXIT_USAGE;
     const bool fp8 = operation && !strcmp(operation, "fp8");
     if (!fp8 && !(operation && !strcmp(operation, "linear")))
-        return usage_error("bench: expected linear, fp8, head, moe or router, got \"%s\"",
+        return usage_error("bench: expected linear, fp8, head, moe, router or model, got \"%s\"",
                            operation);
     if (fp8 && (format || bits || act_order))
         return usage_error("bench fp8: --format, --bits and --act-order do not apply");

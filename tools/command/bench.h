@@ -2,6 +2,7 @@
 #ifndef COMMAND_BENCH_H
 #define COMMAND_BENCH_H
 
+#include "mircuda/checkpoint.h"
 #include "mircuda/moe.h"
 #include "trial/trial.h"
 
@@ -13,6 +14,7 @@ struct bench_result {
 int command_bench(int argc, char **argv);
 int bench_head_command(int argc, char **argv);
 int bench_moe_command(int argc, char **argv); // argv[1] is "moe" or "router"
+int bench_model_command(int argc, char **argv);
 
 // GPU 0, opened once with dependent launch and once without.
 enum bench_mode { PLAIN, CHAINED, BENCH_MODES };
@@ -26,8 +28,17 @@ void bench_gpu_close(struct bench_gpu *gpu);
 // How many copies of this many bytes keep each of them cold.
 int bench_copies(size_t bytes);
 
+// Making and checking experts takes host time, so the banks repeat a few.
+enum { BENCH_DISTINCT_EXPERTS = 3 };
+
+// As a checkpoint stores them.
+double bench_source_bytes(const struct mircuda_weights_params *source);
+double bench_expert_bytes(const struct mircuda_expert *expert);
+
 // The least time in which the card can move the bytes and do the 16-bit operations.
 double bench_floor_us(const struct bench_gpu *gpu, double bytes, double operations);
+double bench_linear_floor_us(const struct bench_gpu *gpu, const struct trial *trial,
+                             int64_t tokens);
 
 // An operation on two FP8 operands counts as this much of a 16-bit one.
 #define BENCH_FP8_OPERATION (850.0 / 1550)

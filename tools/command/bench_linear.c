@@ -26,12 +26,15 @@ static mircuda_status enqueue(void *user, int call)
     return mircuda_linear_run(timed->layer->linears[timed->mode], &timed->call);
 }
 
-static double checkpoint_bytes(const struct mircuda_weights_params *source)
+double bench_linear_floor_us(const struct bench_gpu *gpu, const struct trial *trial, int64_t tokens)
 {
-    size_t bytes = 0;
-    for (int i = 0; i < MIRCUDA_MAX_JOINED && source->matrices[i]; i++)
-        bytes += reference_matrix_bytes(source->matrices[i]);
-    return (double)bytes;
+    const double weights = (double)reference_inputs(&trial->source) *
+                           (double)reference_outputs(&trial->source) *
+                           (trial->source.gated ? 2 : 1);
+    const bool fp8 = trial_fp8_input(trial->device, &trial->source, &trial->options, tokens) !=
+                     MIRCUDA_FP8_INPUT_NEVER;
+    return bench_floor_us(gpu, bench_source_bytes(&trial->source),
+                          2 * weights * (double)tokens * (fp8 ? BENCH_FP8_OPERATION : 1));
 }
 
 static mircuda_status prepare(const struct bench_gpu *gpu, struct layer *layer)
@@ -55,16 +58,8 @@ static mircuda_status check_and_time(const struct bench_gpu *gpu, const struct l
     RETURN_IF_FAILED(mircuda_linear_run(trial->linear, &run->call));
     const struct trial_verdict verdict = trial_judge(trial, run);
     RETURN_IF_FAILED(verdict.status);
-    const double weights = (double)reference_inputs(&trial->source) *
-                           (double)reference_outputs(&trial->source) *
-                           (trial->source.gated ? 2 : 1);
-    const bool fp8 = trial_fp8_input(trial->device, &trial->source, &trial->options,
-                                     run->call.tokens) != MIRCUDA_FP8_INPUT_NEVER;
-    const double operations =
-        2 * weights * (double)run->call.tokens * (fp8 ? BENCH_FP8_OPERATION : 1);
-    *result = (struct bench_result){
-        NAN, NAN, bench_floor_us(gpu, checkpoint_bytes(&trial->source), operations),
-        verdict.passed ? verdict.error : NAN};
+    *result = (struct bench_result){NAN, NAN, bench_linear_floor_us(gpu, trial, run->call.tokens),
+                                    verdict.passed ? verdict.error : NAN};
     if (!verdict.passed) {
         complain("wrong at %" PRId64 " tokens: %s", run->call.tokens, verdict.text);
         return MIRCUDA_OK;
@@ -91,7 +86,7 @@ mircuda_status bench_linear(const struct bench_gpu *gpu,
     for (int i = 0; i < count; i++)
         options.max_tokens = tokens[i] > options.max_tokens ? tokens[i] : options.max_tokens;
     struct layer layer = {.trial = {gpu->devices[PLAIN], gpu->stream, *source, options},
-                          .copy_count = bench_copies((size_t)checkpoint_bytes(source))};
+                          .copy_count = bench_copies((size_t)bench_source_bytes(source))};
     layer.copies = allocate(layer.copy_count, sizeof *layer.copies);
     mircuda_status status = prepare(gpu, &layer);
     for (int i = 0; i < count && !status; i++) {

@@ -12,9 +12,6 @@
 
 enum axis { HIDDEN, WIDTH, EXPERTS, TOP_K, AXES };
 
-// Making and checking experts takes host time, so the banks repeat a few.
-enum { DISTINCT_EXPERTS = 3 };
-
 struct request {
     const char *operation;
     int64_t shapes[MOST_SHAPES][AXES], tokens[MOST_COUNTS];
@@ -104,12 +101,6 @@ static mircuda_status enqueue_layer(void *user, int call)
     return run_layer(layer, &timed);
 }
 
-static double expert_bytes(const struct mircuda_expert *expert)
-{
-    return (double)(reference_matrix_bytes(&expert->gate) + reference_matrix_bytes(&expert->up) +
-                    reference_matrix_bytes(&expert->down));
-}
-
 static mircuda_status open_layer(struct layer_bench *layer)
 {
     struct bench *bench = &layer->bench;
@@ -121,7 +112,7 @@ static mircuda_status open_layer(struct layer_bench *layer)
         mircuda_moe_create(devices[CHAINED], &trial->plan.params, &bench->layers[CHAINED]));
     // Every call reads one token's experts at least.
     bench->copy_count =
-        bench_copies(trial->block.common.routing.top_k * expert_bytes(trial->block.experts));
+        bench_copies(trial->block.common.routing.top_k * bench_expert_bytes(trial->block.experts));
     layer->copies = allocate(bench->copy_count, sizeof *layer->copies);
     layer->copies[0] = trial->packed;
     for (int i = 1; i < bench->copy_count; i++)
@@ -175,7 +166,7 @@ static double layer_floor_us(const struct layer_bench *layer)
             seen[ids[pair]] = true;
         }
     }
-    double bytes = touched / bench->routings * expert_bytes(layer->trial.block.experts);
+    double bytes = touched / bench->routings * bench_expert_bytes(layer->trial.block.experts);
     double rows = 3.0 * pairs * recipe->width;
     if (bench->request->with_router) {
         bytes += reference_matrix_bytes(&layer->trial.block.common.router);
@@ -335,7 +326,7 @@ static int bench_shape(const struct request *request, const struct bench_gpu *gp
                     MIRCUDA_ACTIVATION_SILU,
                     request->recipe,
                     .router = {MIRCUDA_FORMAT_PLAIN, .scale_dtype = request->dtype},
-                    .distinct = DISTINCT_EXPERTS},
+                    .distinct = BENCH_DISTINCT_EXPERTS},
          .options = {.start =
                          request->with_router ? MIRCUDA_MOE_FROM_INPUT : MIRCUDA_MOE_FROM_SCORES,
                      .dtype = request->dtype},

@@ -29,6 +29,20 @@ int bench_copies(size_t bytes)
     return (int)fmin(fmax(ceil((double)COLD_BYTES / (double)bytes), 2), MOST_COPIES);
 }
 
+double bench_source_bytes(const struct mircuda_weights_params *source)
+{
+    size_t bytes = 0;
+    for (int i = 0; i < MIRCUDA_MAX_JOINED && source->matrices[i]; i++)
+        bytes += reference_matrix_bytes(source->matrices[i]);
+    return (double)bytes;
+}
+
+double bench_expert_bytes(const struct mircuda_expert *expert)
+{
+    return (double)(reference_matrix_bytes(&expert->gate) + reference_matrix_bytes(&expert->up) +
+                    reference_matrix_bytes(&expert->down));
+}
+
 // An H100 streams 3.2 of its nominal 3.35 TB/s and sustains 850 TFLOP/s on 132 multiprocessors.
 // The rates of other architectures are scaled from their data sheets.
 double bench_floor_us(const struct bench_gpu *gpu, double bytes, double operations)

@@ -5,6 +5,12 @@
 #include "command/bench.h"
 #include "command/command.h"
 
+static int bench(int argc, char **argv)
+{
+    const bool model = argc > 1 && !strcmp(argv[1], "model");
+    return model ? bench_model_command(argc, argv) : command_bench(argc, argv);
+}
+
 static const struct command {
     const char *name;
     int (*run)(int argc, char **argv);
@@ -19,15 +25,17 @@ static const struct command {
      "Run a layer on the tensor \"input\" of a safetensors file, on the GPU or in f64 on the CPU."},
     {"check", command_check, " [DIR] [--dtype bf16|f16|f32]",
      "Compare the GPU with the reference, on built-in cases or every layer of a checkpoint."},
-    {"bench", command_bench,
+    {"bench", bench,
      " linear|fp8 --shape KxN --tokens 1,16 [--bits 4] [--group 128] [--dtype bf16] [--csv]\n"
      "        [--format NAME] [--act-order] [--gated] [--norm] [--residual] [--invariant]\n"
      "  bench head --shape KxN --tokens 1 [--bits 8] [--share 0.002] [--top-k 1] [--csv]\n"
      "  bench moe|router --shape HIDDENxINTERMEDIATExEXPERTSxTOPK --tokens 1,16 [--bits 4] "
      "[--csv]\n"
      "        [--group 128] [--dtype bf16] [--format NAME] [--act-order] [--with-router] "
-     "[--skewed]",
-     "Check and time a layer of any shape."},
+     "[--skewed]\n"
+     "  bench model CONFIG [--tokens 1] [--bits 4] [--group 128] [--dtype bf16] [--format NAME] "
+     "[--csv]",
+     "Check and time a layer of any shape, or all those of a model's decode step."},
     {"warm", command_warm, " DIR [--arch sm_90a] [--dtype bf16|f16|f32] [--max-tokens 8192]",
      "Compile a checkpoint's kernels into the cache. Needs no GPU."},
     {"cache", command_cache, " info|clear", "Show or empty the kernel cache."},
