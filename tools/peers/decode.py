@@ -20,33 +20,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from geometries import MODELS
 from measure import in_own_process
 from results import Results
 
-MODELS: dict[str, dict[str, Any]] = {
-    "llama-3.1-8b": {
-        "model_type": "llama",
-        "vocab_size": 128256,
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-    },
-    "qwen3-30b-a3b": {
-        "model_type": "qwen3_moe",
-        "vocab_size": 151936,
-        "hidden_size": 2048,
-        "moe_intermediate_size": 768,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "norm_topk_prob": True,
-        "num_hidden_layers": 48,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 4,
-        "head_dim": 128,
-    },
-}
 COMMON_ENGINES = ["mircuda", "mircuda-unjoined", "bf16", "humming", "humming-pdl"]
 ENGINES = {
     "llama-3.1-8b": [*COMMON_ENGINES, "int4pack"],

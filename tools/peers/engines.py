@@ -1,26 +1,16 @@
 """Real models' shapes in transformers, with random weights made on the GPU, for each engine."""
 
-import pkgutil
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import mircuda
-import torch
 from accelerate import init_empty_weights
-from layers import DTYPE, GROUP, Int4Layer, Kernel, Shape, Weights
-from measure import OPERATIONS, checked_error
+from layers import DTYPE, GROUP, Kernel, Shape, Weights
+from measure import GPU, check, check_experts, open_peer, own_copy, random_layer, random_values
 from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers import AutoConfig, AutoModelForCausalLM
-
-GPU = torch.device("cuda")
-
-
-@cache
-def random_layer(shape: Shape) -> Int4Layer:
-    """Layers of one shape are copies: what counts for the time is that each has its own memory."""
-    return Int4Layer.random(shape, GPU)
 
 
 @cache
@@ -37,16 +27,6 @@ def random_matrix(shape: Shape) -> mircuda.Matrix:
         zeros=zeros,
         scales=layer.scales,
     )
-
-
-def check(shape: Shape, run: Callable[[Tensor], Tensor], tokens: int = 1) -> None:
-    layer = random_layer(shape)
-    inputs = layer.random_input(tokens)
-    checked_error(layer, run(inputs), layer.reference(inputs))
-
-
-def random_values(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=DTYPE, device=GPU).normal_(std=0.02)
 
 
 def linear_shapes(model: Any) -> dict[str, Shape]:
@@ -84,10 +64,6 @@ def use_mircuda(model: Any, join: bool) -> None:
     mircuda.replace_layers(model, layers, max_tokens=1, join=join)
 
 
-def own_copy(weights: Weights) -> Weights:
-    return {name: tensor.clone() for name, tensor in weights.items()}
-
-
 class PeerLinear(nn.Module):
     def __init__(self, kernel: Kernel, weights: Weights) -> None:
         super().__init__()
@@ -117,12 +93,11 @@ def use_peer_experts(model: Any, peer: Any, pdl: bool) -> None:
     config = model.config
     hidden, width = config.hidden_size, config.moe_intermediate_size
     experts, slots = config.num_experts, config.num_experts_per_tok
-    ids = torch.randperm(experts, device=GPU)[:slots].int()
     kernels, banks = [], []
     for shape, rows in ((Shape(hidden, 2 * width), 1), (Shape(width, hidden), slots)):
         kernels.append(peer.expert_kernel(shape, experts, slots, pdl))
         banks.append(peer.pack_experts(random_layer(shape), experts))
-        check(shape, lambda inputs: kernels[-1](inputs, ids, banks[-1])[-len(inputs) :], rows)
+        check_experts(shape, kernels[-1], banks[-1], experts, slots, rows)
     for path in block_paths(model):
         model.set_submodule(f"{path}.experts", PeerExperts(*kernels, banks=banks))
 
@@ -130,7 +105,7 @@ def use_peer_experts(model: Any, peer: Any, pdl: bool) -> None:
 def use_peer(model: Any, column: str) -> None:
     """Each linear layer is replaced by itself, as transformers' quantization back ends do."""
     name, _, setting = column.partition("-")
-    peer = pkgutil.resolve_name(OPERATIONS["linear"].peers[name])()
+    peer: Any = open_peer("linear", name)
     shapes = linear_shapes(model)
     peer.compile(list(set(shapes.values())), [1])
     for shape in set(shapes.values()):

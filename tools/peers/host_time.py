@@ -10,8 +10,9 @@ from collections.abc import Callable
 
 import mircuda
 import torch
-from engines import GPU, check, random_layer, random_matrix
+from engines import random_matrix
 from layers import DTYPE, Shape
+from measure import GPU, check, random_layer
 from torch.nn.functional import linear
 
 SHAPES = (Shape(4096, 4096), Shape(2048, 512))

@@ -11,11 +11,23 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import TypeVar
 
 import torch
-from layers import Fp8Layer, Head, Int4Layer, Kernel, Layer, Peer, Shape, Weights
+from layers import (
+    DTYPE,
+    ExpertKernel,
+    Fp8Layer,
+    Head,
+    Int4Layer,
+    Kernel,
+    Layer,
+    Peer,
+    Shape,
+    Weights,
+)
 from results import OWN_COLUMNS, Results, Timing
 from torch import Tensor
 
@@ -54,14 +66,20 @@ OPERATIONS = {
     "head": Operation(Head, {"cublas": "peer_torch:CublasArgmax"}, "4096x128256 2816x262144", "1"),
 }
 
+GPU = torch.device("cuda")
 COLD_BYTES = 200 << 20  # several times the L2 cache
 MIN_REPLAY_US = 2000  # long enough that launching the graph does not count
 REPLAYS = 7
 
 
+def open_peer(op: str, name: str) -> Peer[Layer]:
+    peer: Peer[Layer] = pkgutil.resolve_name(OPERATIONS[op].peers[name])()
+    return peer
+
+
 def cold_copies(weights: Weights) -> list[Weights]:
     count = math.ceil(COLD_BYTES / sum(tensor.nbytes for tensor in weights.values()))
-    return [{name: tensor.clone() for name, tensor in weights.items()} for _ in range(count)]
+    return [own_copy(weights) for _ in range(count)]
 
 
 def checked_error(layer: Layer, output: Tensor, expected: Tensor) -> float:
@@ -71,12 +89,39 @@ def checked_error(layer: Layer, output: Tensor, expected: Tensor) -> float:
     return error
 
 
-def replay_us(kernel: Kernel, inputs: Tensor, calls: Sequence[Weights]) -> float:
-    """The median time of a graph that calls the kernel once on each of the weights."""
+@cache
+def random_layer(shape: Shape) -> Int4Layer:
+    """Layers of one shape are copies: what counts for the time is that each has its own memory."""
+    return Int4Layer.random(shape, GPU)
+
+
+def check(shape: Shape, run: Callable[[Tensor], Tensor], tokens: int = 1) -> None:
+    layer = random_layer(shape)
+    inputs = layer.random_input(tokens)
+    checked_error(layer, run(inputs), layer.reference(inputs))
+
+
+def random_values(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=DTYPE, device=GPU).normal_(std=0.02)
+
+
+def own_copy(weights: Weights) -> Weights:
+    return {name: tensor.clone() for name, tensor in weights.items()}
+
+
+def check_experts(
+    shape: Shape, kernel: ExpertKernel, bank: Weights, experts: int, slots: int, rows: int
+) -> None:
+    """The bank has copies of the shape's random layer."""
+    ids = torch.randperm(experts, device=GPU)[:slots].int()
+    check(shape, lambda inputs: kernel(inputs, ids, bank)[-rows:], rows)
+
+
+def replay_us(enqueue: Callable[[], object]) -> float:
+    """The median time of a graph of this work."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for weights in calls:
-            kernel(inputs, weights)
+        enqueue()
     # Replays are queued back to back, and the one before the first event warms up.
     events = []
     for _ in range(REPLAYS + 1):
@@ -89,10 +134,14 @@ def replay_us(kernel: Kernel, inputs: Tensor, calls: Sequence[Weights]) -> float
 
 
 def call_us(kernel: Kernel, inputs: Tensor, copies: list[Weights]) -> float:
-    total = replay_us(kernel, inputs, copies)
+    def call_each(calls: list[Weights]) -> None:
+        for weights in calls:
+            kernel(inputs, weights)
+
+    total = replay_us(lambda: call_each(copies))
     rounds = math.ceil(MIN_REPLAY_US / total)
     if rounds > 1:
-        total = replay_us(kernel, inputs, copies * rounds)
+        total = replay_us(lambda: call_each(copies * rounds))
     return total / (len(copies) * rounds)
 
 
@@ -119,7 +168,7 @@ def time_peer_here(
     op: str, name: str, shapes: Sequence[Shape], token_counts: Sequence[int]
 ) -> Results:
     start = time.monotonic()
-    peer: Peer[Layer] = pkgutil.resolve_name(OPERATIONS[op].peers[name])()
+    peer = open_peer(op, name)
     device = torch.device("cuda", torch.cuda.current_device())
     peer.compile(shapes, token_counts)
     print(f"{name}: ready after {time.monotonic() - start:.1f} s", file=sys.stderr)

@@ -1,11 +1,12 @@
 """Humming, from the humming-kernels package. Written against release 0.1.22."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from itertools import product
+from typing import Any
 
 import humming
 import torch
@@ -18,6 +19,8 @@ from humming.transform import prepare_layer_config, transform_humming_tensors
 from humming.tune import get_heuristics_config
 from humming.utils.cpu import get_parallel_build_workers
 from layers import DTYPE, GROUP, ExpertKernel, Int4Layer, Kernel, Peer, Shape, Weights
+
+INDEXED = '{"gemm_type": "indexed"}'
 
 
 @cache
@@ -46,6 +49,19 @@ def tunings(shape: Shape, tokens: int) -> dict[str, str]:
     return {name: json.dumps(tuning) for name, tuning in settings.items()}
 
 
+def expert_tuning(config: LayerConfig, slots: int, pdl: bool) -> dict[str, Any]:
+    tuning: dict[str, Any] = get_heuristics_config(config, shape_m=slots, gemm_type="indexed")
+    return tuning | ({"use_pdl": True} if pdl else {})
+
+
+def build_in_parallel(builds: Iterable[tuple[str, Any, str]]) -> None:
+    """Each is the JSON of a layer, of its kind of product and of a tuning."""
+    with ThreadPoolExecutor(get_parallel_build_workers()) as pool:
+        for layer, kind, tuning in builds:
+            pool.submit(HummingKernel.prepare_kernels, layer, kind, tuning)
+    NVRTCCompiler.shutdown_workers()
+
+
 def tensors_of(layer: Int4Layer) -> Weights:
     codes, zeros = layer.packed()
     return {"weight": codes, "weight_scale": layer.scales, "zero_point": zeros}
@@ -65,11 +81,15 @@ class Humming(Peer[Int4Layer]):
             # A case that fails here fails again when it is timed, and is reported then.
             with suppress(Exception):
                 layer = layer_config(shape).to_str()
-                builds |= {(layer, tuning) for tuning in tunings(shape, tokens).values()}
-        with ThreadPoolExecutor(get_parallel_build_workers()) as pool:
-            for layer, tuning in builds:
-                pool.submit(HummingKernel.prepare_kernels, layer, tuning_config=tuning)
-        NVRTCCompiler.shutdown_workers()
+                builds |= {(layer, None, tuning) for tuning in tunings(shape, tokens).values()}
+        build_in_parallel(builds)
+
+    def compile_experts(self, shapes: Sequence[Shape], experts: int, slots: int) -> None:
+        configs = [layer_config(shape, experts) for shape in shapes]
+        build_in_parallel(
+            (config.to_str(), INDEXED, json.dumps(expert_tuning(config, slots, pdl)))
+            for config, pdl in product(configs, (False, True))
+        )
 
     def pack(self, layer: Int4Layer) -> Weights:
         weights: Weights = transform_humming_tensors(layer_config(layer.shape), tensors_of(layer))
@@ -92,8 +112,8 @@ class Humming(Peer[Int4Layer]):
     def expert_kernel(self, shape: Shape, experts: int, slots: int, pdl: bool) -> ExpertKernel:
         """For one token. Its slots are sorted ahead of time, which spares Humming a launch."""
         config = layer_config(shape, experts)
-        tuning = get_heuristics_config(config, shape_m=slots, gemm_type="indexed")
-        tuning_json = json.dumps(tuning | ({"use_pdl": True} if pdl else {}))
+        tuning = expert_tuning(config, slots, pdl)
+        tuning_json = json.dumps(tuning)
         # Each slot has a block of rows to itself, padded with an index that is out of range.
         rows = torch.full((slots, tuning["block_shape"][0]), slots, dtype=torch.int32)
         rows[:, 0] = torch.arange(slots)
@@ -108,6 +128,6 @@ class Humming(Peer[Int4Layer]):
             num_tokens_padded=row_count,
             top_k=slots // len(inputs),
             locks=self.locks,
-            compute_config='{"gemm_type": "indexed"}',
+            compute_config=INDEXED,
             tuning_config=tuning_json,
         )
