@@ -18,6 +18,7 @@ bench_sources = files(
   'command/bench_timer.c',
 )
 subdir('plans')
+subdir('overhead')
 
 attention_texts = configuration_data()
 foreach macro, file : {'ATTENTION_SOURCE': 'attention.cu', 'ATTENTION_HEADER': 'attention_args.h'}

@@ -217,6 +217,16 @@ static void a_wrong_model_is_run_but_not_timed(void **state)
     assert_null(strstr(text_of("stdout"), "plain"));
 }
 
+static void the_overhead_of_calls_is_timed(void **state)
+{
+    (void)state;
+    expect("\"$MIRCUDA_OVERHEAD\" everything", 2, "usage: mircuda-overhead");
+    expect("\"$MIRCUDA_OVERHEAD\" calls", 3, "GPU");
+    expect("mkdir temporary && TMPDIR=temporary " WITH_GPU
+           "\"$MIRCUDA_OVERHEAD\" calls | tr -s ' ' && rmdir temporary",
+           0, "linear 4096x4096, 1 token 1 ");
+}
+
 static void the_demo_says_what_it_skipped_and_cleans_up(void **state)
 {
     (void)state;
@@ -247,6 +257,7 @@ int main(void)
         model_test(a_wrong_mixture_or_router_is_not_timed),
         model_test(a_model_that_cannot_be_timed_is_refused),
         model_test(a_wrong_model_is_run_but_not_timed),
+        model_test(the_overhead_of_calls_is_timed),
         model_test(the_demo_says_what_it_skipped_and_cleans_up),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,6 +1,5 @@
 // The main job from end to end, with nothing to download.
 #include <errno.h>
-#include <ftw.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <math.h>
@@ -18,12 +17,6 @@ enum { WIDTH = 4096, GROUP = 128 };
 static const int64_t token_counts[] = {1, 16, 256};
 enum { COUNTS = sizeof token_counts / sizeof *token_counts };
 
-static int remove_entry(const char *path, const struct stat *entry, int kind, struct FTW *walk)
-{
-    (void)entry, (void)kind, (void)walk;
-    return remove(path);
-}
-
 static int write_and_open(const char *folder, mircuda_checkpoint **checkpoint)
 {
     struct mircuda_matrix matrix = random_matrix(
@@ -36,15 +29,15 @@ static int write_and_open(const char *folder, mircuda_checkpoint **checkpoint)
 // `kept` is a new folder, so that no real checkpoint is overwritten, or NULL for a temporary one.
 static int make_checkpoint(const char *kept, mircuda_checkpoint **checkpoint)
 {
-    const char *parent = getenv("TMPDIR");
     char folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "%s/mircuda-demo-XXXXXX", parent && *parent ? parent : "/tmp");
-    if (kept ? mkdir(kept, 0777) != 0 : !mkdtemp(folder))
-        return input_error("cannot make %s: %s", kept ? kept : folder, strerror(errno));
+    if (kept && mkdir(kept, 0777))
+        return input_error("cannot make %s: %s", kept, strerror(errno));
+    if (!kept && make_temporary_folder(folder))
+        return EXIT_BAD_INPUT;
     const int status = write_and_open(kept ? kept : folder, checkpoint);
     // An open checkpoint has its files mapped and no longer needs their names.
     if (!kept)
-        nftw(folder, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
+        remove_folder(folder);
     return status;
 }
 

@@ -1,6 +1,7 @@
 #include "command/save.h"
 
 #include <errno.h>
+#include <ftw.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <signal.h>
@@ -11,6 +12,7 @@
 #include <unistd.h>
 
 #include "command/command.h"
+#include "reference/elements.h"
 
 typedef void file_writer(FILE *file, const void *content);
 
@@ -115,16 +117,54 @@ static void write_awq_config(FILE *file, const void *content)
             matrix->bits, matrix->group_size);
 }
 
-int save_awq_checkpoint(const char *folder, const struct mircuda_matrix *matrix)
+int save_awq_layers(const char *folder, const struct mircuda_matrix *matrices, int count)
 {
-    struct mircuda_tensor tensors[] = {matrix->codes, matrix->zeros, matrix->scales, matrix->bias};
-    const char *const names[] = {"layer.qweight", "layer.qzeros", "layer.scales", "layer.bias"};
-    const int count = matrix->bias.data ? 4 : 3;
-    for (int i = 0; i < count; i++)
-        tensors[i].name = names[i];
+    static const char *const names[] = {"qweight", "qzeros", "scales", "bias"};
+    enum { PARTS = sizeof names / sizeof *names };
+    struct mircuda_tensor *tensors = allocate(count * PARTS, sizeof *tensors);
+    char(*paths)[32] = allocate(count * PARTS, sizeof *paths);
+    int used = 0;
+    for (int i = 0; i < count; i++) {
+        const struct mircuda_matrix *matrix = &matrices[i];
+        const struct mircuda_tensor parts[PARTS] = {matrix->codes, matrix->zeros, matrix->scales,
+                                                    matrix->bias};
+        for (int part = 0; part < PARTS && parts[part].data; part++, used++) {
+            // A precision of 0 prints nothing for layer 0.
+            snprintf(paths[used], sizeof *paths, "layer%.0d.%s", i, names[part]);
+            tensors[used] = parts[part];
+            tensors[used].name = paths[used];
+        }
+    }
     char config[PATH_MAX], model[PATH_MAX];
     snprintf(config, sizeof config, "%s/config.json", folder);
     snprintf(model, sizeof model, "%s/model.safetensors", folder);
-    const int status = save_file(config, write_awq_config, matrix);
-    return status ? status : save_tensors(model, tensors, count);
+    int status = save_file(config, write_awq_config, matrices);
+    if (!status)
+        status = save_tensors(model, tensors, used);
+    free(paths);
+    free(tensors);
+    return status;
+}
+
+int save_awq_checkpoint(const char *folder, const struct mircuda_matrix *matrix)
+{
+    return save_awq_layers(folder, matrix, 1);
+}
+
+int make_temporary_folder(char path[PATH_MAX])
+{
+    const char *parent = getenv("TMPDIR");
+    snprintf(path, PATH_MAX, "%s/mircuda-XXXXXX", parent && *parent ? parent : "/tmp");
+    return mkdtemp(path) ? EXIT_OK : input_error("cannot make %s: %s", path, strerror(errno));
+}
+
+static int remove_entry(const char *path, const struct stat *entry, int kind, struct FTW *walk)
+{
+    (void)entry, (void)kind, (void)walk;
+    return remove(path);
+}
+
+void remove_folder(const char *path)
+{
+    nftw(path, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
 }

@@ -3,6 +3,8 @@
 #ifndef COMMAND_SAVE_H
 #define COMMAND_SAVE_H
 
+#include <limits.h>
+
 #include "mircuda/matrix.h"
 
 // The tensors are in host memory, and their names need no escaping in JSON.
@@ -10,5 +12,12 @@ int save_tensors(const char *path, const struct mircuda_tensor *tensors, int cou
 
 // config.json and model.safetensors of an F16 model with this one AWQ matrix, named "layer".
 int save_awq_checkpoint(const char *folder, const struct mircuda_matrix *matrix);
+
+// The same with several, of equal settings: "layer", "layer1" and so on.
+int save_awq_layers(const char *folder, const struct mircuda_matrix *matrices, int count);
+
+// A new folder under $TMPDIR, and its removal with all that it holds.
+int make_temporary_folder(char path[PATH_MAX]);
+void remove_folder(const char *path);
 
 #endif
