@@ -1,6 +1,7 @@
 // Preparing layers with an empty kernel cache, and again from the disk.
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "overhead/overhead.h"
 #include "runtime/numbers.h"
@@ -32,7 +33,7 @@ static const struct workload {
 
 static mircuda_status create_layout(const struct layer *layer, mircuda_layout **layout)
 {
-    struct mircuda_matrix matrices[MIRCUDA_MAX_JOINED] = {0};
+    struct mircuda_matrix *matrices = allocate(MIRCUDA_MAX_JOINED, sizeof *matrices);
     struct mircuda_weights_params *source =
         mircuda_weights_params(.gated = trial_is_gated(layer->fusions.activation));
     for (int i = 0; layer->outputs[i]; i++) {
@@ -43,6 +44,7 @@ static mircuda_status create_layout(const struct layer *layer, mircuda_layout **
     const mircuda_status status = mircuda_layout_create(NULL, source, layout);
     for (int i = 0; layer->outputs[i]; i++)
         random_matrix_free(&matrices[i]);
+    free(matrices);
     return status;
 }
 

@@ -1,5 +1,6 @@
 // From a checkpoint in the page cache to packed weights, beside a pinned copy.
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "command/save.h"
 #include "overhead/overhead.h"
@@ -18,17 +19,18 @@ static int write_checkpoint(const char *folder, double *bytes)
     static const int shapes[KINDS][2] = {{HIDDEN, HIDDEN}, {HIDDEN, KV_WIDTH}, {HIDDEN, KV_WIDTH},
                                          {HIDDEN, HIDDEN}, {HIDDEN, INNER},    {HIDDEN, INNER},
                                          {INNER, HIDDEN}};
-    struct mircuda_matrix kinds[KINDS], layers[LAYERS];
+    struct mircuda_matrix *layers = allocate(LAYERS, sizeof *layers);
     for (int i = 0; i < KINDS; i++) {
         const struct random_recipe recipe = awq_recipe(shapes[i][0], shapes[i][1]);
-        kinds[i] = random_matrix(&recipe);
-        *bytes += BLOCKS * (double)reference_matrix_bytes(&kinds[i]);
+        layers[i] = random_matrix(&recipe);
+        *bytes += BLOCKS * (double)reference_matrix_bytes(&layers[i]);
     }
-    for (int i = 0; i < LAYERS; i++)
-        layers[i] = kinds[i % KINDS];
+    for (int i = KINDS; i < LAYERS; i++)
+        layers[i] = layers[i - KINDS];
     const int status = save_awq_layers(folder, layers, LAYERS);
     for (int i = 0; i < KINDS; i++)
-        random_matrix_free(&kinds[i]);
+        random_matrix_free(&layers[i]);
+    free(layers);
     return status;
 }
 
