@@ -27,6 +27,7 @@ library_sources = files(
   'ops/routing.c',
   'ops/rows.c',
   'runtime/buffer.c',
+  'runtime/crew.c',
   'runtime/device.c',
   'runtime/driver.c',
   'runtime/dtype.c',

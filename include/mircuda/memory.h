@@ -56,7 +56,7 @@ MIRCUDA_API mircuda_status mircuda_pinned_access(mircuda_pinned *pinned, void **
 MIRCUDA_API void mircuda_pinned_destroy(mircuda_pinned *pinned);
 
 // The default pool keeps up to the threshold of unused memory across synchronizations. Trimming
-// also returns the staging memory that packing keeps for the next layer.
+// also returns the staging memory, and ends the threads, that packing keeps for the next layer.
 MIRCUDA_API mircuda_status mircuda_pool_set_threshold(mircuda_device *device, uint64_t bytes);
 MIRCUDA_API mircuda_status mircuda_pool_trim(mircuda_device *device, size_t bytes_to_keep);
 MIRCUDA_API mircuda_status mircuda_pool_usage(mircuda_device *device, uint64_t *reserved_bytes,

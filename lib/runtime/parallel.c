@@ -33,7 +33,7 @@ static void *work(void *argument)
     return NULL;
 }
 
-static int usable_cores(void)
+int mc_usable_cores(void)
 {
     cpu_set_t cores;
     return sched_getaffinity(0, sizeof cores, &cores) ? MAX_THREADS : CPU_COUNT(&cores);
@@ -42,7 +42,7 @@ static int usable_cores(void)
 mircuda_status mc_parallel_for(int count, mc_job *job, void *context)
 {
     struct queue queue = {.job = job, .context = context, .count = count};
-    const int cores = usable_cores(), wanted = MIN(count, MIN(cores, MAX_THREADS));
+    const int cores = mc_usable_cores(), wanted = MIN(count, MIN(cores, MAX_THREADS));
     pthread_t threads[MAX_THREADS];
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);

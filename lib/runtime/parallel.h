@@ -3,6 +3,8 @@
 
 #include "mircuda/base.h"
 
+int mc_usable_cores(void);
+
 typedef mircuda_status mc_job(void *context, int index);
 
 // Runs jobs 0 to count - 1 on new threads with large stacks, one thread per core at most. After a

@@ -3,12 +3,16 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "runtime/crew.h"
 #include "runtime/error.h"
 #include "runtime/numbers.h"
-#include "runtime/parallel.h"
 
-// One core cannot fill the bus, so several lanes each alternate between two pinned chunks.
-enum { LANES = 8, CHUNK_BYTES = 1 << 20, ALIGNMENT = 256 };
+// One core cannot fill the bus, so a crew fills a pinned chunk, piece by piece, while the GPU
+// fetches the chunks before it. Only the caller's thread uses the driver.
+enum { HELPERS = 11, CHUNKS = 4, CHUNK_BYTES = 4 << 20, PIECE_BYTES = 64 << 10, ALIGNMENT = 256 };
+
+// Less than this does not pay for the crew.
+enum { CREW_FROM_BYTES = 512 << 10 };
 
 // Mapping GPU memory takes longer than filling it, so up to this much is kept between uploads.
 enum { KEPT_BYTES = 128 << 20 };
@@ -17,7 +21,8 @@ struct staging {
     pthread_mutex_t lock;
     char *pinned, *memory;
     size_t memory_bytes;
-    void *drained[LANES][2]; // events: the chunk may be filled again
+    void *drained[CHUNKS]; // events: the chunk may be filled again
+    struct mc_crew *crew;
 };
 
 struct transfer {
@@ -27,7 +32,9 @@ struct transfer {
     int count;
     void *stream;
     size_t bytes;
-    atomic_size_t next;
+
+    char *chunk; // being filled with what belongs at bytes [begin, end) of the staging memory
+    size_t begin, end;
 };
 
 static void free_memory(mircuda_device *device, struct staging *staging)
@@ -41,11 +48,12 @@ static void free_memory(mircuda_device *device, struct staging *staging)
 static void destroy(mircuda_device *device, void *state)
 {
     struct staging *staging = state;
+    mc_crew_stop(staging->crew);
     free_memory(device, staging);
     if (staging->pinned)
         CU_QUIETLY(device, MemFreeHost, staging->pinned);
-    for (int i = 0; i < LANES * 2 && staging->drained[i / 2][i % 2]; i++)
-        CU_QUIETLY(device, EventDestroy, staging->drained[i / 2][i % 2]);
+    for (int i = 0; i < CHUNKS && staging->drained[i]; i++)
+        CU_QUIETLY(device, EventDestroy, staging->drained[i]);
     pthread_mutex_destroy(&staging->lock);
     free(staging);
 }
@@ -67,10 +75,12 @@ static struct staging *lock_staging(mircuda_device *device)
 static mircuda_status reserve(mircuda_device *device, struct staging *staging, size_t bytes)
 {
     if (!staging->pinned)
-        TRY(CU_ON(device, MemHostAlloc, (void **)&staging->pinned, LANES * 2 * CHUNK_BYTES, 0));
-    for (int i = 0; i < LANES * 2; i++)
-        if (!staging->drained[i / 2][i % 2])
-            TRY(CU_ON(device, EventCreate, &staging->drained[i / 2][i % 2], CU_EVENT_NO_TIMING));
+        TRY(CU_ON(device, MemHostAlloc, (void **)&staging->pinned, CHUNKS * CHUNK_BYTES, 0));
+    for (int i = 0; i < CHUNKS; i++)
+        if (!staging->drained[i])
+            TRY(CU_ON(device, EventCreate, &staging->drained[i], CU_EVENT_NO_TIMING));
+    if (bytes >= CREW_FROM_BYTES && !staging->crew && !(staging->crew = mc_crew_start(HELPERS)))
+        return OUT_OF_MEMORY;
     if (staging->memory_bytes >= bytes)
         return MIRCUDA_OK;
     free_memory(device, staging);
@@ -82,35 +92,40 @@ static mircuda_status reserve(mircuda_device *device, struct staging *staging, s
     return status;
 }
 
-// Fills `chunk` with what belongs at bytes [begin, end) of the staging memory.
-static void gather(const struct transfer *transfer, char *chunk, size_t begin, size_t end)
+static void gather_piece(void *context, int piece)
 {
+    const struct transfer *transfer = context;
+    const size_t begin = transfer->begin + (size_t)piece * PIECE_BYTES;
+    const size_t end = MIN(begin + PIECE_BYTES, transfer->end);
     for (int i = 0; i < transfer->count; i++) {
         const struct mc_upload *upload = &transfer->uploads[i];
         const size_t start = (char *)upload->to - transfer->staging->memory;
         const size_t from = MAX(begin, start), to = MIN(end, start + upload->bytes);
         if (from < to)
-            memcpy(chunk + (from - begin), (const char *)upload->from + (from - start), to - from);
+            memcpy(transfer->chunk + (from - transfer->begin),
+                   (const char *)upload->from + (from - start), to - from);
     }
 }
 
-static mircuda_status run_lane(void *context, int lane)
+static mircuda_status send_chunk(struct transfer *transfer, size_t begin)
 {
-    struct transfer *transfer = context;
     mircuda_device *device = transfer->device;
     struct staging *staging = transfer->staging;
-    for (int turn = 0;; turn ^= 1) {
-        const size_t begin = atomic_fetch_add(&transfer->next, CHUNK_BYTES);
-        if (begin >= transfer->bytes)
-            return MIRCUDA_OK;
-        const size_t end = MIN(begin + CHUNK_BYTES, transfer->bytes);
-        char *chunk = staging->pinned + (size_t)(lane * 2 + turn) * CHUNK_BYTES;
-        TRY(CU_ON(device, EventSynchronize, staging->drained[lane][turn]));
-        gather(transfer, chunk, begin, end);
-        TRY(CU_ON(device, MemcpyAsync, staging->memory + begin, chunk, end - begin,
-                  transfer->stream));
-        TRY(CU_ON(device, EventRecord, staging->drained[lane][turn], transfer->stream));
-    }
+    const size_t turn = begin / CHUNK_BYTES % CHUNKS;
+    const size_t bytes = MIN(CHUNK_BYTES, transfer->bytes - begin);
+    transfer->chunk = staging->pinned + turn * CHUNK_BYTES;
+    transfer->begin = begin;
+    transfer->end = begin + bytes;
+    TRY(CU_ON(device, EventSynchronize, staging->drained[turn]));
+    const int pieces = (int)ceil_div((int64_t)bytes, PIECE_BYTES);
+    if (transfer->bytes >= CREW_FROM_BYTES)
+        mc_crew_run(staging->crew, pieces, gather_piece, transfer);
+    else
+        for (int piece = 0; piece < pieces; piece++)
+            gather_piece(transfer, piece);
+    TRY(CU_ON(device, MemcpyAsync, staging->memory + begin, transfer->chunk, bytes,
+              transfer->stream));
+    return CU_ON(device, EventRecord, staging->drained[turn], transfer->stream);
 }
 
 static mircuda_status upload_all(struct transfer *transfer, struct mc_upload *uploads)
@@ -125,11 +140,9 @@ static mircuda_status upload_all(struct transfer *transfer, struct mc_upload *up
         uploads[i].to = to;
         to += round_up((int64_t)uploads[i].bytes, ALIGNMENT);
     }
-    const int lanes = (int)MIN(LANES, transfer->bytes / CHUNK_BYTES);
-    // The per-thread default stream, handle 2, would be another stream on another thread.
-    if (lanes < 2 || (uintptr_t)transfer->stream == 2)
-        return run_lane(transfer, 0);
-    return mc_parallel_for(lanes, run_lane, transfer);
+    for (size_t begin = 0; begin < transfer->bytes; begin += CHUNK_BYTES)
+        TRY(send_chunk(transfer, begin));
+    return MIRCUDA_OK;
 }
 
 mircuda_status mc_staging_begin(mircuda_device *device, struct mc_upload *uploads, int count,
@@ -165,6 +178,8 @@ void mc_staging_trim(mircuda_device *device)
     struct staging *staging = lock_staging(device);
     if (!staging)
         return;
+    mc_crew_stop(staging->crew);
+    staging->crew = NULL;
     free_memory(device, staging);
     pthread_mutex_unlock(&staging->lock);
 }

@@ -16,7 +16,7 @@ mircuda_status mc_staging_begin(mircuda_device *device, struct mc_upload *upload
                                 void *stream);
 mircuda_status mc_staging_end(mircuda_device *device, void *stream);
 
-// Frees the GPU memory that is kept for the next upload.
+// Frees the GPU memory, and ends the threads, that are kept for the next upload.
 void mc_staging_trim(mircuda_device *device);
 
 #endif

@@ -82,7 +82,7 @@ static void no_failure_leaks_or_goes_unreported(void **state)
     (void)state;
     assert_true(count_survived(FAULT_ALLOCATION, true) > 12);
     assert_true(count_survived(FAULT_THREAD, true) > 1);
-    assert_true(count_survived(FAULT_DRIVER, false) > 60);
+    assert_true(count_survived(FAULT_DRIVER, false) > 40);
 
     static const char *const spared[] = {"CtxGetCurrent", "CtxPushCurrent",
                                          "ThreadExchangeStreamCaptureMode"};
