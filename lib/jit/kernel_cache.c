@@ -84,8 +84,6 @@ static mircuda_status load_module(mircuda_kernel *kernel, const char *symbol, co
     mircuda_device *device = kernel->device;
     if (!device->context)
         return MIRCUDA_OK;
-    int mode = CU_CAPTURE_RELAXED; // loading must not spoil a capture under way
-    TRY(CU(ThreadExchangeStreamCaptureMode, &mode));
     mircuda_status status = CU_ON(device, ModuleLoadData, &kernel->module, cubin);
     if (!status)
         status = find_function(kernel, symbol);
@@ -93,7 +91,6 @@ static mircuda_status load_module(mircuda_kernel *kernel, const char *symbol, co
         CU_QUIETLY(device, ModuleUnload, kernel->module);
         kernel->module = NULL;
     }
-    mc_cu.ThreadExchangeStreamCaptureMode(&mode);
     return status;
 }
 

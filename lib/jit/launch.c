@@ -59,7 +59,8 @@ mircuda_status mircuda_kernel_launch(const mircuda_kernel *kernel,
     struct configuration made;
     TRY(configure(kernel, launch, &made));
     void *parameters[] = {(void *)args};
-    return CU_ON(kernel->device, LaunchKernelEx, &made.config, kernel->function, parameters, NULL);
+    return CU_CAPTURABLE(kernel->device, LaunchKernelEx, &made.config, kernel->function, parameters,
+                         NULL);
 }
 
 mircuda_status mc_resident_clusters(const mircuda_kernel *kernel,

@@ -10,18 +10,24 @@
 enum { OLDEST_ARCHITECTURE = 80, SMALLEST_SHARED_BYTES = 99 << 10 };
 
 static _Thread_local struct {
-    bool pushed;
+    bool pushed, relaxed;
+    int capture_mode; // the caller's
     cu_result result;
 } entered;
 
-bool mc_enter(const mircuda_device *device)
+bool mc_enter(const mircuda_device *device, bool relax)
 {
     void *current = NULL;
-    entered.pushed = false;
+    entered.pushed = entered.relaxed = false;
     entered.result = mc_cu.CtxGetCurrent(&current);
     if (!entered.result && current != device->context) {
         entered.result = mc_cu.CtxPushCurrent(device->context);
         entered.pushed = !entered.result;
+    }
+    if (!entered.result && relax) {
+        entered.capture_mode = CU_CAPTURE_RELAXED;
+        entered.result = mc_cu.ThreadExchangeStreamCaptureMode(&entered.capture_mode);
+        entered.relaxed = !entered.result;
     }
     return !entered.result;
 }
@@ -30,6 +36,8 @@ mircuda_status mc_leave(const char *function, cu_result result)
 {
     void *popped;
     // Reporting a failed pop would make the caller drop what the call itself has created.
+    if (entered.relaxed)
+        mc_cu.ThreadExchangeStreamCaptureMode(&entered.capture_mode);
     if (entered.pushed)
         mc_cu.CtxPopCurrent(&popped);
     if (!function)

@@ -35,15 +35,21 @@ mircuda_device *mc_device_retain(mircuda_device *device);
 mircuda_status mc_require_gpu(const mircuda_device *device);
 
 // Entering makes the device's context current, and leaving restores the caller's.
-bool mc_enter(const mircuda_device *device);
+// `relax` also lifts, for that long, the ban that a stream capture puts on other work.
+bool mc_enter(const mircuda_device *device, bool relax);
 mircuda_status mc_leave(const char *function, cu_result result);
 
-// A driver call in the context of a device that has a GPU.
+// A driver call in the context of a device that has a GPU. It spoils no capture of another stream,
+// not even one in global mode, which PyTorch uses and which binds every thread.
 #define CU_ON(device, function, ...)                                                               \
-    mc_leave("cu" #function, mc_enter(device) ? mc_cu.function(__VA_ARGS__) : CU_SUCCESS)
+    mc_leave("cu" #function, mc_enter(device, true) ? mc_cu.function(__VA_ARGS__) : CU_SUCCESS)
 
-// The same for clean-up, which has nobody to tell and must not replace an earlier message.
+// The same in two calls less, for what no capture bans.
+#define CU_CAPTURABLE(device, function, ...)                                                       \
+    mc_leave("cu" #function, mc_enter(device, false) ? mc_cu.function(__VA_ARGS__) : CU_SUCCESS)
+
+// As CU_ON for clean-up, which has nobody to tell and must not replace an earlier message.
 #define CU_QUIETLY(device, function, ...)                                                          \
-    mc_leave(NULL, mc_enter(device) ? mc_cu.function(__VA_ARGS__) : CU_SUCCESS)
+    mc_leave(NULL, mc_enter(device, true) ? mc_cu.function(__VA_ARGS__) : CU_SUCCESS)
 
 #endif

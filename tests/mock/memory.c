@@ -100,7 +100,7 @@ cu_result mock_MemFreeHost(void *address)
 
 cu_result mock_MemAllocAsync(void **address, size_t bytes, void *stream)
 {
-    CALL(0);
+    CALL(UNSAFE);
     RULE(!mock.no_pools && !is_capturing(stream));
     PASS(enqueue(__func__, stream, (struct work){0}));
     return allocate(MOCK_MEMORY, true, bytes, address);
@@ -108,7 +108,7 @@ cu_result mock_MemAllocAsync(void **address, size_t bytes, void *stream)
 
 cu_result mock_MemFreeAsync(void *address, void *stream)
 {
-    CALL(SPARED);
+    CALL(UNSAFE | SPARED);
     RULE(!is_capturing(stream));
     PASS(finish_stream(__func__, stream));
     return release(MOCK_MEMORY, true, address);

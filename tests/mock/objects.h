@@ -47,7 +47,7 @@ void report_misuse(const char *function, const char *rule);
 enum call_traits {
     NO_CONTEXT = 1,
     SPARED = 2, // fails only when asked to by name
-    UNSAFE = 4, // spoils this thread's capture
+    UNSAFE = 4, // spoils a capture that binds this thread
 };
 cu_result begin_call(const char *function, int traits);
 void end_call(const cu_result *unused);

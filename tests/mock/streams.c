@@ -177,7 +177,7 @@ cu_result mock_StreamDestroy(void *stream)
 
 cu_result mock_StreamSynchronize(void *stream)
 {
-    CALL(0);
+    CALL(UNSAFE);
     mock.synchronizations++;
     return finish_stream(__func__, stream);
 }
@@ -221,7 +221,7 @@ cu_result mock_EventRecord(void *event, void *handle)
 
 cu_result mock_EventSynchronize(void *event)
 {
-    CALL(0);
+    CALL(UNSAFE);
     HANDLE(event, MOCK_EVENT);
     mock.synchronizations++;
     finish(((struct event *)event)->place);

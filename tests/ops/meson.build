@@ -27,7 +27,8 @@ test('compile',
                 dependencies: [cmocka, mircuda_internal_dep, reference_dep]),
      suite: 'host', protocol: 'tap', env: mock_env, timeout: 600, priority: 1)
 
-foreach name, dependency : {'failures': faults_dep, 'devices': mock_dep, 'threads': mock_dep}
+foreach name, dependency : {'failures': faults_dep, 'devices': mock_dep, 'threads': mock_dep,
+                            'surroundings': mock_dep}
   program = executable('test_' + name, 'test_@0@.c'.format(name), 'tours.c',
                        dependencies: [cmocka, mircuda_internal_dep, dependency])
   test(name, program, suite: 'host', protocol: 'tap', env: mock_env, timeout: 300)
