@@ -144,18 +144,24 @@ static mircuda_status copy(const mircuda_buffer *buffer, void *to, const void *f
     return CU_ON(buffer->device, MemcpyAsync, to, from, buffer->bytes, buffer->stream);
 }
 
+static mircuda_status copy_and_wait(const mircuda_buffer *buffer, void *to, const void *from,
+                                    size_t other_bytes)
+{
+    TRY(mc_require_uncaptured(buffer->device, buffer->stream));
+    TRY(copy(buffer, to, from, other_bytes));
+    return mircuda_stream_synchronize(buffer->device, buffer->stream);
+}
+
 mircuda_status mircuda_buffer_write(mircuda_buffer *to, const void *from, size_t bytes)
 {
     REQUIRE_GIVEN(to);
-    TRY(copy(to, to->data, from, bytes));
-    return mircuda_stream_synchronize(to->device, to->stream);
+    return copy_and_wait(to, to->data, from, bytes);
 }
 
 mircuda_status mircuda_buffer_read(mircuda_buffer *from, void *to, size_t bytes)
 {
     REQUIRE_GIVEN(from);
-    TRY(copy(from, to, from->data, bytes));
-    return mircuda_stream_synchronize(from->device, from->stream);
+    return copy_and_wait(from, to, from->data, bytes);
 }
 
 mircuda_status mircuda_buffer_copy(mircuda_buffer *to, mircuda_buffer *from)

@@ -54,6 +54,15 @@ mircuda_status mc_require_gpu(const mircuda_device *device)
     return MIRCUDA_OK;
 }
 
+mircuda_status mc_require_uncaptured(const mircuda_device *device, void *stream)
+{
+    int capturing = 0;
+    TRY(CU_ON(device, StreamIsCapturing, stream, &capturing));
+    REQUIRE(!capturing,
+            "stream: expected one that is not under capture, as this call allocates or waits");
+    return MIRCUDA_OK;
+}
+
 mircuda_status mircuda_device_count(int32_t *count)
 {
     REQUIRE_GIVEN(count);

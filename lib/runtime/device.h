@@ -34,6 +34,9 @@ mircuda_device *mc_device_retain(mircuda_device *device);
 // Fails for NULL and for a described device.
 mircuda_status mc_require_gpu(const mircuda_device *device);
 
+// For work that a graph cannot hold. The refusal leaves the capture valid.
+mircuda_status mc_require_uncaptured(const mircuda_device *device, void *stream);
+
 // Entering makes the device's context current, and leaving restores the caller's.
 // `relax` also lifts, for that long, the ban that a stream capture puts on other work.
 bool mc_enter(const mircuda_device *device, bool relax);

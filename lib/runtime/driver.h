@@ -80,7 +80,7 @@ struct cu_launch_config {
     X(MemGetInfo, 3020, (size_t *free_bytes, size_t *total_bytes)) \
     X(MemAlloc, 3020, (void **address, size_t bytes)) \
     X(MemFree, 3020, (void *address)) \
-    X(MemAllocAsync, 11020, (void **address, size_t bytes, void *stream)) \
+    X(MemAllocFromPoolAsync, 11020, (void **address, size_t bytes, void *pool, void *stream)) \
     X(MemFreeAsync, 11020, (void *address, void *stream)) \
     X(MemsetD8Async, 3020, (void *address, unsigned char value, size_t bytes, void *stream)) \
     X(MemcpyAsync, 4000, (void *to, const void *from, size_t bytes, void *stream)) \

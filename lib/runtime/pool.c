@@ -6,9 +6,11 @@
 
 mircuda_status mc_allocate(mircuda_device *device, size_t bytes, void *stream, void **address)
 {
-    const mircuda_status status = device->pool
-                                      ? CU_ON(device, MemAllocAsync, address, bytes, stream)
-                                      : CU_ON(device, MemAlloc, address, bytes);
+    // The memory would be the graph's, and exist only while that runs.
+    TRY(mc_require_uncaptured(device, stream));
+    const mircuda_status status =
+        device->pool ? CU_ON(device, MemAllocFromPoolAsync, address, bytes, device->pool, stream)
+                     : CU_ON(device, MemAlloc, address, bytes);
     if (status)
         mc_prefix_error("allocating %zu bytes on GPU %d", bytes, device->info.ordinal);
     return status;

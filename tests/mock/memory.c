@@ -98,10 +98,10 @@ cu_result mock_MemFreeHost(void *address)
     return release(MOCK_PINNED, false, address);
 }
 
-cu_result mock_MemAllocAsync(void **address, size_t bytes, void *stream)
+cu_result mock_MemAllocFromPoolAsync(void **address, size_t bytes, void *pool, void *stream)
 {
     CALL(UNSAFE);
-    RULE(!mock.no_pools && !is_capturing(stream));
+    RULE(pool && !mock.no_pools && !is_capturing(stream));
     PASS(enqueue(__func__, stream, (struct work){0}));
     return allocate(MOCK_MEMORY, true, bytes, address);
 }

@@ -143,6 +143,31 @@ static void a_failed_capture_is_ended(void **state)
     }
 }
 
+static mircuda_status allocate_and_wait(void *buffer, void *on)
+{
+    char byte = 0;
+    mircuda_buffer *made;
+    assert_refused(mircuda_buffer_create(device, mircuda_buffer_params(MIRCUDA_U8, 1, on), &made),
+                   MIRCUDA_ERROR_ARGUMENT, "not under capture");
+    assert_refused(mircuda_buffer_write(buffer, &byte, 1), MIRCUDA_ERROR_ARGUMENT,
+                   "not under capture");
+    assert_refused(mircuda_buffer_read(buffer, &byte, 1), MIRCUDA_ERROR_ARGUMENT,
+                   "not under capture");
+    return MIRCUDA_OK;
+}
+
+static void what_a_graph_cannot_hold_is_refused_and_the_capture_goes_on(void **state)
+{
+    (void)state;
+    mircuda_buffer *buffer;
+    mircuda_graph *graph;
+    assert_ok(mircuda_buffer_create(device, mircuda_buffer_params(MIRCUDA_U8, 1, stream), &buffer));
+    assert_ok(mircuda_graph_capture(
+        device, mircuda_graph_params(0, stream, allocate_and_wait, buffer), &graph));
+    mircuda_graph_destroy(graph);
+    mircuda_buffer_release(buffer);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -151,6 +176,7 @@ int main(void)
         mock_test(a_graph_runs_only_when_launched_in_every_mode),
         mock_test(a_graph_keeps_buffers_until_its_work_is_done),
         mock_test(a_failed_capture_is_ended),
+        mock_test(what_a_graph_cannot_hold_is_refused_and_the_capture_goes_on),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
