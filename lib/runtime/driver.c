@@ -6,6 +6,7 @@
 
 #include "mircuda/device.h"
 #include "runtime/error.h"
+#include "runtime/numbers.h"
 
 enum { OLDEST_DRIVER = 12000 };
 #define INSTALL_DRIVER "install NVIDIA's driver, release 525 or later"
@@ -50,7 +51,7 @@ static void open_driver(void)
     } functions[] = {
 #define CU_ENTRY(name, since, parameters) {"cu" #name, since, (void **)&mc_cu.name},
         CU_FUNCTIONS(CU_ENTRY)};
-    for (size_t i = 0; i < sizeof functions / sizeof *functions; i++)
+    for (size_t i = 0; i < COUNT_OF(functions); i++)
         if (get_address(functions[i].name, functions[i].slot, functions[i].since, 0, NULL) ||
             !*functions[i].slot) {
             snprintf(problem, sizeof problem, "the NVIDIA driver lacks %s: " INSTALL_DRIVER,
@@ -93,6 +94,17 @@ mircuda_status mc_driver_start(void)
     return MIRCUDA_OK;
 }
 
+// The errors after which cuda.h asks for a new process, as every later call returns them too.
+static bool is_lasting(cu_result result)
+{
+    static const cu_result lasting[] = {226, 700, 702, 710, 714, 715, 716,
+                                        717, 718, 719, 721, 810, 911};
+    for (size_t i = 0; i < COUNT_OF(lasting); i++)
+        if (result == lasting[i])
+            return true;
+    return false;
+}
+
 mircuda_status mc_driver_status(const char *function, cu_result result)
 {
     if (result == CU_SUCCESS)
@@ -100,5 +112,8 @@ mircuda_status mc_driver_status(const char *function, cu_result result)
     const char *text = NULL;
     mc_cu.GetErrorString(result, &text);
     return FAIL(result == CU_OUT_OF_MEMORY ? MIRCUDA_ERROR_MEMORY : MIRCUDA_ERROR_DRIVER,
-                "%s failed: %s (%d)", function, text ? text : "unknown error", result);
+                "%s failed: %s (%d)%s", function, text ? text : "unknown error", result,
+                is_lasting(result)
+                    ? "; any earlier GPU work may be the cause, and the process must be restarted"
+                    : "");
 }

@@ -76,6 +76,16 @@ static void the_callers_context_is_restored(void **state)
     mircuda_device_close(other);
 }
 
+static void only_a_lasting_error_asks_for_a_restart(void **state)
+{
+    (void)state;
+    enum { ILLEGAL_ADDRESS = 700, OUT_OF_RESOURCES = 701 };
+    assert_refused(mc_driver_status("cuCall", ILLEGAL_ADDRESS), MIRCUDA_ERROR_DRIVER,
+                   "must be restarted");
+    assert_refused(mc_driver_status("cuCall", OUT_OF_RESOURCES), MIRCUDA_ERROR_DRIVER, "(701)");
+    assert_null(strstr(mircuda_last_error(), "restarted"));
+}
+
 static mircuda_status synchronize(void *unused, int index)
 {
     (void)unused, (void)index;
@@ -213,6 +223,7 @@ int main(void)
         cmocka_unit_test(queries_create_no_context),
         cmocka_unit_test(a_query_fills_what_struct_size_admits),
         mock_test(the_callers_context_is_restored),
+        mock_test(only_a_lasting_error_asks_for_a_restart),
         mock_test(new_threads_need_no_context),
         mock_test(objects_keep_their_device_alive),
         mock_test(described_devices_need_no_driver_and_run_nothing),
