@@ -174,13 +174,12 @@ static mircuda_status build(void *program, const struct compilation *job)
     options[count++] = target;
     options[count++] = "-std=c++17";
     options[count++] = "--ptxas-options=-v";
-    options[count++] = "-no-source-include"; // the cache key would not cover a file on disk
+    options[count++] = "-no-source-include";         // the cache key would not cover a file on disk
+    options[count++] = "--modify-stack-limit=false"; // the limit is the whole process's
     if (params->max_registers)
         options[count++] = registers;
-    if (nvrtc.version >= 12090) {
+    if (nvrtc.version >= 12090)
         options[count++] = "--no-cache"; // NVRTC's own cache initializes the driver
-        options[count++] = "--modify-stack-limit=false";
-    }
     for (size_t i = 0; i < params->option_count; i++)
         options[count++] = params->options[i];
 

@@ -6,7 +6,7 @@
 #include "support/folder.h"
 
 // Shell commands, run in one fresh folder, and a pattern for all that they print.
-// $PROBE is probe.c, and $FAKE is mock/nvrtc.c.
+// $PROBE is probe.c, $FAKE is mock/nvrtc.c, and $BUILTINS its companion.
 struct scenario {
     const char *name, *commands, *output;
 };
@@ -42,17 +42,38 @@ static const struct scenario scenarios[] = {
      "1 compiled, 0 disk errors, NVRTC 12090 at *mock_nvrtc*"},
     {"nvrtc_in_a_chosen_folder", "cp \"$FAKE\" libnvrtc.so.12; MIRCUDA_NVRTC=. " RUN "90 1",
      "1 compiled, 0 disk errors, NVRTC 13000 at ./libnvrtc.so.12"},
+    {"builtins_beside_nvrtc_are_found_off_the_loaders_path",
+     "mkdir far; cp \"$FAKE\" far/libnvrtc.so.12; export MIRCUDA_NVRTC=far "
+     "MOCK_NVRTC_VERSION=12990 "
+     "MOCK_NVRTC_BUILTINS=libnvrtc-builtins.so.12.99; " RUN "90 1; "
+     "cp \"$BUILTINS\" far/$MOCK_NVRTC_BUILTINS; " RUN "90 1",
+     "status 7: *1 compiled, 0 disk errors*"},
+    {"the_oldest_nvrtc_leaves_the_stack_limit_alone",
+     WITH_FAKE "MOCK_NVRTC_VERSION=12000 MOCK_NVRTC_OPTIONS=1 " RUN "90 1",
+     "*--modify-stack-limit=false *1 compiled*"},
 
     {"warm_cache_without_nvrtc", RUN "90 2; MIRCUDA_NVRTC=. " RUN "0 2",
      "2 compiled*0 compiled, 0 disk errors"},
     {"another_compiler_misses",
      WITH_FAKE RUN "90 1; export MOCK_NVRTC_VERSION=12090; " RUN "90 1; " RUN "90 1",
      "1 compiled, 0 disk errors*1 compiled, 0 disk errors*0 compiled, 0 disk errors*"},
+    {"a_moved_install_hits",
+     WITH_FAKE RUN
+     "90 1; mkdir moved; cp -r cache \"$FAKE\" \"$PROBE\" "
+     "\"$(ldd \"$PROBE\" | sed -nE 's/.*libmircuda.* => (.*) [(].*/\\1/p')\" moved; cd moved; "
+     "LD_LIBRARY_PATH=\"$PWD:$LD_LIBRARY_PATH\" MIRCUDA_NVRTC=\"./${FAKE##*/}\" ./probe 90 1",
+     "1 compiled*0 compiled, 0 disk errors, NVRTC 13000 at ./*"},
     {"different_kernels_compile_at_once", WITH_FAKE "MOCK_NVRTC_MEETING=4 " RUN "90 4",
      "4 compiled, 0 disk errors*"},
     {"a_killed_compile_blocks_nobody",
-     WITH_FAKE "MOCK_NVRTC_KILL=1 " RUN "90 1; printf '<%d>' $?; " RUN "90 1",
+     WITH_FAKE "MOCK_NVRTC_SIGNAL=9 " RUN "90 1; printf '<%d>' $?; " RUN "90 1",
      "*<137>1 compiled, 0 disk errors*"},
+    {"a_stopped_compile_blocks_nobody",
+     WITH_FAKE
+     "MOCK_NVRTC_SIGNAL=19 " RUN "90 1 & "
+     "timeout 30 sh -c \"until grep -q '^State:.T' /proc/$!/status; do sleep 0.01; done\" && "
+     "timeout 30 " RUN "90 1; kill -KILL $!",
+     "1 compiled, 0 disk errors*"},
     // The limit admits the entry's header, and the next write brings SIGXFSZ.
     {"a_killed_writer_publishes_nothing",
      WITH_FAKE "prlimit --core=0 --fsize=48 " RUN

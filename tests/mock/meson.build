@@ -19,7 +19,11 @@ mock_env = test_env + {
   'LD_LIBRARY_PATH': meson.current_build_dir() + (library_path == '' ? '' : ':' + library_path),
 }
 
-mock_nvrtc = shared_module('mock_nvrtc', 'nvrtc.c')
+# The builtins are known by their soname, here of a version that no machine has.
+mock_nvrtc = shared_module('mock_nvrtc', 'nvrtc.c', dependencies: cc.find_library('dl'))
+mock_builtins = shared_module('mock_builtins', objects: mock_nvrtc.extract_objects('nvrtc.c'),
+                              dependencies: cc.find_library('dl'),
+                              link_args: '-Wl,-soname,libnvrtc-builtins.so.12.99')
 
 # For tests that include "mock/faults.h".
 wraps = []

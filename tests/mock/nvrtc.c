@@ -1,10 +1,14 @@
 // A stand-in for NVRTC, for what the real one cannot be made to do. Its output loads nowhere.
 //   MOCK_NVRTC_VERSION  1000 * major + 10 * minor
 //   MOCK_NVRTC_MEETING  a compile succeeds only once this many have begun
-//   MOCK_NVRTC_KILL     the process dies in mid-compile
+//   MOCK_NVRTC_SIGNAL   the process gets this signal in mid-compile
+//   MOCK_NVRTC_BUILTINS a compile opens this library by its bare name
+//   MOCK_NVRTC_OPTIONS  a compile prints its options
 //   MOCK_NVRTC_FAIL     the n-th call that makes, compiles or reads a program fails
+#include <dlfcn.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -28,10 +32,14 @@ int nvrtcVersion(int *major, int *minor)
 
 int nvrtcCompileProgram(void *program, int option_count, const char *const *options)
 {
-    (void)program, (void)option_count, (void)options;
+    (void)program;
     static atomic_int begun;
-    if (setting("MOCK_NVRTC_KILL", 0))
-        raise(SIGKILL);
+    raise(setting("MOCK_NVRTC_SIGNAL", 0));
+    const char *builtins = getenv("MOCK_NVRTC_BUILTINS");
+    if (builtins && !dlopen(builtins, RTLD_NOW))
+        return 1;
+    for (int i = 0; i < option_count && setting("MOCK_NVRTC_OPTIONS", 0); i++)
+        printf("%s ", options[i]);
     const int expected = setting("MOCK_NVRTC_MEETING", 1);
     begun++;
     for (int waited_ms = 0; begun < expected && waited_ms < 10000; waited_ms++)
