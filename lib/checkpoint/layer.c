@@ -199,6 +199,25 @@ enum mc_module_kind mc_module_kind(const struct mc_module *module)
     return kind;
 }
 
+// Settings are taken for MLX's only because they name no method, so the tensors must agree.
+static mircuda_status require_mlx_names(const struct mc_module *module)
+{
+    const struct layout *mlx = &layouts[MIRCUDA_FORMAT_MLX_AFFINE];
+    if (find(module, mlx->codes) && find(module, mlx->scales))
+        return MIRCUDA_OK;
+    for (size_t format = 0; format < COUNT_OF(layouts); format++) {
+        const struct layout *other = &layouts[format];
+        const char *names[] = {other->codes, other->scales, other->other_scales};
+        for (size_t i = 0; i < COUNT_OF(names); i++)
+            REQUIRE(!find(module, names[i]) || !strcmp(names[i], mlx->codes) ||
+                        !strcmp(names[i], mlx->scales),
+                    "%s: expected a quant_method in the quantization settings; only MLX's have "
+                    "none, and MLX has no tensor %s.%s",
+                    module->path, module->path, names[i]);
+    }
+    return MIRCUDA_OK;
+}
+
 static mircuda_status find_scheme(const struct mc_module *module, struct mc_scheme *scheme)
 {
     if (mc_module_kind(module) == MC_UNQUANTIZED) {
@@ -217,7 +236,7 @@ static mircuda_status find_scheme(const struct mc_module *module, struct mc_sche
             "%s: its tensors are quantized, but the settings exclude it by \"%s\"", module->path,
             rule->text);
     *scheme = rule->scheme;
-    return MIRCUDA_OK;
+    return scheme->format == MIRCUDA_FORMAT_MLX_AFFINE ? require_mlx_names(module) : MIRCUDA_OK;
 }
 
 static mircuda_status take_all(struct layer *layer, const struct layout *layout, const char *bias)
