@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_FILES = 10000 };
-
 mircuda_status mc_append_path(json_object *paths, const char *path)
 {
     json_object *string = json_object_new_string(path);
@@ -22,8 +20,8 @@ static mircuda_status append_inside(const char *folder, const char *name, json_o
 {
     if (name[0] == '/' || !strncmp(name, "../", 3) || strstr(name, "/../"))
         return BAD_FILE("expected a file inside the checkpoint's folder, got \"%s\"", name);
-    if (json_object_array_length(paths) == MAX_FILES)
-        return BAD_FILE("expected at most %d safetensors files, got more", MAX_FILES);
+    if (json_object_array_length(paths) == MC_MAX_FILES)
+        return TOO_MANY_FILES;
     return mc_append_path(paths, mc_path(folder, name).chars);
 }
 
@@ -49,7 +47,7 @@ static mircuda_status list_shards(const char *folder, json_object *index, json_o
 static mircuda_status list_index(const char *folder, const char *path, json_object *paths)
 {
     json_object *index;
-    TRY(mc_json_load(path, &index));
+    TRY(mc_json_load(path, MC_JSON_INDEX, &index));
     json_object *seen = json_object_new_object();
     const mircuda_status status = seen ? list_shards(folder, index, seen, paths) : OUT_OF_MEMORY;
     json_object_put(seen);

@@ -9,8 +9,7 @@
 
 mircuda_status mc_json_parse(struct mc_json_text text, json_object **object)
 {
-    size_t objects;
-    TRY(mc_json_measure(text, &objects));
+    TRY(mc_json_measure(text, &(struct mc_json_totals){0}));
     json_tokener *tokener = json_tokener_new_ex(MC_JSON_MAX_DEPTH + 1); // a number is a level too
     if (!tokener)
         return OUT_OF_MEMORY;
@@ -32,7 +31,7 @@ mircuda_status mc_json_parse(struct mc_json_text text, json_object **object)
                     error ? json_tokener_error_desc(error) : "got something else", end);
 }
 
-mircuda_status mc_json_load(const char *path, json_object **object)
+mircuda_status mc_json_load(const char *path, enum mc_json_kind kind, json_object **object)
 {
     *object = NULL;
     if (!mc_file_exists(path))
@@ -40,7 +39,7 @@ mircuda_status mc_json_load(const char *path, json_object **object)
     struct mc_file file;
     mircuda_status status = mc_file_map(path, &file);
     if (!status)
-        status = mc_json_parse((struct mc_json_text){&file, 0, file.bytes}, object);
+        status = mc_json_parse((struct mc_json_text){&file, 0, file.bytes, kind}, object);
     mc_file_unmap(&file);
     return status;
 }

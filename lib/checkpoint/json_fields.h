@@ -8,7 +8,7 @@
 
 // Each gives an object, which the caller releases. A file that does not exist gives NULL.
 mircuda_status mc_json_parse(struct mc_json_text text, json_object **object);
-mircuda_status mc_json_load(const char *path, json_object **object);
+mircuda_status mc_json_load(const char *path, enum mc_json_kind kind, json_object **object);
 
 mircuda_status mc_json_expect(const char *name, json_object *value, json_type type);
 

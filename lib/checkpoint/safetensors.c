@@ -56,7 +56,7 @@ static mircuda_status open_file(const char *path, struct mc_file *file, size_t *
 
 static struct mc_json_text header_text(const struct mc_file *file)
 {
-    return (struct mc_json_text){file, LENGTH_BYTES, header_bytes(file), .is_header = true};
+    return (struct mc_json_text){file, LENGTH_BYTES, header_bytes(file), MC_JSON_HEADER};
 }
 
 static mircuda_status read_sizes(json_object *fields, const char *key, int least, int most,
@@ -191,15 +191,14 @@ mircuda_status mc_tensors_read(struct mc_tensors *tensors, json_object *paths)
     // All files are measured before any is parsed, so that a refusal costs little.
     for (size_t i = 0, bytes = 0; i < files; i++)
         TRY_IN(path_at(paths, i), open_file(path_at(paths, i), &tensors->files[i], &bytes));
-    size_t capacity = 0;
-    for (size_t i = 0, objects; i < files; i++) {
-        TRY_IN(path_at(paths, i), mc_json_measure(header_text(&tensors->files[i]), &objects));
-        capacity += objects;
-        if (capacity > MAX_TENSORS)
+    struct mc_json_totals totals = {0};
+    for (size_t i = 0; i < files; i++) {
+        TRY_IN(path_at(paths, i), mc_json_measure(header_text(&tensors->files[i]), &totals));
+        if (totals.objects > MAX_TENSORS)
             return BAD_FILE("%s: expected at most %d tensors in all files, got more",
                             path_at(paths, i), MAX_TENSORS);
     }
-    tensors->entries = calloc(capacity + 1, sizeof *tensors->entries);
+    tensors->entries = calloc(totals.objects + 1, sizeof *tensors->entries);
     if (!tensors->entries)
         return OUT_OF_MEMORY;
     for (size_t i = 0; i < files; i++)

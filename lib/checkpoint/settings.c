@@ -27,7 +27,7 @@ static mircuda_status read_place(struct mc_settings *settings, const struct plac
                                  const char *path)
 {
     if (place->file) {
-        TRY(mc_json_load(path, &settings->side_file));
+        TRY(mc_json_load(path, MC_JSON_SETTINGS, &settings->side_file));
         settings->quantization = settings->side_file;
     } else {
         json_object *found = NULL;
@@ -43,7 +43,7 @@ static mircuda_status read_place(struct mc_settings *settings, const struct plac
 mircuda_status mc_settings_read(struct mc_settings *settings, const char *folder)
 {
     const struct mc_path config = mc_path(folder, "config.json");
-    TRY_IN(config.chars, mc_json_load(config.chars, &settings->config));
+    TRY_IN(config.chars, mc_json_load(config.chars, MC_JSON_SETTINGS, &settings->config));
     for (size_t i = 0; i < COUNT_OF(places) && !settings->quantization; i++) {
         const struct mc_path path = places[i].file ? mc_path(folder, places[i].file) : config;
         TRY_IN(path.chars, read_place(settings, &places[i], path.chars));

@@ -109,6 +109,8 @@ static void refuses_a_file_past_the_limits(void **state)
         {{WEIGHTS, "{'", "x", 1025, "':{}}"}, "at most 1024 bytes"},
         {{"model.safetensors.index.json", "{'weight_map':{", "'%1$d':'%1$d',", 10000, "'':'x'}}"},
          "at most 10000"},
+        {{"model.safetensors.index.json", "{'weight_map':{", "'%1$d':'%1$d',", 1900000, "'':'x'}}"},
+         "at most 10000"},
         {{"config.json", "{", "'%d':{},", 249000, "'x':" EIGHT("[[[[")}, "nested at most 32 deep"},
         {{"config.json", "{'a':[", "0,", 2000000, "0]}"}, "2000000 values"},
         {{"config.json", GPTQ_CONFIG "'dynamic':{", "'%d':{},", 20000, "'':{}}}}"},
@@ -169,6 +171,29 @@ static void refuses_too_many_bytes_of_headers(void **state)
     fwrite(&length, sizeof length, 1, file);
     assert_false(fclose(file) || truncate("0.safetensors", sizeof length + length));
     assert_refused_cheaply("a header of 2 to 100000000 bytes");
+}
+
+// Punctuation at random is what the processor predicts worst. The last shard is nested too deep.
+static void refuses_headers_that_are_slow_to_scan(void **state)
+{
+    (void)state;
+    enum { SHARD_BYTES = 4000000, SHARDS = 124 };
+    static const struct {
+        unsigned spacing;
+        const char *words;
+    } cases[] = {{1, "at most 48000000 quotes"},
+                 {4, "at most 48000000 quotes"},
+                 {11, "nested at most 32 deep"}};
+    static char text[SHARD_BYTES + 1];
+    write_header("z.safetensors", EIGHT("[[[[["), 0);
+    link_shards(SHARDS);
+    unsigned seed = 1;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        for (int at = 0; at < SHARD_BYTES; at++)
+            text[at] = rand_r(&seed) % cases[i].spacing ? 'x' : "'\\,"[rand_r(&seed) % 3];
+        write_header("0.safetensors", text, 0);
+        assert_refused_cheaply(cases[i].words);
+    }
 }
 
 static void ten_times_the_tensors_cost_about_ten_times_as_much(void **state)
@@ -250,6 +275,7 @@ int main(void)
         folder_test(accepts_a_file_at_the_limits),
         folder_test(refuses_too_many_tensors_over_all_shards),
         folder_test(refuses_too_many_bytes_of_headers),
+        folder_test(refuses_headers_that_are_slow_to_scan),
         folder_test(ten_times_the_tensors_cost_about_ten_times_as_much),
         folder_test(reads_many_overrides_beside_many_quantizers),
         folder_test(opens_160000_tensors),
