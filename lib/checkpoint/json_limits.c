@@ -116,7 +116,7 @@ static size_t find_marks(const char *text, size_t bytes, uint16_t places[PART_BY
 
 static mircuda_status scan_part(struct scan *scan, const char *text, size_t bytes)
 {
-    uint16_t places[PART_BYTES];
+    uint16_t places[PART_BYTES] = {0};
     const size_t marks = find_marks(text, bytes, places);
     scan->marks += marks;
     for (size_t i = 0; i < marks; i++) {
