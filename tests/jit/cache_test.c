@@ -269,10 +269,20 @@ static void a_failed_write_leaves_nothing_behind(void **state)
     find_only_entry(path);
 }
 
+enum { NOBODY = 65534 };
+
+static void an_empty_read_only_folder_is_reported_once(void **state)
+{
+    (void)state;
+    assert_false(chmod(".", 0755) || mkdir("closed", 0555));
+    setfsuid(NOBODY);
+    assert_falls_back_to_memory("closed", "Permission denied");
+    setfsuid(geteuid());
+}
+
 static void a_read_only_folder_serves_what_it_has(void **state)
 {
     (void)state;
-    enum { NOBODY = 65534 };
     char path[PATH_MAX];
     load_plain();
     find_only_entry(path);
@@ -348,6 +358,7 @@ int main(void)
         folder_test(a_damaged_entry_is_rebuilt),
         folder_test(an_unusable_folder_is_reported_once_and_never_fatal),
         folder_test(a_failed_write_leaves_nothing_behind),
+        folder_test(an_empty_read_only_folder_is_reported_once),
         folder_test(a_read_only_folder_serves_what_it_has),
         folder_test(cache_only_mode_loads_and_never_compiles),
         folder_test(clearing_removes_only_entries),
