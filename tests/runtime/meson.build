@@ -7,10 +7,12 @@ foreach name : ['base', 'device', 'stream', 'memory', 'staging', 'failures']
   test('runtime ' + name, program, suite: 'host', protocol: 'tap', env: mock_env, timeout: 120)
 endforeach
 
-program = executable(
-  'gpu_test',
-  'gpu_test.c',
-  dependencies: [cmocka, mircuda_internal_dep],
-  include_directories: test_includes,
-)
-test('runtime', program, suite: 'gpu', protocol: 'tap', env: test_env, timeout: 120)
+foreach name, file : {'runtime': 'gpu_test', 'ordering': 'ordering_gpu_test'}
+  program = executable(
+    file,
+    file + '.c',
+    dependencies: [cmocka, mircuda_internal_dep],
+    include_directories: test_includes,
+  )
+  test(name, program, suite: 'gpu', protocol: 'tap', env: test_env, timeout: 120)
+endforeach
