@@ -63,6 +63,49 @@ GPU_TEST(f32_stays_exact_over_many_inputs, 2)
             job_check(job, (struct trial_call){token_counts[i], .unit_scale = true});
 }
 
+static const struct known_zeros {
+    mircuda_format format;
+    uint32_t words[2];
+    int zeros[16];
+} known_zeros[] = {
+#define EIGHTS 8, 8, 8, 8, 8, 8, 8
+#define COUNTING                                                                                   \
+    {                                                                                              \
+        0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15                                       \
+    }
+    {MIRCUDA_FORMAT_GPTQ_V1, {0x77777777, 0x7777776f}, {8, EIGHTS, 0, EIGHTS}},
+    {MIRCUDA_FORMAT_GPTQ_V2, {0x88888888, 0x88888880}, {8, EIGHTS, 0, EIGHTS}},
+    {MIRCUDA_FORMAT_GPTQ_V2, {0x76543210, 0xfedcba98}, COUNTING},
+    {MIRCUDA_FORMAT_AWQ, {0x75316420, 0xfdb9eca8}, COUNTING},
+};
+
+// Every code is 8, and every scale and input 1.
+GPU_TEST(zero_points_follow_their_convention_exactly, LENGTH(known_zeros))
+{
+    enum { K = 128, N = 16 };
+    const struct known_zeros *known = &known_zeros[job->index];
+    const struct trial_case layer = {.recipes = {{known->format, 4, K, N, K, MIRCUDA_F16}},
+                                     .options.input_dtype = MIRCUDA_BF16};
+    if (!job_open(job, layer, 1) || !job_begin(job, (struct trial_call){1}))
+        return;
+    const struct mircuda_matrix *matrix = &job->trial.generated[0];
+    memset((void *)matrix->codes.data, 0x88, matrix->codes.bytes);
+    memcpy((void *)matrix->zeros.data, known->words, sizeof known->words);
+    for (int n = 0; n < N; n++)
+        element_store((void *)matrix->scales.data, MIRCUDA_F16, n, 1);
+    for (int k = 0; k < K; k++)
+        element_store(guarded_row(&job->run.input, 0), MIRCUDA_BF16, k, 1);
+    if (!job_ok(job, mircuda_weights_repack(job->trial.weights, &job->trial.source)) ||
+        !job_ok(job, guarded_upload(&job->run.input)) || !job_launch(job) ||
+        !job_ok(job, guarded_download(&job->run.output)))
+        return;
+    for (int n = 0; n < N; n++) {
+        const double got = element_load(guarded_row(&job->run.output, 0), MIRCUDA_BF16, n);
+        if (got != K * (8 - known->zeros[n]))
+            job_fail(job, "output %d: expected %d, got %g", n, K * (8 - known->zeros[n]), got);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -70,6 +113,7 @@ int main(void)
         cmocka_unit_test(any_shape_and_group_size_works),
         cmocka_unit_test(layers_of_real_size_work_at_every_tile),
         cmocka_unit_test(f32_stays_exact_over_many_inputs),
+        cmocka_unit_test(zero_points_follow_their_convention_exactly),
     };
     return cmocka_run_group_tests(tests, NULL, close_devices);
 }

@@ -400,6 +400,40 @@ GPU_TEST(activations_are_rounded_above_16_tokens_when_asked, LENGTH(activation_c
     }
 }
 
+// A token each, which is 0 but for this first input.
+static const float extreme_inputs[] = {0, 1e-38F, 65504, 500, INFINITY, NAN};
+
+static bool is_fitting(float input, double output)
+{
+    return input == 0 ? output == 0 : !isfinite(input) == !isfinite(output);
+}
+
+GPU_TEST(extreme_activations_stay_finite_or_spoil_only_their_token, 2)
+{
+    enum { TOKENS = 70 };
+    struct trial_case layer = activation_cases[job->index].layer;
+    layer.options.input_dtype = MIRCUDA_BF16;
+    if (!job_open(job, layer, TOKENS) || !job_check(job, (struct trial_call){TOKENS}))
+        return;
+    struct guarded *input = &job->run.input, *output = &job->run.output;
+    struct guarded clean = guarded_snapshot(output);
+    for (int token = 0; token < LENGTH(extreme_inputs); token++) {
+        memset(guarded_row(input, token), 0, guarded_row_bytes(input));
+        element_store(guarded_row(input, token), MIRCUDA_BF16, 0, extreme_inputs[token]);
+    }
+    bool right = job_ok(job, guarded_upload(input)) && job_ok(job, trial_poison(&job->run)) &&
+                 job_launch(job) && job_ok(job, guarded_download(output));
+    for (int token = 0; right && token < LENGTH(extreme_inputs); token++)
+        for (int64_t n = 0; right && n < output->columns; n++) {
+            const double got = element_load(guarded_row(output, token), MIRCUDA_BF16, n);
+            if (!(right = is_fitting(extreme_inputs[token], got)))
+                job_fail(job, "an input of %g gave %g", extreme_inputs[token], got);
+        }
+    for (int token = LENGTH(extreme_inputs); right && token < TOKENS; token++)
+        right = EXPECT(job, same_row(&clean, token, output, token));
+    guarded_destroy(&clean);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -409,6 +443,7 @@ int main(void)
         cmocka_unit_test(quantize_is_bit_exact_at_any_shape),
         cmocka_unit_test(refine_takes_the_largest_finite_logits_and_keeps_the_rest),
         cmocka_unit_test(activations_are_rounded_above_16_tokens_when_asked),
+        cmocka_unit_test(extreme_activations_stay_finite_or_spoil_only_their_token),
     };
     return cmocka_run_group_tests(tests, NULL, close_devices);
 }
