@@ -7,6 +7,12 @@ foreach name : ['cache', 'kernel']
   test('jit ' + name, program, suite: 'host', protocol: 'tap', env: mock_env, timeout: 120)
 endforeach
 
+ptx_scan_dep = declare_dependency(dependencies: mircuda_internal_dep, link_args: '-Wl,--wrap=dlsym',
+                                  sources: files('ptx_scan.c'))
+program = executable('ptx_scan_test', 'ptx_scan_test.c', dependencies: [cmocka, ptx_scan_dep],
+                     include_directories: test_includes)
+test('jit ptx scan', program, suite: 'host', protocol: 'tap', env: mock_env, timeout: 120)
+
 probe = executable('probe', 'probe.c', dependencies: [mircuda_dep, threads])
 test(
   'jit process',
