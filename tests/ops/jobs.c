@@ -40,7 +40,7 @@ void job_fail(const struct job *job, const char *format, ...)
     failures++;
 }
 
-void run_jobs(void (*body)(struct job *job), int count)
+static void run_pool(void (*body)(struct job *job), int count, bool parallel)
 {
     require_gpu();
     for (int portable = 0; portable < 2; portable++)
@@ -49,7 +49,7 @@ void run_jobs(void (*body)(struct job *job), int count)
                                           &devices[portable]));
     failures = 0;
     atomic_int lost = 0;
-#pragma omp parallel for schedule(dynamic)
+#pragma omp parallel for schedule(dynamic) if (parallel)
     for (int i = 0; i < 2 * count; i++) {
         struct job job = {.index = i / 2, .portable = i % 2, .device = devices[i % 2]};
         // After a fault in a kernel every call fails, and further lines would bury the first.
@@ -67,6 +67,16 @@ void run_jobs(void (*body)(struct job *job), int count)
     if (failures || lost)
         stop_test("%d failures, listed on standard error; %d of %d cases found the GPU unusable",
                   (int)failures, (int)lost, 2 * count);
+}
+
+void run_jobs(void (*body)(struct job *job), int count)
+{
+    run_pool(body, count, true);
+}
+
+void run_jobs_alone(void (*body)(struct job *job), int count)
+{
+    run_pool(body, count, false);
 }
 
 int close_devices(void **state)

@@ -28,15 +28,18 @@ struct job {
 
 // Fails the test if any job did. Bodies must not use cmocka's assertions.
 void run_jobs(void (*body)(struct job *job), int count);
-int close_devices(void **state); // the group's teardown
+void run_jobs_alone(void (*body)(struct job *job), int count); // one at a time
+int close_devices(void **state);                               // the group's teardown
 
 // Defines a cmocka test whose body runs for each `job->index` below `count`.
-#define GPU_TEST(name, count)                                                                      \
+#define GPU_TEST(name, count) GPU_TEST_BY(run_jobs, name, count)
+#define GPU_TEST_ALONE(name, count) GPU_TEST_BY(run_jobs_alone, name, count)
+#define GPU_TEST_BY(runner, name, count)                                                           \
     static void name##_job(struct job *job);                                                       \
     static void name(void **state)                                                                 \
     {                                                                                              \
         (void)state;                                                                               \
-        run_jobs(name##_job, count);                                                               \
+        runner(name##_job, count);                                                                 \
     }                                                                                              \
     static void name##_job(struct job *job)
 

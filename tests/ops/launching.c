@@ -1,6 +1,6 @@
 #include "ops/launching.h"
 
-static void *stream_of(const struct job *job)
+void *job_stream(const struct job *job)
 {
     return job->moe.stream ? job->moe.stream : job->trial.stream;
 }
@@ -10,18 +10,18 @@ mircuda_status capture(const struct job *job, enqueue_function *enqueue, void *u
 {
     return mircuda_graph_capture(
         job->device,
-        mircuda_graph_params(.stream = stream_of(job), .enqueue = enqueue, .user = user), graph);
+        mircuda_graph_params(.stream = job_stream(job), .enqueue = enqueue, .user = user), graph);
 }
 
 mircuda_status submit(const struct job *job, enqueue_function *enqueue, void *user, bool captured)
 {
     mircuda_graph *graph = NULL;
     mircuda_status status =
-        captured ? capture(job, enqueue, user, &graph) : enqueue(user, stream_of(job));
+        captured ? capture(job, enqueue, user, &graph) : enqueue(user, job_stream(job));
     if (!status && captured)
         status = mircuda_graph_launch(graph);
     if (!status)
-        status = mircuda_stream_synchronize(job->device, stream_of(job));
+        status = mircuda_stream_synchronize(job->device, job_stream(job));
     mircuda_graph_destroy(graph);
     return status;
 }
@@ -44,7 +44,7 @@ static const char produce_source[] =
     "}\n";
 
 struct production {
-    struct job *job;
+    void *user;
     enqueue_function *consume;
     struct produce_kernel kernel;
     struct produce_args args;
@@ -56,19 +56,19 @@ static mircuda_status enqueue_production(void *user, void *stream)
     RETURN_IF_FAILED(produce_launch(production->kernel,
                                     mircuda_launch(.grid = {8}, .block = {256}, .stream = stream),
                                     production->args));
-    return production->consume(production->job, stream);
+    return production->consume(production->user, stream);
 }
 
 mircuda_status submit_behind_producer(struct job *job, const struct late_operand *operand,
                                       enqueue_function *enqueue, bool captured)
 {
-    struct production production = {job, enqueue};
+    struct production production = {operand->user ? operand->user : job, enqueue};
     RETURN_IF_FAILED(produce_load(job->device,
                                   mircuda_kernel_params(.source = {"produce.cu", produce_source}),
                                   &production.kernel));
     const struct guarded *ready = operand->ready;
     struct guarded late;
-    mircuda_status status = guarded_create(&late, job->device, stream_of(job), ready->dtype,
+    mircuda_status status = guarded_create(&late, job->device, job_stream(job), ready->dtype,
                                            ready->rows, ready->columns, (struct placement){0});
     if (!status)
         status = guarded_upload(&late);

@@ -6,6 +6,8 @@
 
 typedef mircuda_status enqueue_function(void *user, void *stream);
 
+void *job_stream(const struct job *job);
+
 mircuda_status capture(const struct job *job, enqueue_function *enqueue, void *user,
                        mircuda_graph **graph);
 
@@ -16,10 +18,10 @@ struct late_operand {
     const struct guarded *ready; // dense
     const void **argument;       // the field of the call that points to it
     const struct guarded *output, *scratch;
+    void *user; // for `enqueue`; NULL means the job
 };
 
 // The call reads the operand from a copy, which holds NaN until a slow kernel before it fills it.
-// `enqueue` gets the job.
 mircuda_status submit_behind_producer(struct job *job, const struct late_operand *operand,
                                       enqueue_function *enqueue, bool captured);
 

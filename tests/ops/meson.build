@@ -13,6 +13,11 @@ program = executable('test_plans_gpu', 'test_plans_gpu.c', dependencies: [cmocka
                      include_directories: test_includes, link_with: jobs)
 test('plans', program, suite: 'gpu', protocol: 'tap', env: test_env, timeout: 1200)
 
+program = executable('test_surroundings_gpu', 'test_surroundings_gpu.c', 'rigs.c',
+                     dependencies: [cmocka, mircuda_internal_dep, trial_code_dep],
+                     include_directories: test_includes, link_with: jobs)
+test('surroundings', program, suite: 'gpu', protocol: 'tap', env: test_env, timeout: 1200)
+
 program = executable('test_moe_mock', 'test_moe_mock.c', dependencies: [cmocka, trial_dep, mock_dep],
                      link_with: jobs)
 test('moe', program, suite: 'host', protocol: 'tap', env: mock_env, timeout: 300)
@@ -24,7 +29,7 @@ test('fp8 and head refusals',
 
 test('compile',
      executable('test_compile', 'test_compile.c', include_directories: test_includes,
-                dependencies: [cmocka, mircuda_internal_dep, reference_dep]),
+                dependencies: [cmocka, ptx_scan_dep, reference_dep]),
      suite: 'host', protocol: 'tap', env: mock_env, timeout: 600, priority: 1)
 
 foreach name, dependency : {'failures': faults_dep, 'devices': mock_dep, 'threads': mock_dep,

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "ops/launching.h"
+#include "support/watchdog.h"
 
 enum { MAX_TOKENS = 100 };
 static const int64_t token_counts[] = {1, 16, MAX_TOKENS};
@@ -156,7 +157,7 @@ GPU_TEST(two_streams_share_weights_and_operation, LENGTH(token_counts))
         return;
     struct trial_run run;
     bool running = job_ok(job, trial_begin(&beside, &(struct trial_call){tokens, .seed = 1}, &run));
-    for (int i = 0; running && i < 1000; i++)
+    for (int i = 0; running && i < 10000; i++)
         running = job_launch(job) && job_ok(job, mircuda_linear_run(beside.linear, &run.call));
     if (running) {
         job_judge(job);
@@ -168,16 +169,19 @@ GPU_TEST(two_streams_share_weights_and_operation, LENGTH(token_counts))
 
 GPU_TEST(no_token_count_needs_another_kernel, 1)
 {
+    enum { SWEPT = 4096, MOST_KERNELS = 24 };
     // Other jobs would move a shared device's counters.
     if (!job_ok(job, mircuda_device_open(mircuda_device_params(.portable = job->portable),
                                          &job->device)))
         return;
     struct mircuda_jit_counters before, after;
-    if (job_open(job, common_layer(1024, 1024), MAX_TOKENS) &&
+    if (job_open(job, common_layer(1024, 1024), SWEPT) &&
         job_ok(job, mircuda_jit_get_counters(job->device, &before)) &&
-        job_begin(job, (struct trial_call){MAX_TOKENS})) {
+        job_begin(job, (struct trial_call){SWEPT})) {
+        if (before.entries > MOST_KERNELS)
+            job_fail(job, "one layer took %" PRId64 " kernels", before.entries);
         bool running = true;
-        for (job->run.call.tokens = 1; running && job->run.call.tokens <= MAX_TOKENS;
+        for (job->run.call.tokens = 1; running && job->run.call.tokens <= SWEPT;
              job->run.call.tokens++)
             running = job_launch(job);
         if (running && job_judge(job) &&
@@ -189,14 +193,70 @@ GPU_TEST(no_token_count_needs_another_kernel, 1)
     mircuda_device_close(job->device);
 }
 
+GPU_TEST(weights_serve_as_soon_as_they_are_made, LENGTH(token_counts))
+{
+    mircuda_weights *weights;
+    if (!job_open(job, common_layer(4096, 256), MAX_TOKENS) ||
+        !job_begin(job, (struct trial_call){token_counts[job->index]}) ||
+        !job_ok(job, mircuda_weights_create(job->device, &job->trial.source, &weights)))
+        return;
+    job->run.call.weights = weights;
+    if (job_launch(job))
+        job_judge(job);
+    mircuda_weights_destroy(weights);
+}
+
+struct first_use {
+    struct job *job;
+    mircuda_device *device; // has loaded no kernel yet
+    struct trial trial;
+};
+
+// The layer is packed on a stream of its own.
+static mircuda_status make_and_enqueue_layer(void *user, void *stream)
+{
+    (void)stream;
+    struct first_use *use = user;
+    RETURN_IF_FAILED(trial_open(&use->trial, use->device, &use->job->layer));
+    struct mircuda_linear_call call = use->job->run.call;
+    call.weights = use->trial.weights;
+    RETURN_IF_FAILED(mircuda_linear_run(use->trial.linear, &call));
+
+    mircuda_weights *unused;
+    RETURN_IF_FAILED(mircuda_weights_create(use->device, &use->trial.source, &unused));
+    mircuda_weights_destroy(unused);
+    return MIRCUDA_OK;
+}
+
+GPU_TEST_ALONE(layers_can_come_and_go_during_a_capture_in_global_mode, 1)
+{
+    struct first_use use = {job};
+    mircuda_graph *graph = NULL;
+    if (job_open(job, common_layer(4096, 256), MAX_TOKENS) &&
+        job_begin(job, (struct trial_call){MAX_TOKENS}) &&
+        job_ok(job, mircuda_device_open(mircuda_device_params(.portable = job->portable),
+                                        &use.device)) &&
+        job_ok(job,
+               mircuda_graph_capture(job->device,
+                                     mircuda_graph_params(MIRCUDA_CAPTURE_GLOBAL, job->trial.stream,
+                                                          make_and_enqueue_layer, &use),
+                                     &graph)))
+        replay(job, graph, "of a layer made during the capture");
+    mircuda_graph_destroy(graph);
+    trial_close(&use.trial);
+    mircuda_device_close(use.device);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(nothing_is_read_or_written_before_the_producer_ends),
         cmocka_unit_test(chained_layers_give_the_bits_of_separate_ones),
         cmocka_unit_test(a_graph_survives_other_work_and_repacking),
-        cmocka_unit_test(two_streams_share_weights_and_operation),
+        watched_test(two_streams_share_weights_and_operation),
         cmocka_unit_test(no_token_count_needs_another_kernel),
+        cmocka_unit_test(weights_serve_as_soon_as_they_are_made),
+        watched_test(layers_can_come_and_go_during_a_capture_in_global_mode),
     };
     return cmocka_run_group_tests(tests, NULL, close_devices);
 }

@@ -1,5 +1,6 @@
 // A mixture of experts among other work: graphs, dependent launches and a busy stream.
 #include "ops/launching.h"
+#include "support/watchdog.h"
 
 enum { MAX_TOKENS = 50, STARTS = 3 };
 static const int64_t token_counts[] = {1, 7, 20, MAX_TOKENS};
@@ -130,7 +131,6 @@ GPU_TEST(chained_layers_give_the_bits_of_separate_ones, COUNTS)
     guarded_destroy(&separate);
 }
 
-// The other stream runs the same weights and operation.
 static void repeat_beside(struct job *job, const struct moe_run *busy)
 {
     struct guarded *output = &job->moe_run.arrays[MOE_OUTPUT], first = guarded_snapshot(output);
@@ -144,11 +144,10 @@ static void repeat_beside(struct job *job, const struct moe_run *busy)
     guarded_destroy(&first);
 }
 
-GPU_TEST(bits_repeat_beside_a_busy_stream, COUNTS)
+// Gives `body` a call of the same weights and operation on another stream, and then judges it.
+static void with_second_stream(struct job *job,
+                               void (*body)(struct job *job, const struct moe_run *busy))
 {
-    if (!begin(job, MIRCUDA_MOE_FROM_INPUT, SPREAD_SKEWED) || !job_launch_moe(job) ||
-        !job_judge_moe(job))
-        return;
     struct moe_trial beside = job->moe;
     if (!job_ok(job, mircuda_stream_create(job->device, &beside.stream)))
         return;
@@ -156,11 +155,42 @@ GPU_TEST(bits_repeat_beside_a_busy_stream, COUNTS)
     struct moe_run busy;
     if (job_ok(job, moe_begin(&beside, &(struct moe_call){job->moe_run.call.tokens, .seed = 1},
                               &busy))) {
-        repeat_beside(job, &busy);
+        body(job, &busy);
         job_passed(job, moe_judge(&beside, &busy));
     }
     moe_end(&busy);
     mircuda_stream_destroy(job->device, beside.stream);
+}
+
+GPU_TEST(bits_repeat_beside_a_busy_stream, COUNTS)
+{
+    if (begin(job, MIRCUDA_MOE_FROM_INPUT, SPREAD_SKEWED) && job_launch_moe(job) &&
+        job_judge_moe(job))
+        with_second_stream(job, repeat_beside);
+}
+
+static void flood_both_streams(struct job *job, const struct moe_run *busy)
+{
+    bool running = true;
+    for (int i = 0; running && i < 5000; i++)
+        running = job_launch_moe(job) && job_ok(job, mircuda_moe_run(job->moe.moe, &busy->call));
+    if (running)
+        job_judge_moe(job);
+}
+
+// Blocks that wait for their predecessor could fill the card, and keep that one from ending.
+GPU_TEST(large_chained_calls_on_two_streams_never_hang, 1)
+{
+    enum { TOKENS = 16384 };
+    struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_SCORES);
+    layer.recipe.hidden = 256;
+    layer.recipe.width = 128;
+    layer.recipe.routing = (struct mircuda_routing){.experts = 8, .top_k = 2, .renormalize = true};
+    layer.recipe.shared_width = layer.recipe.shared_gate = 0;
+    // The portable device does not chain.
+    if (!job->portable && job_open_moe(job, layer, TOKENS) &&
+        job_begin_moe(job, (struct moe_call){TOKENS}))
+        with_second_stream(job, flood_both_streams);
 }
 
 int main(void)
@@ -170,6 +200,7 @@ int main(void)
         cmocka_unit_test(nothing_is_read_or_written_before_the_producer_ends),
         cmocka_unit_test(chained_layers_give_the_bits_of_separate_ones),
         cmocka_unit_test(bits_repeat_beside_a_busy_stream),
+        watched_test(large_chained_calls_on_two_streams_never_hang),
     };
     return cmocka_run_group_tests(tests, NULL, close_devices);
 }
