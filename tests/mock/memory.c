@@ -98,17 +98,17 @@ cu_result mock_MemFreeHost(void *address)
     return release(MOCK_PINNED, false, address);
 }
 
-cu_result mock_MemAllocAsync(void **address, size_t bytes, void *stream)
+cu_result mock_MemAllocFromPoolAsync(void **address, size_t bytes, void *pool, void *stream)
 {
-    CALL(0);
-    RULE(!mock.no_pools && !is_capturing(stream));
+    CALL(UNSAFE);
+    RULE(pool && !mock.no_pools && !is_capturing(stream));
     PASS(enqueue(__func__, stream, (struct work){0}));
     return allocate(MOCK_MEMORY, true, bytes, address);
 }
 
 cu_result mock_MemFreeAsync(void *address, void *stream)
 {
-    CALL(SPARED);
+    CALL(UNSAFE | SPARED);
     RULE(!is_capturing(stream));
     PASS(finish_stream(__func__, stream));
     return release(MOCK_MEMORY, true, address);
