@@ -11,7 +11,8 @@ enum { MOST_RIVALS = 1024 };
 struct rivals {
     struct mc_hardware hardware;
     struct mc_token_range chosen;
-    int tokens;
+    const struct contest *contest;
+    void *user;
     double most_us;
     struct mc_gemm all;
 };
@@ -34,16 +35,19 @@ int list_contests(const mircuda_linear *linear, const mircuda_moe *moe, int toke
 
 static double predict(const struct rivals *rivals, const struct mc_plan *plan)
 {
-    return mc_plan_cost(mc_fitted_rates, &rivals->hardware, &rivals->chosen.problem, rivals->tokens,
-                        plan);
+    return mc_plan_cost(mc_fitted_rates, &rivals->hardware, &rivals->chosen.problem,
+                        rivals->contest->tokens, plan);
 }
 
 static void collect(void *context, const struct mc_plan *plan)
 {
     struct rivals *rivals = context;
-    if (predict(rivals, plan) <= rivals->most_us && rivals->all.range_count < MOST_RIVALS)
-        rivals->all.ranges[rivals->all.range_count++] =
-            (struct mc_token_range){rivals->chosen.max_tokens, rivals->chosen.problem, *plan};
+    if (predict(rivals, plan) > rivals->most_us || rivals->all.range_count == MOST_RIVALS)
+        return;
+    struct mc_token_range range = {rivals->chosen.max_tokens, rivals->chosen.problem, *plan};
+    if (!rivals->contest->admit ||
+        rivals->contest->admit(rivals->user, &rivals->hardware, &range.problem, &range.plan))
+        rivals->all.ranges[rivals->all.range_count++] = range;
 }
 
 mircuda_status for_each_rival(const struct contest *contest, double margin, rival_visitor *visit,
@@ -51,7 +55,7 @@ mircuda_status for_each_rival(const struct contest *contest, double margin, riva
 {
     struct mc_token_range *place =
         (struct mc_token_range *)mc_gemm_range(contest->gemm, contest->tokens);
-    struct rivals rivals = {.chosen = *place, .tokens = contest->tokens};
+    struct rivals rivals = {.chosen = *place, .contest = contest, .user = user};
     TRY(mc_hardware_of(contest->device, &rivals.hardware));
     rivals.most_us = margin * predict(&rivals, &place->plan);
     if (!(rivals.all.ranges = calloc(MOST_RIVALS, sizeof *rivals.all.ranges)))

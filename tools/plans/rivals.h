@@ -9,6 +9,10 @@ struct contest {
     mircuda_device *device;
     const struct mc_gemm *gemm;
     int tokens;
+
+    // Optional. It sees each rival before that is compiled, and may change it or leave it out.
+    bool (*admit)(void *user, const struct mc_hardware *hardware, const struct mc_problem *problem,
+                  struct mc_plan *plan);
 };
 
 // The contests that a call decides. Either operation may be NULL. Returns their number.
