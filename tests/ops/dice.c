@@ -1,5 +1,6 @@
 #include "ops/dice.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
@@ -22,6 +23,33 @@ int64_t between(struct dice *dice, int64_t least, int64_t most)
 bool one_in(struct dice *dice, int chances)
 {
     return throw_bits(dice) % chances == 0;
+}
+
+int64_t common_multiple(int64_t a, int64_t b)
+{
+    int64_t multiple = a;
+    while (multiple % b)
+        multiple += a;
+    return multiple;
+}
+
+mircuda_dtype draw_type(struct dice *dice)
+{
+    return PICK(dice, MIRCUDA_BF16, MIRCUDA_F16, MIRCUDA_F32);
+}
+
+int64_t draw_tokens(struct dice *dice, int64_t most, int number, int calls)
+{
+    const double place = (number + sqrt(random_uniform(throw_bits(dice)))) / calls;
+    return (int64_t)pow(most + 1, place);
+}
+
+void draw_groups(struct dice *dice, struct mircuda_routing *routing)
+{
+    routing->groups = PICK(dice, 2, 4, 8, 32);
+    routing->experts = roundup(routing->experts, routing->groups);
+    const int least = howmany(routing->top_k, routing->experts / routing->groups);
+    routing->top_groups = between(dice, least, MAX(least, routing->groups / 2));
 }
 
 struct drawn_format draw_format(struct dice *dice, mircuda_format format)

@@ -18,6 +18,15 @@ bool one_in(struct dice *dice, int chances);
 #define PICK(dice, ...)                                                                            \
     ((const int[]){__VA_ARGS__})[between(dice, 0, LENGTH(((const int[]){__VA_ARGS__})) - 1)]
 
+int64_t common_multiple(int64_t a, int64_t b);
+mircuda_dtype draw_type(struct dice *dice); // BF16, F16 or F32
+
+// Each of the calls takes its token count from the next stretch of a logarithmic scale.
+int64_t draw_tokens(struct dice *dice, int64_t most, int number, int calls);
+
+// Groups that hold the routing's top k. It rounds the experts up to fill them.
+void draw_groups(struct dice *dice, struct mircuda_routing *routing);
+
 // A recipe without a shape, and the shapes that it can have.
 struct drawn_format {
     struct random_recipe recipe;

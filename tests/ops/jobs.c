@@ -6,10 +6,12 @@
 #include "support/gpu.h"
 
 static mircuda_device *devices[2]; // by `portable`
-static atomic_int failures;
+static atomic_int failures, passed_verdicts;
 
 static struct trial_label label_of(const struct job *job)
 {
+    if (*job->label.text)
+        return job->label;
     if (job->mixture.options.dtype)
         return moe_label(&job->mixture, job->moe_run.call.up ? &job->moe_run.asked : NULL);
     if (job->select.routing.experts)
@@ -23,7 +25,7 @@ static void print_line(const struct job *job, const char *kind, const char *text
             label_of(job).text, text);
 }
 
-static void announce(const struct job *job, const char *step)
+void job_announce(const struct job *job, const char *step)
 {
     if (getenv("MIRCUDA_TEST_VERBOSE"))
         print_line(job, "case", step);
@@ -77,10 +79,21 @@ int close_devices(void **state)
     return 0;
 }
 
+int report_and_close_devices(void **state)
+{
+    struct mircuda_jit_counters counters[2] = {0};
+    if (devices[1] && !mircuda_jit_get_counters(devices[0], &counters[0]) &&
+        !mircuda_jit_get_counters(devices[1], &counters[1]))
+        printf("# %d configurations agreed with the reference, over %d kernel specs\n",
+               (int)passed_verdicts, (int)(counters[0].entries + counters[1].entries));
+    return close_devices(state);
+}
+
 bool job_passed(const struct job *job, struct trial_verdict verdict)
 {
     if (!verdict.passed)
         job_fail(job, "%s", verdict.text);
+    passed_verdicts += verdict.passed;
     return verdict.passed;
 }
 
@@ -96,7 +109,7 @@ bool job_open(struct job *job, struct trial_case layer, int64_t max_tokens)
     trial_close(&job->trial);
     job->layer = layer;
     job->layer.options.max_tokens = max_tokens;
-    announce(job, "packing and preparing");
+    job_announce(job, "packing and preparing");
     return job_ok(job, trial_open(&job->trial, job->device, &job->layer));
 }
 
@@ -104,7 +117,7 @@ bool job_begin(struct job *job, struct trial_call call)
 {
     trial_end(&job->run);
     const bool begun = job_ok(job, trial_begin(&job->trial, &call, &job->run));
-    announce(job, "running");
+    job_announce(job, "running");
     return begun;
 }
 
@@ -129,7 +142,7 @@ bool job_open_moe(struct job *job, struct moe_case layer, int64_t max_tokens)
     moe_close(&job->moe);
     job->mixture = layer;
     job->mixture.options.max_tokens = max_tokens;
-    announce(job, "packing and preparing");
+    job_announce(job, "packing and preparing");
     return job_ok(job, moe_open(&job->moe, job->device, NULL, &job->mixture));
 }
 
@@ -137,7 +150,7 @@ bool job_begin_moe(struct job *job, struct moe_call call)
 {
     moe_end(&job->moe_run);
     const bool begun = job_ok(job, moe_begin(&job->moe, &call, &job->moe_run));
-    announce(job, "running");
+    job_announce(job, "running");
     return begun;
 }
 

@@ -16,6 +16,7 @@ struct job {
     int index;
     bool portable;
     mircuda_device *device;
+    struct trial_label label; // if set, it names the case in place of the fields below
     struct trial_case layer;
     struct trial trial;
     struct trial_run run;
@@ -30,6 +31,9 @@ struct job {
 void run_jobs(void (*body)(struct job *job), int count);
 int close_devices(void **state); // the group's teardown
 
+// The same, after a line with the number of verdicts that passed and of kernels that they took.
+int report_and_close_devices(void **state);
+
 // Defines a cmocka test whose body runs for each `job->index` below `count`.
 #define GPU_TEST(name, count)                                                                      \
     static void name##_job(struct job *job);                                                       \
@@ -41,6 +45,7 @@ int close_devices(void **state); // the group's teardown
     static void name##_job(struct job *job)
 
 __attribute__((format(printf, 2, 3))) void job_fail(const struct job *job, const char *format, ...);
+void job_announce(const struct job *job, const char *step);
 
 // These report a failure and return false. A new layer or call replaces the job's earlier one.
 bool job_ok(const struct job *job, mircuda_status status);

@@ -79,31 +79,14 @@ static const struct theme {
      {.scoring = SIGMOID}},
 };
 
-static mircuda_dtype draw_type(struct dice *dice)
-{
-    return PICK(dice, MIRCUDA_BF16, MIRCUDA_F16, MIRCUDA_F32);
-}
-
 static struct mircuda_routing draw_routing(struct dice *dice, const struct theme *theme)
 {
     struct mircuda_routing routing = theme->routing;
     routing.experts = between(dice, theme->experts[0], theme->experts[1]);
     routing.top_k = between(dice, theme->top_k[0], MIN(theme->top_k[1], routing.experts));
-    if (routing.groups) {
-        routing.groups = PICK(dice, 2, 4, 8, 32);
-        routing.experts = roundup(routing.experts, routing.groups);
-        const int least = howmany(routing.top_k, routing.experts / routing.groups);
-        routing.top_groups = between(dice, least, MAX(least, routing.groups / 2));
-    }
+    if (routing.groups)
+        draw_groups(dice, &routing);
     return routing;
-}
-
-static int64_t common_multiple(int64_t a, int64_t b)
-{
-    int64_t multiple = a;
-    while (multiple % b)
-        multiple += a;
-    return multiple;
 }
 
 // Every size is both the inputs of one matrix and the outputs of another, so all must be multiples
@@ -201,5 +184,5 @@ GPU_TEST(random_mixtures_match_the_reference,
 int main(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(random_mixtures_match_the_reference)};
-    return cmocka_run_group_tests(tests, NULL, close_devices);
+    return cmocka_run_group_tests(tests, NULL, report_and_close_devices);
 }

@@ -3,7 +3,6 @@
 //
 // MIRCUDA_TEST_CASES is the number of specs and MIRCUDA_TEST_SEED the seed of the first. A case's
 // number, modulo the number of specs, added to that seed gives the seed that repeats it alone.
-#include <math.h>
 #include <sys/param.h>
 
 #include "ops/dice.h"
@@ -97,12 +96,10 @@ static struct trial_case draw_layer(struct dice *dice, const struct spec *spec,
     return layer;
 }
 
-// Each call takes its token count from the next stretch of a logarithmic scale.
 static struct trial_call draw_call(struct dice *dice, const struct trial_case *layer, int number)
 {
     struct trial_call call = {.seed = throw_bits(dice)};
-    const double place = (number + sqrt(random_uniform(throw_bits(dice)))) / CALLS;
-    call.tokens = (int64_t)pow(layer->options.max_tokens + 1, place);
+    call.tokens = draw_tokens(dice, layer->options.max_tokens, number, CALLS);
     call.input = draw_placement(dice, !layer->options.unaligned_input);
     call.output = draw_placement(dice, false);
     if (layer->options.residual) {
@@ -128,5 +125,5 @@ GPU_TEST(random_layers_match_the_reference, spec_count() * LENGTH(kinds) / 2)
 int main(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(random_layers_match_the_reference)};
-    return cmocka_run_group_tests(tests, NULL, close_devices);
+    return cmocka_run_group_tests(tests, NULL, report_and_close_devices);
 }
