@@ -1,4 +1,5 @@
-jobs = static_library('jobs', 'dice.c', 'jobs.c', 'launching.c',
+jobs = static_library('jobs', 'dice.c', 'exercise.c', 'exercise_fp8.c', 'exercise_matrix.c',
+                      'exercise_mixture.c', 'jobs.c', 'launching.c', 'repertoire.c', 'sweep.c',
                       dependencies: [cmocka, trial_code_dep], include_directories: test_includes)
 
 foreach name : ['property', 'formats', 'fusions', 'tokens', 'launch', 'dequantize', 'refusals',
@@ -8,6 +9,20 @@ foreach name : ['property', 'formats', 'fusions', 'tokens', 'launch', 'dequantiz
                        link_with: jobs)
   test(name, program, suite: 'gpu', protocol: 'tap', env: test_env, timeout: 1200)
 endforeach
+
+# The first fills the GPU's memory and the second measures it, so they run alone.
+foreach name, alone : {'large': true, 'soak': true, 'operations_property': false}
+  program = executable('test_@0@_gpu'.format(name), 'test_@0@_gpu.c'.format(name),
+                       dependencies: [cmocka, threads, trial_dep],
+                       include_directories: test_includes, link_with: jobs)
+  test(name, program, suite: 'gpu', protocol: 'tap', env: test_env, timeout: 1200,
+       is_parallel: not alone)
+endforeach
+
+program = executable('test_kernels_gpu', 'test_kernels_gpu.c', dependencies: [cmocka, rivals_dep],
+                     include_directories: test_includes, link_with: jobs,
+                     link_args: '-Wl,--wrap=mircuda_kernel_load,--wrap=mircuda_kernel_launch')
+test('kernels', program, suite: 'gpu', protocol: 'tap', env: test_env, timeout: 1200)
 
 program = executable('test_plans_gpu', 'test_plans_gpu.c', dependencies: [cmocka, rivals_dep],
                      include_directories: test_includes, link_with: jobs)
