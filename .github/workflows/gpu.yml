@@ -14,3 +14,4 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run
+      - run: scripts/sanitize-gpu
