@@ -4,7 +4,8 @@
 // sums and leave, so no block waits for more than its own inbox.
 #pragma once
 
-#include "wgmma_multiplier.cuh"
+#include "epilogue.cuh"
+#include "wgmma_loaders.cuh"
 
 constexpr bool SPLIT = SPEC_SPLIT; // the blocks of a cluster share K
 constexpr bool SHARES_K = SPLIT || TEAMS > 1;
@@ -15,7 +16,7 @@ DEVICE void sync_multipliers()
 }
 
 class ClusterSum {
-    static constexpr int TEAM_WARPS = TEAM_WARPGROUPS * 4, WARP_BYTES = TILES * OCTETS * UNIT_BYTES;
+    static constexpr int TEAM_WARPS = TEAM_WARPGROUPS * 4, WARP_BYTES = WARP_UNITS * UNIT_BYTES;
     const gemm_tiling &tiling;
     const int split = SPLIT ? tiling.split : 1, senders = split * TEAMS - 1;
     const Barrier filled = {shared_address(shared_memory) + tiling.barriers_at};
@@ -43,7 +44,7 @@ class ClusterSum {
     // An inbox that lies over the rings opens only when they are drained.
     DEVICE bool opens_late() const { return tiling.inbox_at == 0; }
 
-    // Once in every multiplying thread, also where there is nothing to add.
+    // Once in every multiplying thread, also where there is nothing to add; if SPLIT, in all.
     DEVICE void wait_for_inboxes() const
     {
         if (opens_late())
@@ -53,18 +54,19 @@ class ClusterSum {
     }
 
     // Returns true, with the whole sums, in the owner.
-    DEVICE bool add(Unit (&totals)[TILES][OCTETS]) const
+    DEVICE bool add(Unit (&totals)[WARP_TILES][WARP_OCTETS]) const
     {
         wait_for_inboxes();
         UNROLL
-        for (int i = 0; i < TILES * OCTETS; i++) {
+        for (int i = 0; i < WARP_UNITS; i++) {
             if (place < 0)
                 break;
             u8 *to = shared_memory + inbox + place * WARP_BYTES + i * UNIT_BYTES;
             if constexpr (SPLIT)
-                store_to_block(owner, shared_address(to), filled, totals[i / OCTETS][i % OCTETS]);
+                store_to_block(owner, shared_address(to), filled,
+                               totals[i / WARP_OCTETS][i % WARP_OCTETS]);
             else
-                store_to_shared(to, totals[i / OCTETS][i % OCTETS]);
+                store_to_shared(to, totals[i / WARP_OCTETS][i % WARP_OCTETS]);
         }
         if constexpr (!SPLIT)
             sync_multipliers();
@@ -72,12 +74,11 @@ class ClusterSum {
             return false;
         if constexpr (SPLIT)
             filled.wait(0);
-        _Pragma("unroll (OCTETS * TILES <= 2 ? 4 : 1)") for (int sender = 0; sender < senders;
-                                                             sender++)
+        _Pragma("unroll (WARP_UNITS <= 2 ? 4 : 1)") for (int sender = 0; sender < senders; sender++)
         {
             UNROLL
-            for (int i = 0; i < TILES * OCTETS; i++)
-                add_from_shared(totals[i / OCTETS][i % OCTETS],
+            for (int i = 0; i < WARP_UNITS; i++)
+                add_from_shared(totals[i / WARP_OCTETS][i % WARP_OCTETS],
                                 shared_memory + inbox + sender * WARP_BYTES + i * UNIT_BYTES);
         }
         return true;

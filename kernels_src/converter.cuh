@@ -68,7 +68,7 @@ class Converter {
                                   minus_zero(fragment * 16 / GROUP, i % 2, position));
         } else {
             // E4M3's bits in a wider float's place differ only by the exponent's bias. Packing has
-            // moved any NaN into the scale.
+            // moved any NaN into a scale.
             const u32 extended = pick_bytes(words[unit], i / 2 ? 0xb391 : 0xa280);
             const u32 placed = BF16 ? extended << 4 & 0x87f087f0 : extended << 7 & 0xbf80bf80;
             return pair_multiply<TYPE>(placed, pair_constant<TYPE>(1, BF16 ? 120 : 8));
@@ -85,11 +85,22 @@ class Converter {
     static_assert(!PLAIN || CODE_TYPE == TYPE || BF16);
 
     // Reads all that it needs, so the record may then be overwritten.
+    template <bool WARP_FROM_SHARED = true>
     DEVICE void load(const u8 *record, int lane)
     {
         UNROLL
-        for (int word = 0; word + 4 <= LANE_WORDS; word += 4)
-            load_words<4>(words + word, record + word_offset(lane, word));
+        for (int word = 0; word + 4 <= LANE_WORDS; word += 4) {
+            if constexpr (CODE_TYPE != TYPE_E4M3) {
+                load_words<4>(words + word, record + word_offset(lane, word));
+            } else if constexpr (WARP_FROM_SHARED) {
+                load_matrices((u32(&)[4])words[word],
+                              shared_address(record) + word_offset(4 * lane, word));
+            } else {
+                UNROLL
+                for (int i = word; i < word + 4; i++)
+                    load_words<1>(words + i, record + word_offset(lane, i));
+            }
+        }
         load_words<LANE_WORDS % 4>(words + LANE_WORDS / 4 * 4,
                                    record + word_offset(lane, LANE_WORDS / 4 * 4));
         const int first = field_index(lane / 4, 0);

@@ -12,6 +12,8 @@ constexpr int OUTPUT_BYTES = type_bits(OUTPUT_TYPE) / 8;
 constexpr bool RESIDUAL = SPEC_RESIDUAL,
                PAIRED_ROWS = GATING == GATING_PAIRED || GATING == GATING_APART;
 
+constexpr bool OUTBOX = SPEC_OUTBOX; // outputs go to shared memory first
+
 using Weights = Converter<SPEC_OPERAND_TYPE>;
 using Unit = float[4];
 
@@ -101,8 +103,8 @@ class Epilogue {
     DEVICE void store(int token, float low, float high) const
     {
         void *to = (void *)(first_output + token * output.stride * OUTPUT_BYTES);
-        __builtin_assume(__isGlobal(to));
-        if constexpr (IN_PAIRS) {
+        __builtin_assume(OUTBOX ? __isShared(to) : __isGlobal(to));
+        if constexpr (OUTBOX ? !PAIRED_ROWS : IN_PAIRS) {
             store_two<OUTPUT_TYPE>(to, 0, low, high);
         } else {
             store_number<OUTPUT_TYPE>(to, 0, low);
@@ -201,7 +203,7 @@ class Epilogue {
                 low = activate(low, 0, limit), high = activate(high, 0, limit);
             if constexpr (RESIDUAL)
                 low += extras.added[i].x, high += extras.added[i].y;
-            if (octet * OCTET + i < tokens)
+            if (OUTBOX || octet * OCTET + i < tokens) // an outbox has room for all
                 store<IN_PAIRS>(octet * OCTET + i, low, high);
         }
     }
@@ -209,7 +211,7 @@ class Epilogue {
     template <int OCTETS>
     DEVICE void finish(const Unit (&sums)[OCTETS]) const
     {
-        if (output.in_pairs && has_second())
+        if (!OUTBOX && output.in_pairs && has_second())
             finish_all<true>(sums);
         else
             finish_all<false>(sums);

@@ -8,6 +8,7 @@ enum {
     INPUT_ROW_BYTES = 272, // a step of a token, padded so that tokens fall into different banks
 
     MAX_SPLIT = 8,
+    PREFETCH_CHUNK_BYTES = 8192,
     STAGE_INPUT_THREADS = 256,
 };
 
@@ -70,10 +71,17 @@ struct __attribute__((aligned(16))) token_tile {
     int expert, first, end;
 };
 
+// Evenly spread chunks of a later call's weights.
+struct gemm_prefetch {
+    const unsigned char *data;
+    int chunks, stride;
+};
+
 struct gemm_args {
     const unsigned char *records;
     int steps, tokens;
     struct gemm_tiling tiling;
+    struct gemm_prefetch prefetch;
     struct gemm_input input;
     struct gemm_output output;
 
@@ -82,8 +90,8 @@ struct gemm_args {
     const struct token_tile *tiles; // take the place of the token blocks, where there was a sort
 };
 
-// TMA is slow to fill in rows past the input's end, so the last tile has a box of its own.
-enum { WHOLE_TILE, LAST_TILE };
+// TMA is slow to fill in rows past the input's end, so a short last tile has a box of its own.
+enum { WHOLE_TILE, SHORT_TILE };
 
 struct wgmma_args {
     __attribute__((aligned(64))) unsigned long long input_maps[2][16];

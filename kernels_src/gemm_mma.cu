@@ -38,6 +38,9 @@ extern "C" __global__ void gemm_mma(gemm_args args)
     if constexpr (EARLY_EPILOGUE)
         early.settle_addresses();
     InputRing input(args, warp, range, first_token, tokens);
+    if (args.prefetch.chunks && warp.index == WARPS - 1 && elect_one())
+        prefetch_later_weights(args.prefetch);
+    prefetch_norm_weight<WARPS>(args.input);
 
     wait_for_previous_kernel();
     input.start();

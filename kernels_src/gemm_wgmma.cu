@@ -1,6 +1,15 @@
-// The batched kernel for Hopper. WARPGROUPS warpgroups multiply TILES bands each, and one more
-// loads. A block walks over several places of the output, unless it shares the K of one.
+// The batched kernel for Hopper. WARPGROUPS warpgroups multiply, and one more loads.
+// A block walks over several places of the output, unless it shares the K of one.
 #include "cluster_sum.cuh"
+#include "outbox.cuh"
+
+#if SPEC_SWAPPED
+#include "swapped_multiplier.cuh"
+using Multiplier = SwappedMultiplier;
+#else
+#include "wgmma_multiplier.cuh"
+using Multiplier = WgmmaMultiplier;
+#endif
 
 constexpr int WARPS = WARPGROUPS * 4, TEAM_WARPS = WARPS / TEAMS;
 
@@ -18,9 +27,12 @@ DEVICE bool for_each_place(const gemm_args &args, Visit visit)
     }
     NO_UNROLL
     for (Place place = place_of<SPEC_GROUPED, TOKENS>(args, index); place.token_end;) {
-        // Asked for early, as a sorted place comes from memory.
+        // A sorted place comes from memory, so the next one is asked for early.
+        if constexpr (!SPEC_GROUPED)
+            visit(place);
         const Place next = place_of<SPEC_GROUPED, TOKENS>(args, index += gridDim.x);
-        visit(place);
+        if constexpr (SPEC_GROUPED)
+            visit(place);
         place = next;
     }
     return true;
@@ -37,19 +49,22 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     const ClusterSum cluster(tiling, team, member, lane);
     const StepRange range(tiling, cluster.rank);
     const Barrier barriers = {shared_address(shared_memory) + tiling.barriers_at};
-    WeightRing weight_ring(0, tiling.weight_stages, barriers[1], team);
+    WeightRing weight_ring(0, tiling.weight_stages, barriers[2], team);
     InputRing input_ring(tiling.input_at, tiling.input_stages,
-                         barriers[1 + 2 * tiling.weight_stages], team);
+                         barriers[2 + 2 * tiling.weight_stages], team);
+    Outbox outbox(tiling, barriers);
     if (warp == 0)
         weight_ring.init(lane);
     else if (warp == 1)
         input_ring.init(lane);
     else if (SPLIT && warp == 2 && lane == 0)
         cluster.init();
+    else if (OUTBOX && warp == 2 && lane == 0)
+        outbox.init();
     publish_barriers();
     __syncthreads();
     // The cluster's barrier says that all inboxes are open.
-    if (SPLIT && (warp >= WARPS || !cluster.opens_late()))
+    if (SPLIT && !cluster.opens_late())
         cluster_arrive();
 
     if (warp >= WARPS) {
@@ -58,39 +73,50 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
             for_each_place(args,
                            [&](Place place) { load_weights(weight_ring, args, place, range); });
         } else if (warp == WARPS + 1 && elect_one()) {
-            prefetch_tensor_map(all.input_maps[SPEC_GROUPED ? WHOLE_TILE : LAST_TILE]);
-            if (!SPEC_GROUPED && tiling.token_blocks > 1)
+            if (!SPEC_GROUPED && (u32)args.tokens % TOKENS)
+                prefetch_tensor_map(all.input_maps[SHORT_TILE]);
+            if (SPEC_GROUPED || args.tokens >= TOKENS)
                 prefetch_tensor_map(all.input_maps[WHOLE_TILE]);
+            prefetch_later_weights(args.prefetch);
             wait_for_previous_kernel();
             let_next_kernel_start();
             for_each_place(
                 args, [&](Place place) { load_input(input_ring, all, place.first_token, range); });
+        } else if (OUTBOX && warp >= WARPS + 2) {
+            for_each_place(args, [&](Place place) {
+                outbox.carry(args.output, place, threadIdx.x % Outbox::CARRIERS);
+            });
         }
         __syncwarp();
         if (SPLIT)
-            cluster_wait();
+            cluster.wait_for_inboxes();
         return;
     }
 
     asm volatile(
         "setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(wgmma_registers(WARPGROUPS, SPEC_BLOCKS)));
-    const int my_tile = member / 4 * TILES * BAND_TILES + member % 4;
     const int my_steps = (u32)(range.count - team + TEAMS - 1) / TEAMS;
     wait_for_previous_kernel();
     const bool worked = for_each_place(args, [&](Place place) {
-        const int tile = place.row_block * BLOCK_BANDS * BAND_TILES + my_tile;
-        const gemm_output output = of_expert(args.output, place.expert_offset);
-        if (lane < TILES)
-            Epilogue::prefetch_tile(output, tile + lane * BAND_TILES);
-        WgmmaMultiplier multiplier(weight_ring, input_ring, my_tile, lane);
+        Multiplier multiplier(weight_ring, input_ring, member, lane);
+        const int tile = place.row_block * BLOCK_BANDS * BAND_TILES + multiplier.first_tile();
+        gemm_output output = of_expert(args.output, place.expert_offset);
+        if (lane < WARP_TILES)
+            Epilogue::prefetch_tile(output, tile + lane * Multiplier::TILE_DISTANCE);
         multiplier.multiply(my_steps, place.token_end - place.first_token);
         if constexpr (SHARES_K)
             if (!cluster.add(multiplier.totals))
                 return;
+        if constexpr (OUTBOX)
+            outbox.open(output, place);
         UNROLL
-        for (int i = 0; i < TILES; i++)
-            Epilogue(output, tile + i * BAND_TILES, place.first_token, place.token_end, lane)
+        for (int i = 0; i < WARP_TILES; i++)
+            Epilogue(output, tile + i * Multiplier::TILE_DISTANCE,
+                     place.first_token + multiplier.first_token(), place.token_end,
+                     multiplier.lane())
                 .finish(multiplier.totals[i]);
+        if constexpr (OUTBOX)
+            outbox.close();
     });
     if (!worked)
         cluster.wait_for_inboxes();

@@ -20,6 +20,15 @@ DEVICE gemm_input of_expert(gemm_input input, i64 offset)
     return input;
 }
 
+// With all threads of a block, before the wait. The weight is seldom in L2, unlike the input.
+template <int WARPS>
+DEVICE void prefetch_norm_weight(const gemm_input &input)
+{
+    NO_UNROLL
+    for (int at = threadIdx.x * 128; NORM && at < input.width * INPUT_BYTES; at += WARPS * 32 * 128)
+        prefetch_to_l2((const u8 *)input.norm_weight + at);
+}
+
 // Eight numbers as they were loaded. Nothing waits for them until they are widened.
 struct Loaded {
     u32 words[GATHER ? 8 : 2 * INPUT_BYTES];
@@ -80,9 +89,10 @@ class Transformer {
     const gemm_input &input;
     const u8 *first_token;
     const int tokens;
-    float norm_factors[MAX];
 
   public:
+    float norm_factors[MAX];
+
     struct Fetched {
         Loaded values[MAX], weights;
     };
@@ -118,28 +128,39 @@ class Transformer {
         if constexpr (NORM) {
             constexpr int threads = WARPS * 32;
             const int thread = threadIdx.x;
-            __shared__ float room[WARPS * MAX];
+            __shared__ __align__(16) float room[MAX * WARPS];
+            const float share = __frcp_rn(input.width);
             float squares[MAX] = {};
-            for (int first = 8 * thread; first < input.width; first += 8 * threads) {
-                const Fetched fetched = fetch(Columns(nullptr, first, 0, input.width), false);
+            // Each turn costs a trip to L2, so it covers a usual token where registers allow.
+            constexpr int BATCH = GATHER || MAX > 1 || WARPS >= 16 ? 1 : WARPS >= 8 ? 2 : 4;
+            NO_UNROLL
+            for (int first = 8 * thread; first < input.width; first += 8 * threads * BATCH) {
+                Fetched fetched[BATCH];
                 UNROLL
-                for (int i = 0; i < MAX * 4; i++) {
-                    const float2 pair = fetched.values[i / 4].widened().pairs[i % 4];
-                    squares[i / 4] = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, squares[i / 4]));
+                for (int i = 0; i < BATCH; i++)
+                    fetched[i] =
+                        fetch(Columns(nullptr, first + 8 * threads * i, 0, input.width), false);
+                UNROLL
+                for (int i = 0; i < BATCH * MAX * 4; i++) {
+                    const int token = i / 4 % MAX;
+                    const float2 pair = fetched[i / 4 / MAX].values[token].widened().pairs[i % 4];
+                    squares[token] = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, squares[token]));
                 }
             }
             UNROLL
             for (int token = 0; token < MAX; token++) {
                 const float sum = warp_sum(squares[token]);
                 if (thread % 32 == 0)
-                    room[thread / 32 * MAX + token] = sum;
+                    room[token * WARPS + thread / 32] = sum;
             }
             __syncthreads();
             UNROLL
             for (int token = 0; token < MAX; token++) {
-                const int lane = thread % 32;
-                const float sum = warp_sum(lane < WARPS ? room[lane * MAX + token] : 0);
-                norm_factors[token] = rsqrtf(sum / input.width + input.norm_epsilon);
+                float sum = 0;
+                UNROLL
+                for (int warp = 0; warp < WARPS; warp++)
+                    sum += room[token * WARPS + warp];
+                norm_factors[token] = rsqrtf(fmaf(sum, share, input.norm_epsilon));
             }
         }
     }

@@ -120,6 +120,10 @@ class TeamSum {
         : first_team(shared_memory + warp.member * tiling.warp_bytes + warp.lane * 16),
           team_bytes(ROW_WARPS * tiling.warp_bytes)
     {
+        // racecheck misses the barrier below unless all teams have passed equally many of their
+        // own.
+        if (ROW_WARPS > 1 && tiling.longer_shares && warp.team >= tiling.longer_shares)
+            warp.sync_team();
         UNROLL
         for (int unit = 0; unit < UNITS; unit++)
             if (live)

@@ -101,12 +101,16 @@ DEVICE void write_group(const pack_args &args, u8 *record, int index, int row, i
 {
     const pack_source &source = args.source;
     if constexpr (!PLAIN) {
-        const float scale = has_nan ? __uint_as_float(0x7fffffff)
-                                    : read_float(source.scales, row / source.scale_rows, group);
+        // A NaN goes into a scale that only its own row has.
+        const float scale = has_nan && !SHARED_SCALES
+                                ? __uint_as_float(0x7fffffff)
+                                : read_float(source.scales, row / source.scale_rows, group);
         if constexpr (SCALE_TYPE != TYPE_NONE)
             store_number<SCALE_TYPE>(record + SCALES_AT, index, scale);
-        else // every record writes the row's scale, and a NaN must win
-            atomicMax((u32 *)args.row_scales + packed_row, has_nan ? ~0u : __float_as_uint(scale));
+        // Every record writes the row's scale, and a NaN must win.
+        if constexpr (SCALE_TYPE == TYPE_NONE || SHARED_SCALES)
+            atomicMax((u32 *)args.row_scales + packed_row,
+                      has_nan ? ~0u : __float_as_uint(SHARED_SCALES ? 1 : scale));
         if constexpr (OFFSET_TYPE != TYPE_NONE)
             store_number<OFFSET_TYPE>(
                 record + OFFSETS_AT, index,

@@ -166,6 +166,12 @@ DEVICE void copy_bulk(u32 to, const void *from, int bytes, Barrier landed, u64 p
                  : "memory");
 }
 
+DEVICE void prefetch_bulk(const void *global, int bytes)
+{
+    if constexpr (IS_HOPPER_OR_LATER)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 DEVICE void copy_box(u32 to, const void *tensor_map, int column, int row, Barrier landed)
 {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "

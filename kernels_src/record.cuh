@@ -10,15 +10,17 @@
 // mask then gives one register, and a shift by 8 the other. A word carries as many units as fit in
 // a byte. At 3, 5 and 6 bits that leaves bits spare, and these, joined up, hold the last words.
 //
-// The lanes' words alternate in runs of four, so that a warp's 16-byte loads are contiguous.
+// The lanes' words alternate in runs of four, so that a warp's 16-byte loads are contiguous. Those
+// of FP8 alternate singly: each word of a warp is then a block of 8 rows by 16 bytes, for wgmma.
 // Scales, offsets and zeros follow, each ordered by q, then group, then row.
 #pragma once
 
 #include "numbers.cuh"
 #include "record_format.h"
 
-constexpr record_format FORMAT = {SPEC_CODE_TYPE, SPEC_BITS,       SPEC_GROUP,      SPEC_SCALE_TYPE,
-                                  SPEC_ZERO_BITS, SPEC_FIXED_ZERO, SPEC_OFFSET_TYPE};
+constexpr record_format FORMAT = {SPEC_CODE_TYPE,   SPEC_BITS,         SPEC_GROUP,
+                                  SPEC_SCALE_TYPE,  SPEC_ZERO_BITS,    SPEC_FIXED_ZERO,
+                                  SPEC_OFFSET_TYPE, SPEC_SHARED_SCALES};
 constexpr int CODE_TYPE = SPEC_CODE_TYPE, BITS = SPEC_BITS, GROUP = SPEC_GROUP;
 constexpr int SCALE_TYPE = SPEC_SCALE_TYPE, OFFSET_TYPE = SPEC_OFFSET_TYPE;
 constexpr int ZERO_BITS = SPEC_ZERO_BITS, FIXED_ZERO = SPEC_FIXED_ZERO;
@@ -27,7 +29,7 @@ constexpr int RECORD_BYTES = record_bytes(FORMAT), BAND_STEP_BYTES = BAND_TILES 
 constexpr int SCALES_AT = record_scales_at(FORMAT), OFFSETS_AT = record_offsets_at(FORMAT);
 constexpr int ZEROS_AT = record_zeros_at(FORMAT);
 
-constexpr bool PLAIN = BITS > 8;
+constexpr bool PLAIN = BITS > 8, SHARED_SCALES = SPEC_SHARED_SCALES;
 constexpr int FRAGMENTS = RECORD_COLUMNS / 16, GROUPS = RECORD_COLUMNS / GROUP;
 constexpr int LANE_WORDS = 2 * BITS;
 constexpr int WORD_UNITS = PLAIN ? 1 : 8 / BITS, UNIT_WORDS = 2 * FRAGMENTS / WORD_UNITS;
@@ -47,6 +49,8 @@ DEVICE constexpr int unit_column(int byte)
 
 DEVICE int word_offset(int lane, int word)
 {
+    if constexpr (CODE_TYPE == TYPE_E4M3)
+        return (word * 32 + lane) * 4;
     const int run_words = word / 4 < LANE_WORDS / 4 ? 4 : LANE_WORDS % 4;
     return word / 4 * 512 + (lane * run_words + word % 4) * 4;
 }
@@ -69,5 +73,5 @@ struct SparePiece {
 // Among a record's scales, offsets or zeros, the number of the one for row 2q.
 DEVICE int field_index(int q, int group)
 {
-    return (q * GROUPS + group) * 2;
+    return ((SHARED_SCALES ? 0 : q) * GROUPS + group) * 2;
 }

@@ -18,6 +18,7 @@ struct record_format {
     int zero_bits;  // 4 or 8; 0 where every zero is `fixed_zero`
     int fixed_zero;
     int offset_type;
+    int shared_scales; // the even rows of a band have one scale, and so have the odd ones
 };
 
 SHARED_FUNCTION int record_scales_at(struct record_format format)
@@ -27,7 +28,7 @@ SHARED_FUNCTION int record_scales_at(struct record_format format)
 
 SHARED_FUNCTION int record_field_bytes(struct record_format format, int bits)
 {
-    return TILE_ROWS * (RECORD_COLUMNS / format.group) * bits / 8;
+    return (format.shared_scales ? 2 : TILE_ROWS) * (RECORD_COLUMNS / format.group) * bits / 8;
 }
 
 SHARED_FUNCTION int record_offsets_at(struct record_format format)

@@ -12,8 +12,8 @@ DEVICE void decode_step(const Part &part, int row, int step, Use use)
     using Weights = Converter<TYPE_BF16>;
     const int t = threadIdx.x % 4, half = row % 2;
     Weights weights;
-    weights.load(part.records + record_offset(row / TILE_ROWS, step, part.steps),
-                 row % TILE_ROWS / 2 * 4 + t);
+    weights.load<false>(part.records + record_offset(row / TILE_ROWS, step, part.steps),
+                        row % TILE_ROWS / 2 * 4 + t);
     const float row_scale = part.row_scales ? part.row_scales[row] : 1;
     UNROLL
     for (int i = 0; i < 4 * FRAGMENTS; i++) {

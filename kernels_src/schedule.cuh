@@ -64,3 +64,11 @@ DEVICE u64 weight_policy(const gemm_tiling &tiling)
 {
     return tiling.streams ? EVICT_FIRST : KEEP_IN_L2;
 }
+
+// By one thread of each block, after it has asked for its own first weights.
+DEVICE void prefetch_later_weights(const gemm_prefetch &later)
+{
+    NO_UNROLL
+    for (int chunk = blockIdx.x; chunk < later.chunks; chunk += gridDim.x)
+        prefetch_bulk(later.data + (i64)chunk * later.stride, PREFETCH_CHUNK_BYTES);
+}

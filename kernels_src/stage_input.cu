@@ -69,8 +69,9 @@ DEVICE float store_fp8(u8 *to, const Eight &values, bool power_of_two)
     return scale;
 }
 
-// `source` is a token or, for sorted experts, a pair.
-DEVICE void stage(const stage_input_args &args, i64 source, i64 to, int start)
+// `source` is a token or, for sorted experts, a pair. Where there is a norm, all pairs of a block
+// have one token, so only the first finds `norm_factor`, which is negative until then.
+DEVICE void stage(const stage_input_args &args, i64 source, i64 to, int start, float &norm_factor)
 {
     gemm_input input = args.input;
     const pair_source &pairs = args.pairs;
@@ -87,7 +88,10 @@ DEVICE void stage(const stage_input_args &args, i64 source, i64 to, int start)
     if (GATHER && args.cached)
         row = cache_token((const u8 *)row, input.width);
     Transformer<1> transformer(input, row, 1);
-    transformer.measure<STAGE_INPUT_THREADS / 32>();
+    transformer.norm_factors[0] = norm_factor;
+    if (norm_factor < 0)
+        transformer.measure<STAGE_INPUT_THREADS / 32>();
+    norm_factor = transformer.norm_factors[0];
     constexpr int BYTES = type_bits(OPERAND_TYPE) / 8;
     u8 *staged = (u8 *)args.staged + to * INPUT_TERMS * columns * BYTES;
     for (int first = start; first < columns; first += gridDim.y * STAGE_INPUT_THREADS * 8)
@@ -110,10 +114,13 @@ extern "C" __global__ void __launch_bounds__(STAGE_INPUT_THREADS) stage_input(st
     const int start = (blockIdx.y * STAGE_INPUT_THREADS + threadIdx.x) * 8;
     if (GATHER && args.input.columns && start < args.steps * RECORD_COLUMNS)
         prefetch(args.input.columns + start);
+    if (blockIdx.x == 0)
+        prefetch_norm_weight<STAGE_INPUT_THREADS / 32>(args.input);
     wait_for_previous_kernel();
     let_next_kernel_start();
+    float norm_factor = -1;
     if constexpr (!SPEC_GROUPED)
-        return stage(args, blockIdx.x, blockIdx.x, start);
+        return stage(args, blockIdx.x, blockIdx.x, start, norm_factor);
 
     const int lane = threadIdx.x % 32, first = blockIdx.x * args.block_pairs;
     const int my_row = lane < args.block_pairs ? args.pairs.rows[first + lane] : -1;
@@ -121,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(STAGE_INPUT_THREADS) stage_input(st
     for (int i = 0; i < args.block_pairs; i++) {
         const int row = __shfl_sync(~0u, my_row, i);
         if (row >= 0)
-            stage(args, first + i, row, start);
+            stage(args, first + i, row, start, norm_factor);
         if (GATHER && args.cached)
             __syncthreads();
     }

@@ -10,7 +10,11 @@
 constexpr int TOKENS = SPEC_TOKENS, TILES = SPEC_TILES, WARPGROUPS = SPEC_WARPGROUPS;
 constexpr int TEAMS = SPEC_TEAMS; // of warpgroups, which take the steps along K in turn
 constexpr int TEAM_WARPGROUPS = WARPGROUPS / TEAMS;
-constexpr int BLOCK_BANDS = TEAM_WARPGROUPS * TILES, OCTETS = TOKENS / OCTET;
+// The warpgroups of a team have the same tokens and TILES bands each, or if SWAPPED the same bands.
+constexpr bool SWAPPED = SPEC_SWAPPED;
+constexpr int BLOCK_BANDS = SWAPPED ? TILES : TEAM_WARPGROUPS * TILES;
+constexpr int WARP_TILES = SWAPPED ? TILES * BAND_TILES : TILES;
+constexpr int WARP_OCTETS = SWAPPED ? 2 : TOKENS / OCTET, WARP_UNITS = WARP_TILES * WARP_OCTETS;
 constexpr bool SCALE_SUMS = SPEC_SCALE_SUMS;
 constexpr bool HAS_FACTORS = FP8_INPUT || (SCALE_SUMS && OFFSET_TYPE != TYPE_NONE);
 
@@ -92,8 +96,8 @@ DEVICE void load_input(InputRing &ring, const wgmma_args &args, int first_token,
 {
     const int term_columns = args.gemm.steps * RECORD_COLUMNS,
               left = args.gemm.tokens - first_token;
-    const bool last = !SPEC_GROUPED && left <= TOKENS;
-    const int box_bytes = (last ? left : TOKENS) * BOX_ROW_BYTES;
+    const bool is_short = !SPEC_GROUPED && left < TOKENS;
+    const int box_bytes = (is_short ? left : TOKENS) * BOX_ROW_BYTES;
     NO_UNROLL
     for (int column = range.begin * RECORD_COLUMNS;
          column < (range.begin + range.count) * RECORD_COLUMNS; column += STAGE_COLUMNS)
@@ -102,7 +106,7 @@ DEVICE void load_input(InputRing &ring, const wgmma_args &args, int first_token,
                       UNROLL
                       for (int box = 0; box < INPUT_TERMS * STAGE_BOXES; box++)
                           copy_box(to + box * BOX_BYTES,
-                                   args.input_maps[last ? LAST_TILE : WHOLE_TILE],
+                                   args.input_maps[is_short ? SHORT_TILE : WHOLE_TILE],
                                    box / STAGE_BOXES * term_columns + column +
                                        box % STAGE_BOXES * BOX_COLUMNS - args.gemm.input.lead,
                                    first_token, landed);

@@ -1,37 +1,12 @@
 // One warpgroup's sums for TILES bands by TOKENS tokens, with converted weights in registers.
 #pragma once
 
-#include "epilogue.cuh"
+#include "wgmma.cuh"
 #include "wgmma_loaders.cuh"
-
-// An operand list has no loops, so the host writes this function for each width that is used:
-//     void wgmma(Unit (&sums)[octets], const u32 (&weights)[4], u64 input, bool accumulate)
-WGMMA_FUNCTIONS
-
-template <int PENDING>
-DEVICE void wgmma_wait()
-{
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
-
-// Keeps the compiler from moving a use of the sums across a wait.
-template <int WIDTH>
-DEVICE void pin(Unit (&sums)[WIDTH])
-{
-    UNROLL
-    for (int i = 0; i < 4 * WIDTH; i++)
-        asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
-}
-
-// Of a box with the 128-byte swizzle, in which eight tokens take 1024 bytes.
-DEVICE u64 box_descriptor(const void *box)
-{
-    return 1ull << 62 | 64ull << 32 | 1 << 16 | (shared_address(box) & 0x3ffff) >> 4;
-}
 
 // Fragments go to the tensor cores in batches. The next batch is converted while they work.
 class WgmmaMultiplier {
-    using Sums = Unit[OCTETS];
+    using Sums = Unit[WARP_OCTETS];
     static constexpr int DEPTH = 32 / OPERAND_BYTES; // the columns of a fragment
     static constexpr int BATCH = SPEC_BATCH, STAGE_FRAGMENTS = STAGE_COLUMNS / DEPTH;
     static constexpr int BATCHES = RECORD_COLUMNS / DEPTH / BATCH * TILES;
@@ -43,8 +18,7 @@ class WgmmaMultiplier {
 
     WeightRing &weight_ring;
     InputRing &input_ring;
-    const int record; // this warp's first within a stage of weights
-    const int lane;
+    const int warp, own_lane;
     Weights weights[TILES];
     Operands operands[2];
     Sums partials[SCALE_SUMS ? TILES : 1] = {};
@@ -68,7 +42,7 @@ class WgmmaMultiplier {
     template <int WIDTH>
     DEVICE void issue(Sums &sums, const Operands &from, u64 stage, int first, bool accumulate)
     {
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        wgmma_begin();
         UNROLL
         for (int i = 0; i < BATCH * Weights::TERMS * INPUT_TERMS; i++) {
             const int term = i % INPUT_TERMS, operand = i / INPUT_TERMS;
@@ -78,7 +52,7 @@ class WgmmaMultiplier {
             wgmma((Unit(&)[WIDTH])sums, from[operand % BATCH][operand / BATCH], stage + at / 16,
                   accumulate || i);
         }
-        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+        wgmma_commit();
     }
 
     template <int WIDTH>
@@ -112,11 +86,11 @@ class WgmmaMultiplier {
         const int first = batch / TILES * BATCH, tile = batch % TILES;
         if (batch == 0)
             weight_stage = weight_ring.wait();
-        const u8 *records = weight_ring.memory(weight_stage) + record * RECORD_BYTES;
+        const u8 *records = weight_ring.memory(weight_stage) + first_tile() * RECORD_BYTES;
         UNROLL
         for (int i = 0; i < TILES; i++)
             if (LOADS_LATE || batch == 0) // only the words that are used
-                weights[i].load(records + i * BAND_STEP_BYTES, lane);
+                weights[i].load(records + i * BAND_STEP_BYTES, own_lane);
         convert(operands[batch % 2], weights[tile], first);
         if (tile == 0 && first % STAGE_FRAGMENTS == 0)
             input_stage = input_ring.wait();
@@ -149,7 +123,7 @@ class WgmmaMultiplier {
                          box_descriptor(input_ring.memory(input_stage)), first, !new_group);
             wgmma_wait<1>();
             factors = (const float2 *)(input_ring.memory(input_stage) + FACTORS_AT) +
-                      first % STAGE_FRAGMENTS * DEPTH / GROUP * TOKENS / 2 + lane % 4;
+                      first % STAGE_FRAGMENTS * DEPTH / GROUP * TOKENS / 2 + own_lane % 4;
             if (batch == (LOADS_LATE ? BATCHES - 1 : 0))
                 weight_ring.release(weight_stage);
             if (tile == 0 && first % STAGE_FRAGMENTS == 0) {
@@ -187,8 +161,14 @@ class WgmmaMultiplier {
   public:
     Sums totals[TILES] = {};
 
-    DEVICE WgmmaMultiplier(WeightRing &weight_ring, InputRing &input_ring, int record, int lane)
-        : weight_ring(weight_ring), input_ring(input_ring), record(record), lane(lane)
+    // Where the totals lie within the block's place, and the lane whose outputs they are.
+    static constexpr int TILE_DISTANCE = BAND_TILES;
+    DEVICE int first_tile() const { return (u32)warp / 4 * TILES * BAND_TILES + (u32)warp % 4; }
+    DEVICE int first_token() const { return 0; }
+    DEVICE int lane() const { return own_lane; }
+
+    DEVICE WgmmaMultiplier(WeightRing &weight_ring, InputRing &input_ring, int warp, int lane)
+        : weight_ring(weight_ring), input_ring(input_ring), warp(warp), own_lane(lane)
     {
     }
 

@@ -36,6 +36,12 @@ SHARED_FUNCTION int wgmma_width(int tokens, int index)
     return width > 1 ? width : 1;
 }
 
+// Padded, so that tokens fall into different banks.
+SHARED_FUNCTION int outbox_row_bytes(int columns, int output_bytes)
+{
+    return columns * output_bytes + 16;
+}
+
 // What a multiplying thread gets, once the loaders have given up all that they can.
 SHARED_FUNCTION int wgmma_registers(int warpgroups, int blocks)
 {

@@ -48,10 +48,11 @@ if has_checkpoint
   subdir('checkpoint')
   linked_libraries += [json, pcre2]
 endif
-library_dependencies = [
-  linked_libraries,
-  dependency('libxxhash').partial_dependency(compile_args: true, includes: true),
-]
+xxhash = declare_dependency(
+  compile_args: '-DXXH_INLINE_ALL',
+  dependencies: dependency('libxxhash').partial_dependency(compile_args: true, includes: true),
+)
+library_dependencies = [linked_libraries, xxhash]
 
 internal_includes = [public_includes, include_directories('.', '../kernels_src')]
 
@@ -62,7 +63,6 @@ libmircuda = both_libraries(
   c_args: [
     '-DMIRCUDA_VERSION="@0@"'.format(meson.project_version()),
     '-DMIRCUDA_NVRTC_DIR="@0@"'.format(get_option('nvrtc_dir')),
-    '-DXXH_INLINE_ALL',
     '-Wno-psabi', # the launch wrappers pass an over-aligned struct, but only within the library
   ],
   dependencies: library_dependencies,

@@ -27,7 +27,7 @@ endforeach
 
 # The library does not export its reader of config.json, so `bench model` compiles it again.
 model_dep = declare_dependency(
-  dependencies: json,
+  dependencies: [json, xxhash],
   include_directories: internal_includes,
   sources: [
     files(

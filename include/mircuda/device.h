@@ -12,7 +12,8 @@ struct mircuda_device_info {
     int32_t ordinal;      // -1 for a described device
     int32_t architecture; // ten times the compute capability: 90 for an H100
     int32_t multiprocessors;
-    int64_t shared_bytes;     // the most shared memory that one block can have
+    int64_t shared_bytes; // the most shared memory that one block can have
+    int64_t l2_bytes;
     int64_t total_bytes;      // of GPU memory
     int64_t bytes_per_second; // the memory's nominal rate
     bool has_pools;           // supports stream-ordered allocation

@@ -65,6 +65,10 @@ struct mircuda_linear_call {
     size_t scratch_bytes;
 
     void *stream;
+
+    // Optional, and without effect on the result: weights that a later call will use. While this
+    // call waits for the kernel before it, part of them is fetched into L2. See docs/deployment.md.
+    const mircuda_weights *prefetch;
 };
 #define mircuda_linear_call(...) MIRCUDA_PARAMS(mircuda_linear_call, __VA_ARGS__)
 

@@ -39,7 +39,9 @@ struct mircuda_moe_params {
     mircuda_activation activation; // required; of the shared expert too
     float activation_limit;        // as in mircuda_linear_params
 
-    bool router_norm; // the router's input is RMS-normalized, as in mircuda_linear_params
+    // As in mircuda_linear_params. The first is for `input`, wherever it goes. With the second the
+    // router has a norm of its own instead.
+    bool rms_norm, router_norm;
     float norm_epsilon;
 
     bool weight_on_input; // a slot's weight scales its expert's input instead of its output
@@ -58,12 +60,12 @@ struct mircuda_moe_call {
     const mircuda_weights *router;
     const mircuda_bank *up, *down;
     const mircuda_weights *shared_up, *shared_down;
-    const void *choice_bias, *expert_scale; // see mircuda_routing
-    const void *router_norm_weight;         // [hidden], 16-byte aligned
+    const void *choice_bias, *expert_scale;       // see mircuda_routing
+    const void *norm_weight, *router_norm_weight; // [hidden], 16-byte aligned
 
     const void *input; // [tokens][hidden]
     int64_t input_stride;
-    const void *router_input; // optional; NULL means `input`
+    const void *router_input; // optional; NULL means `input`; with rms_norm it needs router_norm
     int64_t router_input_stride;
     const float *scores;             // [tokens][experts], from scores
     const float *shared_gate_scores; // [tokens], with a shared gate, unless starting from the input
@@ -72,7 +74,8 @@ struct mircuda_moe_call {
     int32_t *ids;
     float *weights;
 
-    void *output; // [tokens][hidden]; overlaps nothing, except that it may be the residual
+    void *output; // [tokens][hidden]; overlaps nothing, except that it may be the residual or the
+                  // input
     int64_t output_stride;
     const void *residual;
     int64_t residual_stride;

@@ -38,7 +38,7 @@ static struct tiles sorted_tiles(const struct mc_problem *problem, const struct 
     const double mean = tokens * problem->hit_rate,
                  deviation = sqrt(mean * (1 - problem->hit_rate)) + 0.1;
     const double used = 1 - pow(1 - problem->hit_rate, tokens);
-    const int widths = variant->wgmma ? mc_wgmma_widths(problem, variant->tokens) : 1;
+    const int widths = variant->wgmma ? mc_wgmma_widths(problem, variant) : 1;
     double count = 0, total_width = 0;
     for (int done = 0; done < mean + 4 * deviation; done += variant->tokens)
         for (int i = widths - 1, below = 0; i >= 0; i--) {
@@ -132,7 +132,7 @@ static double work_ns(const struct mc_rates *rates, const struct mc_problem *pro
     const int slots = problem->kind == MC_DIRECT_DOWN ? problem->selection.slots : 1;
     const double steps = (double)ceil_div(problem->steps, plan->choice.split) * slots;
     const double turns = turns_of(problem, plan);
-    const double records = variant->tiles * variant->members * (variant->wgmma ? BAND_TILES : 1);
+    const double records = mc_block_tiles(variant);
     const double input_kib =
         (variant->fused ? type_bits(problem->input_type) / 8.0 : mc_column_bytes(problem)) *
         variant->tokens / 8;
@@ -160,12 +160,15 @@ static double work_ns(const struct mc_rates *rates, const struct mc_problem *pro
         soft_max(soft_max(pipes, chain, rates->sharpness), intake, rates->sharpness) *
         (1 + rates->shallow / fmin(buffered, turns + 4));
 
-    const double units = variant->tiles * tiles.width / OCTET,
+    const double units = mc_warp_units(variant) * tiles.width / MAX(variant->tokens, OCTET),
                  senders = plan->choice.split * variant->teams - 1;
     const double inbox_kib =
-        ceil(records / variant->tiles / plan->choice.split) * senders * units / 2;
-    return loop + is.waves * (rates->place + rates->place_unit * units + rates->sender * senders +
-                              rates->inbox_kib * inbox_kib + rates->late * plan->choice.late_inbox);
+        ceil(variant->members * (variant->wgmma ? 4.0 : 1) / plan->choice.split) * senders * units /
+        2;
+    return loop + is.waves * (rates->place +
+                              (variant->outbox ? rates->outbox_unit : rates->place_unit) * units +
+                              rates->sender * senders + rates->inbox_kib * inbox_kib +
+                              rates->late * plan->choice.late_inbox);
 }
 
 static double memory_ns(const struct mc_rates *rates, const struct mc_hardware *hardware,
@@ -177,8 +180,7 @@ static double memory_ns(const struct mc_rates *rates, const struct mc_hardware *
                  record = record_bytes(problem->format);
     const double matrix = ceil((double)problem->rows / TILE_ROWS) * problem->steps * record;
     const double stream = tiles.matrices * matrix / bytes_per_ns;
-    const double stage =
-        record * variant->tiles * variant->members * (variant->wgmma ? BAND_TILES : variant->teams);
+    const double stage = record * mc_block_tiles(variant) * (variant->wgmma ? 1 : variant->teams);
     const double in_flight = fmin(is.blocks, is.together * hardware->multiprocessors) *
                              plan->tiling.weight_stages * stage / bytes_per_ns;
     const double idle =
@@ -194,6 +196,8 @@ static double memory_ns(const struct mc_rates *rates, const struct mc_hardware *
 enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_variant *variant)
 {
     const bool dense = problem->kind == MC_DENSE;
+    if (variant->swapped)
+        return MC_WGMMA_SWAPPED;
     if (variant->wgmma)
         return problem->fp8_input ? MC_WGMMA_FP8 : dense ? MC_WGMMA : MC_WGMMA_EXPERTS;
     return problem->features < 90 ? MC_PORTABLE : dense ? MC_DECODE : MC_DECODE_EXPERTS;

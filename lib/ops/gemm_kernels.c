@@ -52,11 +52,13 @@ static void write_wgmma(struct mc_spec *spec, int octets, int operand_type)
 }
 
 static void write_wgmma_functions(struct mc_spec *spec, const struct mc_problem *problem,
-                                  int tokens)
+                                  const struct mc_variant *variant)
 {
     mc_spec_append(spec, "#define WGMMA_FUNCTIONS");
-    for (int i = 0; i < mc_wgmma_widths(problem, tokens); i++)
-        write_wgmma(spec, wgmma_width(tokens, i), mc_operand_type(problem));
+    for (int i = 0; i < mc_wgmma_widths(problem, variant); i++)
+        write_wgmma(spec,
+                    variant->swapped ? mc_block_tiles(variant) : wgmma_width(variant->tokens, i),
+                    mc_operand_type(problem));
     mc_spec_append(spec, "\n");
 }
 
@@ -96,15 +98,17 @@ mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_probl
     mc_spec_define(&spec, "TOKENS", variant->tokens);
     mc_spec_define(&spec, "TILES", variant->tiles);
     mc_spec_define(&spec, "SCALE_SUMS", variant->scale_sums);
+    mc_spec_define(&spec, "OUTBOX", variant->outbox);
     mc_spec_define(&spec, "TEAMS", variant->teams);
     if (!variant->wgmma)
         return load_mma(device, problem, variant, &spec, kernel);
     mc_spec_define(&spec, "WARPGROUPS", variant->members * variant->teams);
-    mc_spec_define(&spec, "WIDTHS", mc_wgmma_widths(problem, variant->tokens));
+    mc_spec_define(&spec, "WIDTHS", mc_wgmma_widths(problem, variant));
+    mc_spec_define(&spec, "SWAPPED", variant->swapped);
     mc_spec_define(&spec, "SPLIT", variant->splits);
     mc_spec_define(&spec, "BLOCKS", variant->blocks);
     mc_spec_define(&spec, "BATCH", mc_wgmma_batch(problem, variant));
-    write_wgmma_functions(&spec, problem, variant->tokens);
+    write_wgmma_functions(&spec, problem, variant);
     return gemm_wgmma_load(device, mc_spec_finish(&spec), &kernel->wgmma);
 }
 

@@ -102,9 +102,9 @@ static mircuda_status map_input(const struct mc_token_range *range, const mircud
     const int bytes = range->problem.fp8_input ? 1 : 2;
     const uint64_t sizes[] = {input->width, args->gemm.tokens}, strides[] = {input->stride * bytes};
     const uint32_t box[] = {BOX_ROW_BYTES / bytes, box_tokens}, steps[] = {1, 1};
-    return CU_ON(device, TensorMapEncodeTiled, args->input_maps[which],
-                 bytes == 1 ? CU_MAP_U8 : CU_MAP_U16, 2, input->data, sizes, strides, box, steps, 0,
-                 CU_MAP_SWIZZLE_128B, CU_MAP_PROMOTE_128B, 0);
+    return CU_CAPTURABLE(device, TensorMapEncodeTiled, args->input_maps[which],
+                         bytes == 1 ? CU_MAP_U8 : CU_MAP_U16, 2, input->data, sizes, strides, box,
+                         steps, 0, CU_MAP_SWIZZLE_128B, CU_MAP_PROMOTE_128B, 0);
 }
 
 mircuda_status mc_gemm_launch(const struct mc_token_range *range, const mircuda_device *device,
@@ -136,10 +136,9 @@ mircuda_status mc_gemm_launch(const struct mc_token_range *range, const mircuda_
     if (choice->split * variant->teams == 1)
         launch->grid[0] = MIN(blocks, device->info.multiprocessors * choice->residents);
     launch->block[0] = (members + 1) * WARPGROUP_THREADS;
-    const int64_t whole_tokens = (int64_t)(tiling->token_blocks - 1) * variant->tokens;
-    if (problem->kind == MC_SORTED || whole_tokens)
+    if (problem->kind == MC_SORTED || call->tokens >= variant->tokens)
         TRY(map_input(range, device, WHOLE_TILE, variant->tokens, &args));
-    if (problem->kind != MC_SORTED)
-        TRY(map_input(range, device, LAST_TILE, (int)(call->tokens - whole_tokens), &args));
+    if (problem->kind != MC_SORTED && call->tokens % variant->tokens)
+        TRY(map_input(range, device, SHORT_TILE, call->tokens % variant->tokens, &args));
     return gemm_wgmma_launch(range->kernel.wgmma, launch, args);
 }

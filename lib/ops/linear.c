@@ -1,6 +1,5 @@
 #include "ops/linear.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "ops/parts.h"
@@ -22,9 +21,7 @@ static mircuda_status check_params(struct mircuda_linear_params *params)
     TRY(mc_check_fp8_input(params->fp8_input));
     REQUIRE(!layout->column_shard || !params->rms_norm,
             "rms_norm needs whole rows, and the weights are a column shard");
-    REQUIRE(isfinite(params->norm_epsilon) && params->norm_epsilon >= 0,
-            "norm_epsilon: expected a finite number of at least 0, got %g", params->norm_epsilon);
-    return MIRCUDA_OK;
+    return mc_check_norm_epsilon(params->norm_epsilon);
 }
 
 static struct mc_problem problem_of(const mircuda_linear *linear, int part)
@@ -111,6 +108,9 @@ static mircuda_status check_call(const mircuda_linear *linear,
 {
     const struct mircuda_linear_params *params = &linear->params;
     TRY(mc_require_weights(call->weights, linear->device, &linear->layout));
+    REQUIRE(!call->prefetch || call->prefetch->device->context == linear->device->context,
+            "prefetch: expected weights on GPU %d, got GPU %d", linear->device->info.ordinal,
+            call->prefetch->device->info.ordinal);
     const int64_t tokens = call->tokens;
     TRY(mc_check_tokens(tokens, params->max_tokens));
     const int64_t inputs = linear->layout.inputs, outputs = mircuda_layout_outputs(&linear->layout);
@@ -132,8 +132,7 @@ static mircuda_status check_call(const mircuda_linear *linear,
     if (!params->unaligned_input && mc_require_vector_rows(&is->input))
         return FAIL(MIRCUDA_ERROR_ARGUMENT, "%s; prepare with unaligned_input to allow that",
                     mircuda_last_error());
-    REQUIRE(is_aligned(call->norm_weight, 16),
-            "norm_weight: expected alignment to 16 bytes, got %p", call->norm_weight);
+    TRY(mc_require_norm_weight_aligned(call->norm_weight));
     const struct mc_rows all[] = {is->output, is->scratch, is->input, is->norm_weight,
                                   mc_unless_in_place(is->residual, &is->output)};
     return mc_require_all_apart(all, 2, COUNT_OF(all));
@@ -169,6 +168,18 @@ static void aim_output(struct gemm_output *to, const mircuda_linear *linear, int
     to->activation_limit = linear->params.activation_limit;
 }
 
+// Data that both halves of L2 read is kept in both. The chunks are spread so that all blocks of the
+// later call gain alike.
+static struct gemm_prefetch spread_prefetch(const mircuda_device *device,
+                                            const mircuda_weights *weights)
+{
+    const int64_t bytes = weights->layout.bytes;
+    const int64_t chunks = MIN(bytes, device->info.l2_bytes / 2) / PREFETCH_CHUNK_BYTES;
+    if (!chunks || !device->chaining)
+        return (struct gemm_prefetch){0};
+    return (struct gemm_prefetch){weights->memory, (int)chunks, (int)(bytes / chunks / 128 * 128)};
+}
+
 mircuda_status mc_linear_check(const mircuda_linear *linear, const struct mircuda_linear_call *call)
 {
     struct operands is;
@@ -197,6 +208,8 @@ mircuda_status mircuda_linear_run(const mircuda_linear *linear,
         };
         product.args.input.norm_weight = given.norm_weight;
         product.args.input.norm_epsilon = linear->params.norm_epsilon;
+        if (i == 0 && given.prefetch)
+            product.args.prefetch = spread_prefetch(linear->device, given.prefetch);
         aim_output(&product.args.output, linear, i, weights, &is);
         TRY(mc_gemm_run(&linear->gemms[i], linear->device, &product));
     }

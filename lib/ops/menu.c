@@ -8,12 +8,13 @@ enum {
     FOR_UP = 1 << MC_DIRECT_UP,
     FOR_DOWN = 1 << MC_DIRECT_DOWN
 };
-enum { FOR_BOTH = FOR_DENSE | FOR_SORTED };
+enum { FOR_BOTH = FOR_DENSE | FOR_SORTED, SWAPPED = true };
 
 struct entry {
     int tokens, tiles, members, teams;
     int blocks; // wgmma alone
     int kinds;
+    bool swapped;
 };
 
 // clang-format off
@@ -26,7 +27,7 @@ static const struct entry decode_menu[] = {
     {8, 2, 1, 8, 0, FOR_DENSE | FOR_UP | FOR_DOWN},
     {8, 2, 1, 16, 0, FOR_DENSE | FOR_DOWN},
     {8, 4, 1, 4, 0, FOR_UP},
-    {8, 4, 1, 8, 0, FOR_DENSE | FOR_UP | FOR_DOWN},
+    {8, 4, 1, 8, 0, FOR_DENSE | FOR_DOWN},
     {8, 2, 3, 4, 0, FOR_UP},
     {8, 1, 1, 2, 0, FOR_UP | FOR_DOWN}, // the last that fits for the widest records
 };
@@ -41,22 +42,27 @@ static const struct entry portable_menu[] = {
 };
 
 static const struct entry wgmma_menu[] = {
-    {8, 1, 1, 2, 2, FOR_BOTH},   {8, 2, 1, 2, 2, FOR_BOTH},   {8, 2, 2, 1, 2, FOR_SORTED},
-    {16, 1, 1, 1, 2, FOR_BOTH},   {16, 1, 1, 2, 2, FOR_BOTH},  {16, 1, 1, 3, 2, FOR_DENSE},
-    {16, 1, 2, 1, 2, FOR_BOTH},   {16, 2, 2, 1, 2, FOR_BOTH},   {16, 2, 1, 2, 2, FOR_BOTH},
-    {16, 2, 2, 1, 1, FOR_BOTH},
-    {32, 1, 1, 1, 2, FOR_BOTH},   {32, 1, 1, 2, 2, FOR_BOTH},  {32, 1, 2, 1, 2, FOR_BOTH},
-    {32, 2, 2, 1, 1, FOR_BOTH},
-    {48, 1, 1, 1, 2, FOR_DENSE},  {48, 1, 1, 2, 2, FOR_DENSE},  {48, 1, 2, 1, 2, FOR_DENSE},
-    {48, 1, 2, 1, 1, FOR_SORTED},
-    {64, 1, 1, 1, 2, FOR_DENSE},  {64, 1, 2, 1, 1, FOR_DENSE},  {64, 1, 3, 1, 1, FOR_BOTH},
-    {64, 2, 2, 1, 1, FOR_DENSE},
-    {80, 1, 2, 1, 1, FOR_BOTH},   {80, 1, 3, 1, 1, FOR_SORTED},
-    {96, 1, 1, 1, 2, FOR_DENSE},  {96, 1, 2, 1, 1, FOR_DENSE},  {96, 1, 3, 1, 1, FOR_BOTH},
+    {8, 1, 1, 2, 2, FOR_BOTH},    {8, 2, 2, 1, 2, FOR_SORTED},
+    {16, 1, 1, 1, 2, FOR_BOTH},   {16, 1, 1, 2, 2, FOR_DENSE},  {16, 1, 1, 3, 2, FOR_DENSE},
+    {16, 1, 2, 1, 2, FOR_BOTH},   {16, 2, 2, 1, 2, FOR_BOTH},   {16, 2, 1, 2, 2, FOR_DENSE},
+    {16, 2, 2, 1, 1, FOR_SORTED},
+    {32, 1, 1, 1, 2, FOR_BOTH},   {32, 1, 1, 2, 2, FOR_DENSE},  {32, 1, 2, 1, 2, FOR_BOTH},
+    {32, 2, 2, 1, 1, FOR_SORTED},
+    {48, 1, 1, 1, 2, FOR_DENSE},  {48, 1, 2, 1, 2, FOR_DENSE},  {48, 1, 2, 1, 1, FOR_SORTED},
+    {48, 1, 3, 1, 1, FOR_DENSE},
+    {64, 1, 1, 1, 2, FOR_DENSE},  {64, 1, 2, 1, 1, FOR_DENSE},  {64, 2, 2, 1, 1, FOR_DENSE},
+    {80, 1, 1, 1, 2, FOR_DENSE},  {80, 1, 2, 1, 1, FOR_SORTED}, {80, 1, 3, 1, 1, FOR_BOTH},
+    {96, 1, 1, 1, 2, FOR_DENSE},  {96, 1, 2, 1, 1, FOR_DENSE},  {96, 1, 3, 1, 1, FOR_DENSE},
+    {112, 1, 1, 1, 2, FOR_DENSE}, {112, 1, 2, 1, 1, FOR_DENSE}, {112, 1, 3, 1, 1, FOR_DENSE},
     {128, 1, 1, 1, 2, FOR_DENSE}, {128, 1, 2, 1, 1, FOR_BOTH},  {128, 1, 3, 1, 1, FOR_DENSE},
+    {144, 1, 2, 1, 1, FOR_DENSE}, {144, 1, 3, 1, 1, FOR_DENSE},
     {160, 1, 2, 1, 1, FOR_BOTH},  {160, 1, 3, 1, 1, FOR_BOTH},
+    {176, 1, 2, 1, 1, FOR_DENSE}, {176, 1, 3, 1, 1, FOR_DENSE},
     {192, 1, 2, 1, 1, FOR_BOTH},  {192, 1, 3, 1, 1, FOR_DENSE},
-    {224, 1, 2, 1, 1, FOR_DENSE}, {256, 1, 2, 1, 1, FOR_BOTH},
+    {208, 1, 2, 1, 1, FOR_DENSE}, {224, 1, 2, 1, 1, FOR_DENSE}, {256, 1, 2, 1, 1, FOR_BOTH},
+
+    {128, 2, 2, 1, 1, FOR_BOTH, SWAPPED}, {128, 3, 2, 1, 1, FOR_BOTH, SWAPPED},
+    {128, 4, 2, 1, 1, FOR_BOTH, SWAPPED}, {192, 2, 3, 1, 1, FOR_BOTH, SWAPPED},
 };
 // clang-format on
 
@@ -113,10 +119,24 @@ static void offer_mma(struct list *list, const struct entry *entry, int tokens)
 
 static void offer_wgmma(struct list *list, const struct entry *entry)
 {
-    for (int splits = 0; splits <= (list->problem->kind == MC_DENSE || entry->tokens <= 32);
-         splits++)
-        offer(list, (struct mc_variant){1, entry->tokens, entry->tiles, entry->members,
-                                        entry->teams, .blocks = entry->blocks, .splits = splits});
+    const struct mc_problem *problem = list->problem;
+    struct mc_variant variant = {1,
+                                 entry->tokens,
+                                 entry->tiles,
+                                 entry->members,
+                                 entry->teams,
+                                 .blocks = entry->blocks,
+                                 .swapped = entry->swapped};
+    offer(list, variant);
+    variant.splits = true;
+    if (problem->kind == MC_DENSE || entry->tokens <= 32)
+        offer(list, variant);
+    // Only the largest tiles take long to store, and those of experts are seldom full.
+    variant.splits = false, variant.outbox = true;
+    const bool only_stores = !problem->residual && problem->gating <= GATING_PAIRED;
+    if ((entry->swapped || (problem->kind == MC_DENSE && entry->tokens >= 192)) && only_stores &&
+        problem->output_type != TYPE_F32)
+        offer(list, variant);
 }
 
 // A tile far wider than the call wastes its work, and a far narrower one converts the weights again

@@ -46,6 +46,7 @@ static struct mc_problem problem_of(const struct mc_mixture *mixture, enum mc_st
         .output_type = mixture->dtype,
         .activation = down ? ACTIVATION_NONE : mixture->activation,
         .fp8_input = mixture->fp8_input,
+        .norm = mixture->norm && !down,
         .selection = mixture->selection,
         .experts = mixture->experts,
         .hit_rate = hit_rate(mixture),

@@ -20,8 +20,8 @@ struct mc_mixture {
     struct mc_selection selection;
     int experts, all_experts; // in the bank, and in the layer
     int dtype, activation, fp8_input, max_tokens;
-    float activation_limit;
-    bool weighs_input;
+    float activation_limit, norm_epsilon;
+    bool norm, weighs_input;
 
     int direct_tokens; // the most that take the direct path
     struct mc_gemm direct[MC_STAGES], sorted[MC_STAGES];
@@ -49,6 +49,7 @@ struct mc_mixture_call {
     struct route route;
     const void *input; // by token for up; by pair for a down on its own
     int64_t input_stride;
+    const void *norm_weight;
     struct layer_output to; // for an up on its own, the output has a row for each pair
     void *up_output;        // where that up keeps gate and up apart
 

@@ -66,6 +66,8 @@ static struct gemm_args up_args(const struct mc_mixture *mixture,
                                 enum mc_stage stage, struct hidden hidden, void *gates)
 {
     struct gemm_args args = mc_args_of_part(weights, stage, call->input, call->input_stride);
+    args.input.norm_weight = call->norm_weight;
+    args.input.norm_epsilon = mixture->norm_epsilon;
     struct gemm_output *output = &args.output;
     const bool activates = mixture->activation;
     output->data = hidden.data[activates ? 0 : stage];
@@ -115,7 +117,7 @@ static mircuda_status direct_up(const struct mc_mixture *mixture,
         *shared = up_args(mixture, call, call->shared_up, stage, own, NULL);
         shared->tiling = range->plan.tiling;
         shared->tiling.row_blocks =
-            (int)ceil_div(shared->output.rows, variant->members * variant->tiles * TILE_ROWS);
+            (int)ceil_div(shared->output.rows, mc_block_tiles(variant) * TILE_ROWS);
         mc_share_steps(&shared->tiling, shared->steps, variant->teams);
         slots += ceil_div(shared->tiling.row_blocks, range->plan.tiling.row_blocks);
     }

@@ -52,6 +52,7 @@ static mircuda_status check_params(struct mircuda_moe_params *params,
     params->bank_experts = params->bank_experts ? params->bank_experts : routing->experts;
     TRY(mc_check_max_tokens(&params->max_tokens, routing->top_k));
     TRY(mc_check_fp8_input(params->fp8_input));
+    TRY(mc_check_norm_epsilon(params->norm_epsilon));
     TRY(check_expert(params, "", params->up, params->down));
     if (params->shared_up || params->shared_down)
         TRY(check_expert(params, "shared_", params->shared_up, params->shared_down));
@@ -71,11 +72,12 @@ static mircuda_status prepare_job(void *context, int index)
                                          : index == MC_SHARED_UP ? params->shared_up
                                                                  : params->shared_down,
                                .input_dtype = params->dtype, .max_tokens = params->max_tokens,
+                               .rms_norm = params->rms_norm && index != MC_SHARED_DOWN,
+                               .norm_epsilon = params->norm_epsilon,
                                .fp8_input = params->fp8_input);
     if (index == MC_ROUTER) {
         dense.output_dtype = MIRCUDA_F32;
-        dense.rms_norm = params->router_norm;
-        dense.norm_epsilon = params->norm_epsilon;
+        dense.rms_norm |= params->router_norm;
         dense.fp8_input = MIRCUDA_FP8_INPUT_NEVER;
     } else if (index == MC_SHARED_UP) {
         dense.activation = params->activation;
@@ -111,6 +113,8 @@ mircuda_status mircuda_moe_create(mircuda_device *device, const struct mircuda_m
         .fp8_input = options.fp8_input,
         .max_tokens = (int)options.max_tokens,
         .activation_limit = options.activation_limit,
+        .norm = options.rms_norm,
+        .norm_epsilon = options.norm_epsilon,
         .weighs_input = options.weight_on_input,
     };
     if (options.start == MIRCUDA_MOE_FROM_IDS)

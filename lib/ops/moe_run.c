@@ -52,6 +52,7 @@ enum array {
     ROUTER_INPUT,
     SCORES,
     GATE_SCORES,
+    NORM_WEIGHT,
     RESIDUAL,
     ARRAYS
 };
@@ -74,11 +75,13 @@ static mircuda_status check_arrays(const mircuda_moe *moe, const struct mircuda_
         [INPUT] = {{"input", call->input, tokens, hidden, call->input_stride, 2}, true},
         [ROUTER_INPUT] = {{"router_input", call->router_input, tokens, hidden,
                            call->router_input_stride, 2},
-                          from_input && call->router_input},
+                          from_input && call->router_input &&
+                              (!params->rms_norm || params->router_norm)},
         [SCORES] = {{"scores", call->scores, tokens, moe->routing.experts, 0, 4},
                     params->start == MIRCUDA_MOE_FROM_SCORES},
         [GATE_SCORES] = {{"shared_gate_scores", call->shared_gate_scores, tokens, 1, 0, 4},
                          params->shared_gate && !from_input},
+        [NORM_WEIGHT] = {{"norm_weight", call->norm_weight, 1, hidden, 0, 2}, params->rms_norm},
         [RESIDUAL] = {{"residual", call->residual, tokens, hidden, call->residual_stride, 2},
                       params->residual},
     };
@@ -88,11 +91,12 @@ static mircuda_status check_arrays(const mircuda_moe *moe, const struct mircuda_
     }
     TRY(mc_check_scratch(&is[SCRATCH], call->scratch, call->scratch_bytes, scratch_bytes));
     TRY(mc_require_vector_rows(&is[INPUT]));
-    const struct mc_rows residual = is[RESIDUAL];
-    is[RESIDUAL] = mc_unless_in_place(residual, &is[OUTPUT]);
-    TRY(mc_require_all_apart(is, INPUT, ARRAYS));
-    is[RESIDUAL] = residual;
-    return MIRCUDA_OK;
+    TRY(mc_require_norm_weight_aligned(call->norm_weight));
+    // The last kernel writes the output, and does not read the input.
+    struct mc_rows apart[ARRAYS];
+    for (enum array i = 0; i < ARRAYS; i++)
+        apart[i] = i == RESIDUAL || i == INPUT ? mc_unless_in_place(is[i], &is[OUTPUT]) : is[i];
+    return mc_require_all_apart(apart, INPUT, ARRAYS);
 }
 
 static mircuda_status check_banks(const mircuda_moe *moe, const struct mircuda_moe_call *call)
@@ -119,17 +123,21 @@ static mircuda_status check_dense(const mircuda_moe *moe, const struct mircuda_m
 {
     static const char *const names[MC_DENSE_PARTS] = {"router", "shared_up", "shared_down"};
     const int64_t shared_stride = mc_padded_width(outputs_of(moe->linears[MC_SHARED_UP]));
+    REQUIRE(moe->params.router_norm || !call->router_norm_weight,
+            "router_norm_weight: expected NULL, as the layer was prepared without it");
     const bool own_input = call->router_input;
     dense[MC_ROUTER] =
         *mircuda_linear_call(.weights = call->router,
                              .input = own_input ? call->router_input : call->input,
                              .input_stride =
                                  own_input ? call->router_input_stride : call->input_stride,
-                             .output = buffers->scores, .norm_weight = call->router_norm_weight);
+                             .output = buffers->scores,
+                             .norm_weight = moe->params.router_norm ? call->router_norm_weight
+                                                                    : call->norm_weight);
     dense[MC_SHARED_UP] =
         *mircuda_linear_call(.weights = call->shared_up, .input = call->input,
                              .input_stride = call->input_stride, .output = buffers->shared_hidden,
-                             .output_stride = shared_stride);
+                             .output_stride = shared_stride, .norm_weight = call->norm_weight);
     dense[MC_SHARED_DOWN] =
         *mircuda_linear_call(.weights = call->shared_down, .input = buffers->shared_hidden,
                              .input_stride = shared_stride, .output = buffers->shared_output,
@@ -180,6 +188,7 @@ mircuda_status mircuda_moe_run(const mircuda_moe *moe, const struct mircuda_moe_
                                     .down = given.down,
                                     .input = given.input,
                                     .input_stride = is[INPUT].stride,
+                                    .norm_weight = given.norm_weight,
                                     .to = {.output = given.output,
                                            .output_stride = is[OUTPUT].stride,
                                            .width = moe->mixture.up.inputs},

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "runtime/numbers.h"
+
 _Static_assert((int)ACTIVATION_SILU == MIRCUDA_ACTIVATION_SILU &&
                    (int)ACTIVATION_GELU_TANH == MIRCUDA_ACTIVATION_GELU_TANH &&
                    (int)ACTIVATION_CLAMPED_SWIGLU == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU &&
@@ -33,6 +35,19 @@ mircuda_status mc_check_fp8_input(mircuda_fp8_input fp8_input)
 {
     REQUIRE(fp8_input >= 0 && fp8_input <= MIRCUDA_FP8_INPUT_POWERS_OF_TWO,
             "fp8_input: expected a MIRCUDA_FP8_INPUT value, got %d", fp8_input);
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_check_norm_epsilon(float epsilon)
+{
+    REQUIRE(isfinite(epsilon) && epsilon >= 0,
+            "norm_epsilon: expected a finite number of at least 0, got %g", epsilon);
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_require_norm_weight_aligned(const void *weight)
+{
+    REQUIRE(is_aligned(weight, 16), "norm_weight: expected alignment to 16 bytes, got %p", weight);
     return MIRCUDA_OK;
 }
 

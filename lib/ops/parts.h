@@ -9,6 +9,8 @@
 mircuda_status mc_check_activation(const mircuda_layout *layout, mircuda_activation activation,
                                    float limit);
 mircuda_status mc_check_fp8_input(mircuda_fp8_input fp8_input);
+mircuda_status mc_check_norm_epsilon(float epsilon);
+mircuda_status mc_require_norm_weight_aligned(const void *weight);
 
 // A gate that cannot share its up's records goes to scratch first, in f32.
 static inline bool mc_stores_gate(const mircuda_layout *layout)

@@ -74,16 +74,31 @@ static int record_registers(struct record_format format)
            widened_fields + joined_words;
 }
 
-static int sum_registers(const struct mc_variant *variant)
+int mc_block_tiles(const struct mc_variant *variant)
 {
-    return variant->tiles * MAX(variant->tokens, OCTET) / 2 * (variant->scale_sums ? 2 : 1);
+    return variant->tiles * (variant->swapped ? 1 : variant->members) *
+           (variant->wgmma ? BAND_TILES : 1);
 }
 
-int mc_wgmma_widths(const struct mc_problem *problem, int tokens)
+int mc_warp_units(const struct mc_variant *variant)
 {
+    return variant->tiles *
+           (variant->swapped ? 2 * BAND_TILES : (int)ceil_div(variant->tokens, OCTET));
+}
+
+static int sum_registers(const struct mc_variant *variant)
+{
+    return 4 * mc_warp_units(variant) * (variant->scale_sums ? 2 : 1);
+}
+
+int mc_wgmma_widths(const struct mc_problem *problem, const struct mc_variant *variant)
+{
+    const int tokens = variant->tokens;
     int count = 1;
     // Each width costs registers, which wide codes leave few of.
-    const int most = problem->kind != MC_SORTED ? 1 : problem->format.bits >= 8 ? 2 : WGMMA_WIDTHS;
+    const int most = problem->kind != MC_SORTED || variant->swapped ? 1
+                     : problem->format.bits >= 8                    ? 2
+                                                                    : WGMMA_WIDTHS;
     while (count < most && wgmma_width(tokens, count) < wgmma_width(tokens, count - 1))
         count++;
     return count;
@@ -96,7 +111,7 @@ int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *va
                       (problem->format.code_type == TYPE_E4M3 && !problem->fp8_input ? 28 : 24);
     // ptxas shares only some of the operands' registers between the widths of a kernel.
     const double copies =
-        1 + (variant->scale_sums ? 1 : 0.55) * (mc_wgmma_widths(problem, variant->tokens) - 1);
+        1 + (variant->scale_sums ? 1 : 0.55) * (mc_wgmma_widths(problem, variant) - 1);
     int batch = problem->fp8_input    ? 2
                 : variant->scale_sums ? MIN(4, problem->format.group / 16)
                                       : 4;
@@ -132,7 +147,10 @@ int mc_variant_registers(const struct mc_problem *problem, const struct mc_varia
         const bool whole_steps =
             wgmma_stage_columns(variant->tokens, mc_column_bytes(problem)) == RECORD_COLUMNS;
         const bool possible =
-            mc_wgmma_batch(problem, variant) && (whole_steps || variant->teams == 1);
+            variant->swapped
+                ? problem->fp8_input &&
+                      (problem->format.shared_scales || problem->format.scale_type == TYPE_NONE)
+                : mc_wgmma_batch(problem, variant) && (whole_steps || variant->teams == 1);
         return possible ? wgmma_registers(members, variant->blocks) : 0;
     }
     const int needed = mma_registers(problem, variant);
@@ -157,14 +175,12 @@ static bool fit_mma(const struct mc_problem *problem, int tokens, int room, stru
 {
     const struct mc_variant *variant = &plan->choice.variant;
     struct gemm_tiling *tiling = &plan->tiling;
-    const int warps = variant->members * variant->teams,
-              octets = (int)ceil_div(variant->tokens, OCTET);
+    const int warps = variant->members * variant->teams;
     if (problem->kind == MC_DENSE && variant->tokens < OCTET && tokens > variant->tokens)
         return false;
     if (variant->members > 1 && variant->teams > problem->steps) // whole teams would idle
         return false;
-    tiling->row_blocks =
-        (int)ceil_div(problem->rows, variant->members * variant->tiles * TILE_ROWS);
+    tiling->row_blocks = (int)ceil_div(problem->rows, mc_block_tiles(variant) * TILE_ROWS);
     const bool down = problem->kind == MC_DIRECT_DOWN;
     const int slots = down ? problem->selection.slots : 1;
     plan->parts = down ? MIN(MAX(warps / slots, 1), problem->steps) : variant->teams;
@@ -182,7 +198,7 @@ static bool fit_mma(const struct mc_problem *problem, int tokens, int room, stru
         MIN(MIN(plan->choice.weight_stages, steps),
             (room - input_bytes - sums_bytes) / warps / (stage_bytes + BARRIER_BYTES));
     tiling->warp_bytes = MAX(tiling->weight_stages * stage_bytes,
-                             variant->teams > 1 ? variant->tiles * octets * UNIT_BYTES : 0);
+                             variant->teams > 1 ? mc_warp_units(variant) * UNIT_BYTES : 0);
     tiling->input_at = warps * tiling->warp_bytes;
     tiling->inbox_at = tiling->input_at + input_bytes;
     tiling->barriers_at = tiling->inbox_at + sums_bytes;
@@ -195,7 +211,7 @@ static bool fit_wgmma(const struct mc_problem *problem, int tokens, int room, st
     const struct mc_choice *choice = &plan->choice;
     const struct mc_variant *variant = &choice->variant;
     struct gemm_tiling *tiling = &plan->tiling;
-    const int tiles = variant->members * variant->tiles * BAND_TILES, teams = variant->teams;
+    const int tiles = mc_block_tiles(variant), teams = variant->teams;
     const int column_bytes = mc_column_bytes(problem), factor_group = mc_factor_group(problem);
     const int halves = RECORD_COLUMNS / wgmma_stage_columns(variant->tokens, column_bytes);
 
@@ -203,8 +219,14 @@ static bool fit_wgmma(const struct mc_problem *problem, int tokens, int room, st
     tiling->split = choice->split;
     mc_share_steps(tiling, problem->steps, choice->split);
     const int senders = choice->split * teams - 1;
-    const int inbox_bytes = (int)ceil_div(tiles / variant->tiles, choice->split) * senders *
-                            variant->tiles * variant->tokens / OCTET * UNIT_BYTES;
+    // A block has an inbox or an outbox, never both.
+    const int outbox_bytes =
+        variant->tokens *
+        outbox_row_bytes(tiles * TILE_ROWS / (problem->gating == GATING_PAIRED ? 2 : 1),
+                         type_bits(problem->output_type) / 8);
+    const int inbox_bytes = variant->outbox ? outbox_bytes
+                                            : (int)ceil_div(4 * variant->members, choice->split) *
+                                                  senders * mc_warp_units(variant) * UNIT_BYTES;
 
     // A block that shares K with nobody may go on to another place.
     const bool one_place = senders || (problem->kind == MC_DENSE && tokens <= variant->tokens &&
@@ -214,7 +236,7 @@ static bool fit_wgmma(const struct mc_problem *problem, int tokens, int room, st
     tiling->input_stages = input_turns * teams;
     const int input_bytes =
         tiling->input_stages * wgmma_stage_bytes(variant->tokens, column_bytes, factor_group);
-    const int barrier_bytes = (1 + 2 * (tiling->input_stages + MAX_STAGES)) * BARRIER_BYTES;
+    const int barrier_bytes = (2 + 2 * (tiling->input_stages + MAX_STAGES)) * BARRIER_BYTES;
     const int stage_bytes = tiles * record_bytes(problem->format);
     room -= input_bytes + (choice->late_inbox ? 0 : inbox_bytes) + barrier_bytes;
     const int weight_turns =

@@ -75,10 +75,15 @@ struct mc_variant {
     int fused, input_stages; // mma.sync alone
     int blocks;              // wgmma: how many fit in a multiprocessor's registers
     int splits;              // wgmma: the blocks of a cluster share K
+    int swapped;             // wgmma: each warpgroup has 64 of the tokens, and all of the bands
+    int outbox;              // wgmma: spare warps store the outputs
 };
 
+int mc_block_tiles(const struct mc_variant *variant); // of rows
+int mc_warp_units(const struct mc_variant *variant);  // of sums
+
 bool mc_needs_input_pass(const struct mc_problem *problem, const struct mc_variant *variant);
-int mc_wgmma_widths(const struct mc_problem *problem, int tokens);
+int mc_wgmma_widths(const struct mc_problem *problem, const struct mc_variant *variant);
 int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *variant);
 
 // The registers that a multiplying thread is given, or 0 if the variant would spill or cannot be

@@ -36,11 +36,10 @@ static bool fit_wgmma(const struct survey *survey, struct mc_variant variant, in
     static const struct {
         int input_stages, weight_turns;
         bool late_inbox;
-    } ladder[] = {{12, 4},      {8, 4},       {6, 4},       {4, 3},
+    } ladder[] = {{12, 4},      {8, 4},       {6, 4},       {4, 3},      {3, 3},
                   {6, 3, true}, {4, 3, true}, {3, 2, true}, {2, 2, true}};
     const int teams = variant.teams, deepest_input = variant.tokens > 32 ? 6 : MAX(8, 4 * teams);
-    const int stage_bytes =
-        variant.members * variant.tiles * BAND_TILES * record_bytes(survey->problem->format);
+    const int stage_bytes = mc_block_tiles(&variant) * record_bytes(survey->problem->format);
     const int weight_stages =
         variant.tokens > 32 ? 32 : MIN(32, MAX(MAX(8, 4 * teams), (34 << 10) / stage_bytes));
     const int turns = (int)ceil_div(survey->problem->steps, split * teams);
@@ -62,9 +61,10 @@ static bool fit_wgmma(const struct survey *survey, struct mc_variant variant, in
 static void visit_wgmma(const struct survey *survey, struct mc_variant variant)
 {
     const struct mc_problem *problem = survey->problem;
-    const double places =
-        (double)ceil_div(problem->rows, variant.members * variant.tiles * BAND_ROWS) *
-        mc_token_tiles(problem, &variant, survey->tokens);
+    const double places = (double)ceil_div(problem->rows, mc_block_tiles(&variant) * TILE_ROWS) *
+                          mc_token_tiles(problem, &variant, survey->tokens);
+    if (variant.outbox && places <= survey->hardware->multiprocessors) // there is no next place
+        return;
     for (int split = 1 + variant.splits; split <= (variant.splits ? MAX_SPLIT : 1); split++) {
         // Sharing K pays only where blocks are too few. Batch invariance has no choice.
         const bool crowded =

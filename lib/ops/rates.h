@@ -9,6 +9,7 @@ enum mc_family {
     MC_WGMMA,
     MC_WGMMA_EXPERTS,
     MC_WGMMA_FP8,
+    MC_WGMMA_SWAPPED,
     MC_FAMILIES
 };
 
@@ -27,6 +28,7 @@ enum mc_family {
     X(shallow)            /* the share that a ring of one stage would add */                       \
     X(place)              /* the end of a place: as such, per unit of sums, */                     \
     X(place_unit)                                                                                  \
+    X(outbox_unit)                                                                                 \
     X(sender) /* per sender of sums, per KiB of them, and for a late inbox */                      \
     X(inbox_kib)                                                                                   \
     X(late)                                                                                        \

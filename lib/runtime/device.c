@@ -80,7 +80,8 @@ static mircuda_status query(int ordinal, int *handle, struct mircuda_device_info
                     count);
     TRY(CU(DeviceGet, handle, ordinal));
 
-    int major, minor, multiprocessors, shared_bytes, kilohertz, bus_bits, has_pools, integrated;
+    int major, minor, multiprocessors, shared_bytes, l2_bytes, kilohertz, bus_bits, has_pools,
+        integrated;
     const struct {
         int attribute, *value;
     } attributes[] = {
@@ -88,6 +89,7 @@ static mircuda_status query(int ordinal, int *handle, struct mircuda_device_info
         {CU_DEVICE_MINOR, &minor},
         {CU_DEVICE_MULTIPROCESSORS, &multiprocessors},
         {CU_DEVICE_SHARED_BYTES_OPT_IN, &shared_bytes},
+        {CU_DEVICE_L2_BYTES, &l2_bytes},
         {CU_DEVICE_MEMORY_KILOHERTZ, &kilohertz},
         {CU_DEVICE_MEMORY_BUS_BITS, &bus_bits},
         {CU_DEVICE_HAS_POOLS, &has_pools},
@@ -103,6 +105,7 @@ static mircuda_status query(int ordinal, int *handle, struct mircuda_device_info
         .architecture = major * 10 + minor,
         .multiprocessors = multiprocessors,
         .shared_bytes = shared_bytes,
+        .l2_bytes = l2_bytes,
         .total_bytes = (int64_t)total_bytes,
         .bytes_per_second = 2000LL * kilohertz * bus_bits / 8, // two transfers a clock
         .has_pools = has_pools,

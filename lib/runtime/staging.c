@@ -2,6 +2,9 @@
 
 #include <stdlib.h>
 #include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "runtime/crew.h"
 #include "runtime/error.h"
@@ -92,6 +95,18 @@ static mircuda_status reserve(mircuda_device *device, struct staging *staging, s
     return status;
 }
 
+// `to` is aligned. The GPU fetches from memory much faster than from the caches of many cores.
+static void copy_past_caches(char *to, const char *from, size_t bytes)
+{
+    size_t done = 0;
+#ifdef __SSE2__
+    for (; done + sizeof(__m128i) <= bytes; done += sizeof(__m128i))
+        _mm_stream_si128((__m128i *)(to + done), _mm_loadu_si128((const __m128i_u *)(from + done)));
+    _mm_sfence();
+#endif
+    memcpy(to + done, from + done, bytes - done);
+}
+
 static void gather_piece(void *context, int piece)
 {
     const struct transfer *transfer = context;
@@ -102,8 +117,8 @@ static void gather_piece(void *context, int piece)
         const size_t start = (char *)upload->to - transfer->staging->memory;
         const size_t from = MAX(begin, start), to = MIN(end, start + upload->bytes);
         if (from < to)
-            memcpy(transfer->chunk + (from - transfer->begin),
-                   (const char *)upload->from + (from - start), to - from);
+            copy_past_caches(transfer->chunk + (from - transfer->begin),
+                             (const char *)upload->from + (from - start), to - from);
     }
 }
 

@@ -12,6 +12,7 @@ static mircuda_status download(mircuda_device *device, void *to, const void *fro
 {
     REQUIRE(device && device->context,
             "device: expected a GPU, as group_index is in device memory");
+    TRY(mc_require_uncaptured(device, stream));
     TRY(CU_ON(device, MemcpyAsync, to, from, bytes, stream));
     return CU_ON(device, StreamSynchronize, stream);
 }
@@ -73,6 +74,16 @@ static mircuda_status read_matrices(struct mc_packing *packing)
     return MIRCUDA_OK;
 }
 
+// Whether each band takes this member's rows from one block of FP8 scales.
+static bool can_share_scales(const struct mc_member *member, bool gated)
+{
+    const struct mircuda_matrix *matrix = &member->source.matrix;
+    return matrix->format == MIRCUDA_FORMAT_FP8 && member->columns.format.scale_type != TYPE_NONE &&
+           matrix->row_step == 1 && matrix->first_row % BAND_ROWS == 0 &&
+           matrix->block_rows % BAND_ROWS == 0 &&
+           (gated || member->first_packed_row % BAND_ROWS == 0);
+}
+
 // Until assign_memory(), a part's offsets only say whether it has the array.
 static void assign_parts(struct mc_packing *packing, bool apart)
 {
@@ -93,8 +104,9 @@ static void assign_parts(struct mc_packing *packing, bool apart)
             member->source.bytes[MC_BIAS] = 0;
             member->source.where.bias.data = NULL;
         }
-        part->row_scales_at =
-            member->source.bytes[MC_SCALES] && part->format.scale_type == TYPE_NONE;
+        part->format.shared_scales = (!member->first_packed_row || part->format.shared_scales) &&
+                                     can_share_scales(member, layout->gated);
+        part->row_scales_at = member->source.bytes[MC_SCALES] > 0;
         part->biases_at |= member->source.bytes[MC_BIAS] > 0;
         part->columns_at = columns->map != NULL;
         layout->fp8_input = MAX(layout->fp8_input, member->source.matrix.fp8_input);
@@ -107,6 +119,8 @@ static void assign_memory(mircuda_layout *layout)
     for (struct mc_part *part = layout->parts; part < layout->parts + layout->part_count; part++) {
         const int64_t rows = round_up(part->rows, BAND_ROWS);
         part->records_at = 1;
+        if (part->format.scale_type != TYPE_NONE)
+            part->row_scales_at = part->format.shared_scales;
         const struct {
             int64_t *at, bytes;
         } arrays[] = {
@@ -139,8 +153,10 @@ mircuda_status mc_packing_init(struct mc_packing *packing, mircuda_device *devic
     layout->gated = packing->params.gated;
     layout->column_shard = layout->inputs != packing->members[0].source.matrix.inputs;
     assign_parts(packing, into && into->part_count > 1);
-    for (int i = 0; into && i < layout->part_count; i++)
+    for (int i = 0; into && i < layout->part_count; i++) {
         layout->parts[i].biases_at |= into->parts[i].biases_at;
+        layout->parts[i].format.shared_scales &= into->parts[i].format.shared_scales;
+    }
     assign_memory(layout);
     return MIRCUDA_OK;
 }
@@ -181,6 +197,7 @@ static bool merge_parts(struct mc_part *part, struct mc_part other)
     const bool mapped =
         other.columns_at || part->format.group != other.format.group || part->lead != other.lead;
     part->format.group = other.format.group = MIN(part->format.group, other.format.group);
+    part->format.shared_scales = other.format.shared_scales &= part->format.shared_scales;
     part->steps = MAX(part->steps, other.steps); // a smaller group never needs more
     part->biases_at |= other.biases_at;
     part->columns_at |= mapped;
@@ -259,4 +276,5 @@ void mc_spec_format(struct mc_spec *spec, struct record_format format)
     mc_spec_define(spec, "ZERO_BITS", format.zero_bits);
     mc_spec_define(spec, "FIXED_ZERO", format.fixed_zero);
     mc_spec_define(spec, "OFFSET_TYPE", format.offset_type);
+    mc_spec_define(spec, "SHARED_SCALES", format.shared_scales);
 }

@@ -121,6 +121,7 @@ static mircuda_status require_separate(const mircuda_weights *weights,
 
 mircuda_status mc_weights_fill(mircuda_weights *weights, const struct mc_packing *packing)
 {
+    TRY(mc_require_uncaptured(weights->device, packing->params.stream));
     TRY(mc_require_layout(&weights->layout, &packing->layout));
     TRY(require_separate(weights, packing));
     return fill(weights, packing);

@@ -179,6 +179,7 @@ cu_result mock_DeviceGetAttribute(int *value, int attribute, int device)
         {CU_DEVICE_INTEGRATED, 0},
         {CU_DEVICE_MEMORY_KILOHERTZ, 2619000},
         {CU_DEVICE_MEMORY_BUS_BITS, 5120},
+        {CU_DEVICE_L2_BYTES, 50 << 20},
         {CU_DEVICE_MAJOR, mock.arch / 10},
         {CU_DEVICE_MINOR, mock.arch % 10},
         {CU_DEVICE_SHARED_BYTES_OPT_IN, BLOCK_SHARED_BYTES},

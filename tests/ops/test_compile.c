@@ -14,7 +14,7 @@
     }
 #define FP8                                                                                        \
     {                                                                                              \
-        TYPE_E4M3, 8, 128, TYPE_F32                                                                \
+        TYPE_E4M3, 8, 128, TYPE_F32, .shared_scales = true                                         \
     }
 #define TYPES(type) .input_type = (type), .output_type = (type)
 #define SWIGLU .gating = GATING_PAIRED, .activation = ACTIVATION_SILU

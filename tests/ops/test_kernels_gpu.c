@@ -137,7 +137,9 @@ enum trait {
     FUSED = 1 << 5,
     WIDE = 1 << 6, // a stage of input holds half a step
     TILES = 1 << 7,
-    STRUCTURES = 1 << 8
+    SWAPPED = 1 << 8,
+    OUTBOX = 1 << 9,
+    STRUCTURES = 1 << 10
 };
 
 struct survey {
@@ -158,7 +160,7 @@ static unsigned traits_of(const struct mc_problem *problem, const struct mc_choi
     return variant->wgmma * WGMMA | (variant->members > 1) * MEMBERS |
            (variant->teams > 1) * TEAMS | (choice->split > 1) * CLUSTER |
            choice->late_inbox * LATE_INBOX | variant->fused * FUSED | wide * WIDE |
-           (variant->tiles > 1) * TILES;
+           (variant->tiles > 1) * TILES | variant->swapped * SWAPPED | variant->outbox * OUTBOX;
 }
 
 // The shallowest rings go round even on a small matrix. The planner lays the inbox over them only
@@ -198,7 +200,7 @@ static mircuda_status check_plan(void *user, const struct mc_hardware *hardware,
     return MIRCUDA_OK;
 }
 
-GPU_TEST(every_structure_of_a_matrix_kernel_is_right_on_bare_memory, 13)
+GPU_TEST(every_structure_of_a_matrix_kernel_is_right_on_bare_memory, 16)
 {
     enum { LONG = 19 * RECORD_COLUMNS - 8, MEDIUM = 10 * RECORD_COLUMNS - 8, ROWS = 136 };
     enum { SHARING = WGMMA | TEAMS | CLUSTER | FUSED };
@@ -209,12 +211,15 @@ GPU_TEST(every_structure_of_a_matrix_kernel_is_right_on_bare_memory, 13)
         {WGMMA, matrix_case(&linear_kind, 1, LONG, ROWS)},
         {SHARING | MEMBERS | LATE_INBOX, matrix_case(&linear_kind, 20, LONG, ROWS)},
         {WIDE, matrix_case(&linear_kind, 130, MEDIUM, ROWS)},
-        {TILES | WGMMA, matrix_case(&linear_kind, 13, MEDIUM, ROWS)},
+        {TILES | WGMMA | MEMBERS | TEAMS, matrix_case(&linear_kind, 13, MEDIUM, ROWS)},
         {TEAMS, matrix_case(&linear_kind, 20, 136, 20000)}, // blocks take several places
         {FUSED, gathered(matrix_case(&linear_kind, 2, LONG, ROWS))},
         {FUSED, with_norm(matrix_case(&linear_kind, 2, LONG, ROWS))},
         {WIDE | TEAMS, of_type(MIRCUDA_F32, matrix_case(&linear_kind, 20, MEDIUM, ROWS))},
         {SHARING, with_fp8(matrix_case(&linear_kind, 20, MEDIUM, ROWS))},
+        {SWAPPED | CLUSTER, with_fp8(matrix_case(&linear_kind, 70, MEDIUM, ROWS))},
+        {SWAPPED | OUTBOX, with_fp8(matrix_case(&linear_kind, 70, 136, 17160))},
+        {OUTBOX, matrix_case(&linear_kind, 100, 136, 17160)},
         {MEMBERS, mixture_case(&moe_kind, 1, LONG, 72, 4, 2)},
         {MEMBERS, mixture_case(&moe_kind, 1, 72, LONG, 4, 2)},
         {SHARING | MEMBERS, mixture_case(&moe_kind, 24, MEDIUM, 72, 4, 2)},

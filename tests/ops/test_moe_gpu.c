@@ -30,6 +30,15 @@ GPU_TEST(every_start_matches_the_reference_at_every_spread, STARTS *SPREADS)
                                             .router_input = i % 3 == 0, .skips = i % 3 == 1});
 }
 
+GPU_TEST(a_layer_with_its_norm_can_update_the_hidden_state_in_place, LENGTH(token_counts))
+{
+    struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_INPUT);
+    layer.recipe.input_norm = true;
+    if (job_open_moe(job, layer, MAX_TOKENS))
+        job_check_moe(
+            job, (struct moe_call){token_counts[job->index], .in_place = true, .over_input = true});
+}
+
 GPU_TEST(more_slots_than_a_grid_has_rows, 2)
 {
     enum { TOKENS = 8192 };
@@ -269,6 +278,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_start_matches_the_reference_at_every_spread),
+        cmocka_unit_test(a_layer_with_its_norm_can_update_the_hidden_state_in_place),
         cmocka_unit_test(more_slots_than_a_grid_has_rows),
         cmocka_unit_test(nan_and_infinity_stay_in_their_token),
         cmocka_unit_test(a_token_gives_the_same_bits_in_any_place),

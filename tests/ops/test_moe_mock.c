@@ -234,7 +234,7 @@ static void bad_layers_are_refused(void **state)
     REFUSED("activation", bad.activation = MIRCUDA_ACTIVATION_RELU_SQUARED);
     REFUSED("activation_limit",
             (bad.activation = MIRCUDA_ACTIVATION_CLAMPED_SWIGLU, bad.activation_limit = NAN));
-    REFUSED("norm_epsilon", (bad.router_norm = true, bad.norm_epsilon = -1));
+    REFUSED("norm_epsilon", (bad.rms_norm = true, bad.norm_epsilon = -1));
 #undef ATTEMPT
     moe_close(&trial);
 }
@@ -257,7 +257,8 @@ static void bad_calls_and_empty_ones_launch_nothing(void **state)
     REFUSED("shared_up: ", bad.shared_up = good.shared_down);
     REFUSED("shared_down: ", bad.shared_down = NULL);
     REFUSED("choice_bias: expected NULL", bad.choice_bias = good.input);
-    REFUSED("norm_weight: expected NULL", bad.router_norm_weight = good.input);
+    REFUSED("norm_weight: expected NULL", bad.norm_weight = good.input);
+    REFUSED("router_norm_weight: expected NULL", bad.router_norm_weight = good.input);
     REFUSED("scores: expected NULL", bad.scores = good.input);
     REFUSED("input", bad.input = NULL);
     REFUSED("input: expected rows aligned", bad.input = (const char *)good.input + 2);
@@ -265,7 +266,7 @@ static void bad_calls_and_empty_ones_launch_nothing(void **state)
     REFUSED("router", bad.router_input = (const char *)good.input + 2);
     REFUSED("output", bad.output = NULL);
     REFUSED("overflow", bad.output_stride = INT64_MAX / 2);
-    REFUSED("output overlaps input", bad.input = good.output);
+    REFUSED("output overlaps input", bad.input = (const char *)good.output + 16);
     REFUSED("output overlaps residual", bad.residual = (const char *)good.output + 16);
     REFUSED("ids overlaps weights", bad.ids = (int32_t *)good.weights);
     REFUSED("residual", bad.residual = NULL);

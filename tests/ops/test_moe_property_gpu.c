@@ -31,6 +31,7 @@ enum trait {
     LARGE = 1 << 11,
     HALF = 1 << 12,
     PACKED_ROUTER = 1 << 13,
+    INPUT_NORM = 1 << 14,
 };
 
 static const struct theme {
@@ -44,7 +45,7 @@ static const struct theme {
     {THEME(INPUT, GPTQ_V1, GELU_TANH),
      {8, 16},
      {2, 4},
-     NORM | ACT_ORDER | BIASES | MIXED | PACKED_ROUTER,
+     NORM | INPUT_NORM | ACT_ORDER | BIASES | MIXED | PACKED_ROUTER,
      {.score_scale = 0.7f, .expert_scale_dtype = MIRCUDA_BF16, .renormalize = true}},
     {THEME(SCORES, FP8, SILU),
      {64, 300},
@@ -70,12 +71,12 @@ static const struct theme {
     {THEME(INPUT, COMPRESSED_TENSORS, SILU),
      {17, 60},
      {3, 6},
-     ODD | OWN_GATE | OWN_DOWN | SHARED | SHARED_GATE | OWN_SHARED,
+     ODD | INPUT_NORM | OWN_GATE | OWN_DOWN | SHARED | SHARED_GATE | OWN_SHARED,
      {.choice_bias_dtype = MIRCUDA_F16}},
     {THEME(SCORES, GPTQ_V2, SILU),
      {4, 16},
      {1, 2},
-     WEIGHT_ON_INPUT | ACT_ORDER | SHARED | SHARED_GATE,
+     WEIGHT_ON_INPUT | INPUT_NORM | ACT_ORDER | SHARED | SHARED_GATE,
      {.scoring = SIGMOID}},
 };
 
@@ -141,6 +142,7 @@ static struct moe_case draw_layer(struct dice *dice, uint64_t seed)
     if (traits & PACKED_ROUTER)
         recipe.router = common_matrix(0, 0, ORDER_NONE);
     recipe.norm_dtype = traits & NORM ? draw_type(dice) : MIRCUDA_DTYPE_NONE;
+    recipe.input_norm = traits & INPUT_NORM;
     recipe.hidden = draw_size(dice, traits, multiple);
     recipe.width = draw_size(dice, traits, multiple);
     if (traits & SHARED)

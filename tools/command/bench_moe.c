@@ -19,7 +19,7 @@ struct request {
     struct random_recipe recipe;
     mircuda_dtype dtype;
     enum moe_spread spread;
-    bool with_router, csv;
+    bool with_router, norm, csv;
 };
 
 // One shape, and the token count and mode that it is being timed in.
@@ -326,6 +326,7 @@ static int bench_shape(const struct request *request, const struct bench_gpu *gp
                     MIRCUDA_ACTIVATION_SILU,
                     request->recipe,
                     .router = {MIRCUDA_FORMAT_PLAIN, .scale_dtype = request->dtype},
+                    .input_norm = request->norm,
                     .distinct = BENCH_DISTINCT_EXPERTS},
          .options = {.start =
                          request->with_router ? MIRCUDA_MOE_FROM_INPUT : MIRCUDA_MOE_FROM_SCORES,
@@ -342,7 +343,8 @@ static int bench_shape(const struct request *request, const struct bench_gpu *gp
 static int parse_request(int argc, char **argv, struct request *request)
 {
     const char *shapes = NULL, *tokens = "1,16", *format = NULL, *bits = NULL, *group = NULL;
-    const char *dtype = NULL, *act_order = NULL, *with_router = NULL, *skewed = NULL, *csv = NULL;
+    const char *dtype = NULL, *act_order = NULL, *with_router = NULL, *skewed = NULL, *csv = NULL,
+               *norm = NULL;
     const struct argument arguments[] = {
         {"the operation", &request->operation, true},
         {"--shape", &shapes, true},
@@ -353,6 +355,7 @@ static int parse_request(int argc, char **argv, struct request *request)
         {"--dtype", &dtype},
         {"--act-order", &act_order, .is_switch = true},
         {"--with-router", &with_router, .is_switch = true},
+        {"--norm", &norm, .is_switch = true},
         {"--skewed", &skewed, .is_switch = true},
         {"--csv", &csv, .is_switch = true},
         {0},
@@ -370,8 +373,11 @@ static int parse_request(int argc, char **argv, struct request *request)
                                " of %" PRId64,
                                MIRCUDA_MAX_EXPERTS, shape[TOP_K], shape[EXPERTS]);
     }
+    if (norm && strcmp(request->operation, "moe") != 0)
+        return usage_error("bench router: --norm does not apply");
     request->spread = skewed ? SPREAD_SKEWED : SPREAD_UNIFORM;
     request->with_router = with_router;
+    request->norm = norm;
     request->csv = csv;
     return parse_recipe(format, bits, group, act_order, request->dtype, &request->recipe);
 }

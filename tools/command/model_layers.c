@@ -83,7 +83,7 @@ static struct moe_case mixture_case(const struct model_layers *layers)
                               .bias_dtype = bias},
                    .shared_width = model->shared_width,
                    .shared_gate = model->shared_width && model->family->shared_gate,
-                   .weight_on_input = model->block.weight_on_input,
+                   .input_norm = true, .weight_on_input = model->block.weight_on_input,
                    .distinct = BENCH_DISTINCT_EXPERTS},
         .options = {.dtype = layers->dtype, .max_tokens = layers->max_tokens, .residual = true},
         .from_device = true};
@@ -117,12 +117,6 @@ static mircuda_status open_mixture(struct model_layers *layers)
     mixture->layers[PLAIN] = trial->moe;
     RETURN_IF_FAILED(
         mircuda_moe_create(devices[CHAINED], &trial->plan.params, &mixture->layers[CHAINED]));
-    for (enum bench_mode mode = 0; mode < BENCH_MODES; mode++)
-        RETURN_IF_FAILED(mircuda_normalize_create(
-            devices[mode],
-            mircuda_normalize_params(.dtype = layers->dtype, .width = shape->hidden,
-                                     .epsilon = shape->norm_epsilon, .multiplier = 1),
-            &mixture->norms[mode]));
 
     mixture->copy_count =
         copies_for(shape->mixture_blocks,
@@ -160,8 +154,6 @@ void model_layers_close(struct model_layers *layers)
     for (int i = 1; i < mixture->copy_count; i++)
         block_destroy(&mixture->copies[i]);
     free(mixture->copies);
-    for (enum bench_mode mode = 0; mode < BENCH_MODES; mode++)
-        mircuda_normalize_destroy(mixture->norms[mode]);
     mircuda_moe_destroy(mixture->layers[CHAINED]);
     moe_close(&mixture->trial);
 }
@@ -191,7 +183,8 @@ struct trial_verdict model_layers_check(const struct model_layers *layers, int64
         trial.moe = layers->mixture.layers[mode];
         if (trial.moe)
             add_verdict(&all, "experts",
-                        moe_check(&trial, &(struct moe_call){tokens, .in_place = true}));
+                        moe_check(&trial, &(struct moe_call){tokens, .in_place = true,
+                                                             .over_input = true}));
     }
     return all;
 }

@@ -18,7 +18,6 @@ struct model_projection {
 
 struct model_mixture {
     struct moe_trial trial;
-    mircuda_normalize *norms[BENCH_MODES];
     mircuda_moe *layers[BENCH_MODES];
     struct packed_block *copies;
     int copy_count;

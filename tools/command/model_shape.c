@@ -128,7 +128,7 @@ int model_shape_read(const char *path, struct model_shape *shape)
     const struct mc_path inside = mc_path(path, "config.json");
     const char *file = !stat(path, &entry) && S_ISDIR(entry.st_mode) ? inside.chars : path;
     json_object *config;
-    mircuda_status status = mc_json_load(file, &config);
+    mircuda_status status = mc_json_load(file, MC_JSON_SETTINGS, &config);
     if (!status)
         status = read_config(config, shape);
     json_object_put(config);

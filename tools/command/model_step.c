@@ -24,7 +24,6 @@ mircuda_status model_step_open(struct model_step *step, const struct model_layer
         [STEP_QKV] = (shape->heads + 2 * shape->kv_heads) * shape->head_width,
         [STEP_ATTENDED] = shape->heads * shape->head_width,
         [STEP_INNER] = shape->dense_width,
-        [STEP_NORMALIZED] = shape->hidden,
         [STEP_SCRATCH] = (int64_t)model_layers_scratch_bytes(layers),
     };
     for (enum step_array i = 0; i < STEP_ARRAYS; i++) {
@@ -93,17 +92,11 @@ static mircuda_status attend(const struct model_step *step)
 static mircuda_status mix_experts(const struct model_step *step, int block)
 {
     const struct model_mixture *mixture = &step->layers->mixture;
-    void *hidden = step->arrays[STEP_HIDDEN].data, *normalized = step->arrays[STEP_NORMALIZED].data;
     struct mircuda_moe_call call = mixture->copies[block % mixture->copy_count].call;
-    RETURN_IF_FAILED(mircuda_normalize_run(
-        mixture->norms[step->mode],
-        mircuda_normalize_call(.tokens = step->tokens, .input = hidden,
-                               .scale = norm_weight(step, block, FEED_FORWARD_NORM),
-                               .output = normalized, .stream = call.stream)));
     call.router = mixture->routers[block];
     call.tokens = step->tokens;
-    call.input = normalized;
-    call.residual = call.output = hidden;
+    call.norm_weight = norm_weight(step, block, FEED_FORWARD_NORM);
+    call.input = call.residual = call.output = step->arrays[STEP_HIDDEN].data;
     call.scratch = step->arrays[STEP_SCRATCH].data;
     call.scratch_bytes = step->arrays[STEP_SCRATCH].columns;
     return mircuda_moe_run(mixture->layers[step->mode], &call);
@@ -119,10 +112,16 @@ static mircuda_status enqueue_block(const struct model_step *step, int block)
                 mircuda_linear_call(.input = input, .output = arrays[STEP_QKV].data,
                                     .norm_weight = norm_weight(step, block, ATTENTION_NORM))));
     RETURN_IF_FAILED(attend(step));
-    RETURN_IF_FAILED(project(step, block, ATTENTION_OUT,
-                             mircuda_linear_call(.input = arrays[STEP_ATTENDED].data,
-                                                 .output = hidden, .residual = input)));
-    if (step->layers->shape->is_mixture[block])
+    // The experts are not known yet.
+    const bool is_mixture = step->layers->shape->is_mixture[block];
+    const mircuda_weights *later =
+        is_mixture ? weights_of(step, block + 1, QKV) : weights_of(step, block, GATE_UP);
+    RETURN_IF_FAILED(
+        project(step, block, ATTENTION_OUT,
+                mircuda_linear_call(.input = arrays[STEP_ATTENDED].data, .output = hidden,
+                                    .residual = input,
+                                    .prefetch = step->attention_triggers ? later : NULL)));
+    if (is_mixture)
         return mix_experts(step, block);
     RETURN_IF_FAILED(
         project(step, block, GATE_UP,

@@ -15,7 +15,6 @@ enum step_array {
     STEP_QKV,
     STEP_ATTENDED,
     STEP_INNER,
-    STEP_NORMALIZED,
     STEP_SCRATCH,
     STEP_ARRAYS
 };

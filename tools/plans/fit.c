@@ -121,8 +121,8 @@ static void descend(struct search *search, enum mc_family family, double spread,
 
 static void print_rates(const struct mc_rates *families)
 {
-    static const char *const names[] = {"DECODE", "DECODE_EXPERTS", "PORTABLE",
-                                        "WGMMA",  "WGMMA_EXPERTS",  "WGMMA_FP8"};
+    static const char *const names[] = {"DECODE",        "DECODE_EXPERTS", "PORTABLE",     "WGMMA",
+                                        "WGMMA_EXPERTS", "WGMMA_FP8",      "WGMMA_SWAPPED"};
     puts("// Fitted to timings on an H100 by `mircuda-plans`; see docs/performance.md.\n"
          "#include \"ops/rates.h\"\n\n// clang-format off\n"
          "const struct mc_rates mc_fitted_rates[MC_FAMILIES] = {");

@@ -14,9 +14,14 @@ static void print_plan(const struct timed_plan *timed)
     const struct mc_choice *choice = &timed->sample.choice;
     const struct mc_variant *variant = &choice->variant;
     printf(",%.2f,%s%d tiles %d members %d teams %d split %d residents %d stages %d%s", timed->us,
-           variant->wgmma ? "wgmma" : "mma", variant->tokens, variant->tiles, variant->members,
-           variant->teams, choice->split, choice->residents, timed->plan.tiling.weight_stages,
-           variant->fused ? " fused" : "");
+           variant->swapped ? "swapped"
+           : variant->wgmma ? "wgmma"
+                            : "mma",
+           variant->tokens, variant->tiles, variant->members, variant->teams, choice->split,
+           choice->residents, timed->plan.tiling.weight_stages,
+           variant->fused    ? " fused"
+           : variant->outbox ? " outbox"
+                             : "");
 }
 
 static double print_case(const struct timed_case *timed)

@@ -9,7 +9,14 @@
 #include "plans/samples.h"
 #include "runtime/device.h"
 
-static const double margin = 1.5, shortest_replay_us = 300, long_replay_us = 1000;
+// A plan has a chance if the model puts it within this factor of the best. Long calls are easier to
+// predict, and dearer to time.
+static double margin(int tokens)
+{
+    return tokens > 300 ? 1.3 : 1.5;
+}
+
+static const double shortest_replay_us = 300, long_replay_us = 1000;
 
 static FILE *samples;
 
@@ -41,7 +48,8 @@ mircuda_status bench_time(const struct bench_gpu *gpu, const struct bench_work *
     const int count = list_contests(work->linear, work->moe, (int)work->tokens, contests);
     struct timing timing = {gpu, work, contests, INFINITY};
     for (; timing.contest < contests + count; timing.contest++)
-        RETURN_IF_FAILED(for_each_rival(timing.contest, margin, time_rival, &timing));
+        RETURN_IF_FAILED(
+            for_each_rival(timing.contest, margin(timing.contest->tokens), time_rival, &timing));
     fflush(samples);
     *us = timing.best_us;
     return MIRCUDA_OK;

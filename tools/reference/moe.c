@@ -272,9 +272,9 @@ static void add_experts(const struct slots *slots, const void *input,
     add_slots(slots, multiply(slots, DOWN, rows), on_input ? NULL : weights, sums);
 }
 
-struct reference_moe reference_moe(const struct reference_block *block,
-                                   const struct mircuda_moe_params *options,
-                                   const struct mircuda_moe_call *call)
+static struct reference_moe mix(const struct reference_block *block,
+                                const struct mircuda_moe_params *options,
+                                const struct mircuda_moe_call *call)
 {
     const struct mircuda_block *common = &block->common;
     const struct reference_shard *shard = &block->shard;
@@ -306,6 +306,33 @@ struct reference_moe reference_moe(const struct reference_block *block,
         result.output[i].allowed += 0x1p-23 * fabs(residual);
     }
     round_output(result.output, options->dtype, count);
+    return result;
+}
+
+struct reference_moe reference_moe(const struct reference_block *block,
+                                   const struct mircuda_moe_params *options,
+                                   const struct mircuda_moe_call *call)
+{
+    const struct mircuda_tensor *norm = &block->norm_weight;
+    if (!norm->data)
+        return mix(block, options, call);
+    void *weight = elements_convert(norm->data, norm->dtype, options->dtype, norm->shape[0]);
+    struct reference_value *values = reference_normalize(
+        mircuda_normalize_params(.dtype = options->dtype, .width = norm->shape[0],
+                                 .epsilon = block->common.norm_epsilon, .multiplier = 1),
+        mircuda_normalize_call(.tokens = call->tokens, .input = call->input, .scale = weight));
+    const int64_t count = call->tokens * norm->shape[0];
+    void *rounded = allocate(count, mircuda_dtype_size(options->dtype));
+    for (int64_t i = 0; i < count; i++)
+        element_store(rounded, options->dtype, i, values[i].exact);
+    struct mircuda_moe_call normalized = *call;
+    normalized.input = rounded;
+    if (block->common.router_norm_weight.data && !call->router_input)
+        normalized.router_input = call->input;
+    const struct reference_moe result = mix(block, options, &normalized);
+    free(rounded);
+    free(values);
+    free(weight);
     return result;
 }
 

@@ -20,6 +20,7 @@ struct reference_block {
     struct mircuda_block common;
     struct mircuda_expert *experts; // all of the layer's; several may have the same tensors
     struct reference_shard shard;
+    struct mircuda_tensor norm_weight; // of the input; optional
 };
 
 int32_t reference_bank_experts(const struct reference_block *block);

@@ -62,7 +62,7 @@ static struct mircuda_block random_common(const struct random_block_recipe *reci
         .routing = *routing,
         .activation = recipe->activation,
         .activation_limit = recipe->activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU ? 1.25f : 0,
-        .norm_epsilon = recipe->norm_dtype ? 0.01f : 0,
+        .norm_epsilon = recipe->norm_dtype || recipe->input_norm ? 0.01f : 0,
         .weight_on_input = recipe->weight_on_input,
         .router = shaped(router, recipe->hidden, routing->experts, random_bits(seed, ROUTER), seed),
         .choice_bias =
@@ -88,7 +88,11 @@ struct reference_block random_block(const struct random_block_recipe *recipe)
     struct mircuda_expert *experts = allocate(count, sizeof *experts);
     for (int32_t e = 0; e < count; e++)
         experts[e] = e < distinct ? random_expert(recipe, EXPERTS + e) : experts[e - distinct];
-    return (struct reference_block){random_common(recipe), experts};
+    return (struct reference_block){
+        random_common(recipe), experts,
+        .norm_weight =
+            random_vector(recipe->input_norm ? MIRCUDA_F32 : MIRCUDA_DTYPE_NONE, recipe->hidden, 1,
+                          0.25, ~random_bits(recipe->seed, NORM_WEIGHT))};
 }
 
 int32_t random_block_distinct(const struct reference_block *block)
@@ -119,5 +123,6 @@ void random_block_free(struct reference_block *block)
     free((void *)common->choice_bias.data);
     free((void *)common->expert_scale.data);
     free((void *)common->router_norm_weight.data);
+    free((void *)block->norm_weight.data);
     *block = (struct reference_block){0};
 }

@@ -17,7 +17,7 @@ struct random_block_recipe {
     int64_t shared_width;     // 0 for no shared expert
     bool shared_gate;         // a row like the router's
     mircuda_dtype norm_dtype; // of the router's norm weight; none for no norm
-    bool weight_on_input;
+    bool input_norm, weight_on_input;
     bool mixed;       // every third expert, the first among them, has no bias and no group_index
     int32_t distinct; // later experts have the tensors of these first few, in turn; 0 for all
     uint64_t seed;

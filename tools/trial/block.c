@@ -65,6 +65,7 @@ mircuda_status block_plan_create(struct block_plan *plan, const struct reference
     params->shared_down = plan->layouts[BLOCK_SHARED_DOWN];
     params->activation = common->activation;
     params->activation_limit = common->activation_limit;
+    params->rms_norm = block->norm_weight.data;
     params->router_norm = routes && common->router_norm_weight.data;
     params->norm_epsilon = common->norm_epsilon;
     params->weight_on_input = common->weight_on_input;
@@ -146,7 +147,9 @@ mircuda_status block_pack(struct packed_block *packed, mircuda_device *device, v
     }
     if (plan->params.router_norm)
         RETURN_IF_FAILED(upload_vector(device, stream, &common->router_norm_weight,
-                                       plan->params.dtype, &packed->norm_weight));
+                                       plan->params.dtype, &packed->router_norm_weight));
+    RETURN_IF_FAILED(upload_vector(device, stream, &block->norm_weight, plan->params.dtype,
+                                   &packed->norm_weight));
     packed->call =
         *mircuda_moe_call(.router = packed->dense[BLOCK_ROUTER], .up = packed->banks[BLOCK_UP],
                           .down = packed->banks[BLOCK_DOWN],
@@ -154,7 +157,8 @@ mircuda_status block_pack(struct packed_block *packed, mircuda_device *device, v
                           .shared_down = packed->dense[BLOCK_SHARED_DOWN],
                           .choice_bias = mircuda_buffer_data(packed->choice_bias),
                           .expert_scale = mircuda_buffer_data(packed->expert_scale),
-                          .router_norm_weight = mircuda_buffer_data(packed->norm_weight),
+                          .norm_weight = mircuda_buffer_data(packed->norm_weight),
+                          .router_norm_weight = mircuda_buffer_data(packed->router_norm_weight),
                           .stream = stream);
     return MIRCUDA_OK;
 }
@@ -168,5 +172,6 @@ void block_destroy(struct packed_block *packed)
     mircuda_buffer_release(packed->choice_bias);
     mircuda_buffer_release(packed->expert_scale);
     mircuda_buffer_release(packed->norm_weight);
+    mircuda_buffer_release(packed->router_norm_weight);
     *packed = (struct packed_block){0};
 }

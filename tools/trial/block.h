@@ -35,7 +35,7 @@ struct packed_block {
     struct mircuda_moe_call call; // with only those fields, and the stream
     mircuda_bank *banks[BLOCK_DOWN + 1];
     mircuda_weights *dense[BLOCK_PARTS];
-    mircuda_buffer *choice_bias, *expert_scale, *norm_weight;
+    mircuda_buffer *choice_bias, *expert_scale, *norm_weight, *router_norm_weight;
 };
 
 // The routed experts' tensors may be in GPU memory. Destroy it after a failure too.

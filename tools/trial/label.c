@@ -106,7 +106,8 @@ static void print_block(FILE *out, const struct random_block_recipe *recipe)
     if (recipe->shared_width)
         fprintf(out, ", %sshared %" PRId64, recipe->shared_gate ? "gated " : "",
                 recipe->shared_width);
-    fprintf(out, "%s%s%s", recipe->norm_dtype ? ", norm" : "",
+    fprintf(out, "%s%s%s%s", recipe->input_norm ? ", norm" : "",
+            recipe->norm_dtype ? ", router norm" : "",
             recipe->weight_on_input ? ", weight on input" : "", recipe->mixed ? ", mixed" : "");
     print_part(out, "", &recipe->up);
     print_part(out, "gate ", &recipe->gate);

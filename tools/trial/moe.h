@@ -52,6 +52,7 @@ struct moe_call {
     enum moe_spread spread;
     struct placement input, output, residual;
     bool in_place;     // the output is the residual
+    bool over_input;   // and the input as well, so it must be placed like one
     bool router_input; // from the input: the router has one of its own
     bool skips;        // from ids
     int64_t batches;   // the arrays hold this many calls, one after another; 0 means 1

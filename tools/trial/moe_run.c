@@ -48,9 +48,11 @@ void moe_draw(const struct moe_trial *trial, struct moe_run *run)
     const enum moe_array ranked = params->start != MIRCUDA_MOE_FROM_INPUT ? MOE_SCORES
                                   : asked->router_input                   ? MOE_ROUTER_INPUT
                                                                           : MOE_INPUT;
-    for (enum moe_array i = 0; i < MOE_IDS; i++)
-        moe_randomize(&run->arrays[i], random_bits(asked->seed, i),
-                      i == ranked ? asked->spread : SPREAD_UNIFORM);
+    for (enum moe_array i = 0; i < MOE_IDS; i++) {
+        const enum moe_array like = i == MOE_RESIDUAL && asked->over_input ? MOE_INPUT : i;
+        moe_randomize(&run->arrays[i], random_bits(asked->seed, like),
+                      like == ranked ? asked->spread : SPREAD_UNIFORM);
+    }
     if (params->start == MIRCUDA_MOE_FROM_IDS)
         moe_random_route(&run->arrays[MOE_IDS], &run->arrays[MOE_WEIGHTS], params->routing->experts,
                          random_bits(asked->seed, MOE_IDS), asked->spread, asked->skips);
@@ -79,11 +81,12 @@ struct mircuda_moe_call moe_batch(const struct moe_run *run, const struct packed
         if (arrays[i].data)
             at[i] = (char *)arrays[i].data + batch * run->asked.tokens * arrays[i].stride *
                                                  mircuda_dtype_size(arrays[i].dtype);
+    const enum moe_array input = run->asked.over_input ? MOE_OUTPUT : MOE_INPUT;
     const enum moe_array residual = run->asked.in_place ? MOE_OUTPUT : MOE_RESIDUAL;
     struct mircuda_moe_call call = packed->call;
     call.tokens = run->asked.tokens;
-    call.input = at[MOE_INPUT];
-    call.input_stride = guarded_stride_argument(&arrays[MOE_INPUT]);
+    call.input = at[input];
+    call.input_stride = guarded_stride_argument(&arrays[input]);
     call.router_input = at[MOE_ROUTER_INPUT];
     call.router_input_stride = guarded_stride_argument(&arrays[MOE_ROUTER_INPUT]);
     call.scores = at[MOE_SCORES];
@@ -106,7 +109,8 @@ mircuda_status moe_begin(const struct moe_trial *trial, const struct moe_call *c
     const bool from_input = params->start == MIRCUDA_MOE_FROM_INPUT;
     *run = (struct moe_run){.asked = *call};
     run->asked.in_place &= params->residual;
-    run->asked.router_input &= from_input;
+    run->asked.over_input &= run->asked.in_place;
+    run->asked.router_input &= from_input && (!params->rms_norm || params->router_norm);
     const int64_t hidden = mircuda_layout_inputs(params->up), top_k = params->routing->top_k;
     const struct {
         mircuda_dtype dtype;

@@ -94,6 +94,7 @@ class LinearCall(Params):
         *_rows("input", "output", "residual"),
         (c_void_p, "norm_weight"),
         *_CALL_END,
+        (c_void_p, "prefetch"),
     )
 
 
@@ -129,7 +130,7 @@ class MoeParams(Params):
         (c_void_p, "router up down shared_up shared_down"),
         (c_int32, "activation"),
         (c_float, "activation_limit"),
-        (c_bool, "router_norm"),
+        (c_bool, "rms_norm router_norm"),
         (c_float, "norm_epsilon"),
         (c_bool, "weight_on_input shared_gate residual"),
         (c_int32, "fp8_input"),
@@ -140,7 +141,7 @@ class MoeCall(Params):
     _fields_ = _params(
         (c_int64, "tokens"),
         (c_void_p, "router up down shared_up shared_down"),
-        (c_void_p, "choice_bias expert_scale router_norm_weight"),
+        (c_void_p, "choice_bias expert_scale norm_weight router_norm_weight"),
         *_rows("input", "router_input"),
         (c_void_p, "scores shared_gate_scores ids weights"),
         *_rows("output", "residual"),
