@@ -22,6 +22,7 @@ library_sources = files(
   'ops/parts.c',
   'ops/plan.c',
   'ops/planner.c',
+  'ops/ranges.c',
   'ops/rates.c',
   'ops/router.c',
   'ops/routing.c',

@@ -89,13 +89,8 @@ static struct occupancy occupancy_of(const struct mc_hardware *hardware,
                                      double tile_count)
 {
     const struct mc_choice *choice = &plan->choice;
-    const struct mc_variant *variant = &choice->variant;
-    const int warps = (int)ceil_div(variant->members * variant->teams, 4);
-    const int room =
-        variant->wgmma
-            ? choice->residents
-            : MIN(hardware->multiprocessor_bytes / (plan->shared_bytes + MC_RESERVED_BYTES),
-                  512 / warps / mc_variant_registers(problem, variant));
+    const int room = MIN(hardware->multiprocessor_bytes / (plan->shared_bytes + MC_RESERVED_BYTES),
+                         mc_blocks_in_registers(problem, &choice->variant));
     const double places = tile_count * plan->tiling.row_blocks,
                  share = places / hardware->clusters[choice->split];
     struct occupancy is = {places * choice->split,

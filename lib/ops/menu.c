@@ -131,11 +131,12 @@ static void offer_wgmma(struct list *list, const struct entry *entry)
     variant.splits = true;
     if (problem->kind == MC_DENSE || entry->tokens <= 32)
         offer(list, variant);
-    // Only the largest tiles take long to store, and those of experts are seldom full.
-    variant.splits = false, variant.outbox = true;
+    // An outbox pays only where storing a tile takes long, beside multiplying it.
+    const bool is_large = entry->swapped || (problem->kind == MC_DENSE && entry->tokens >= 192 &&
+                                             entry->members == 2);
     const bool only_stores = !problem->residual && problem->gating <= GATING_PAIRED;
-    if ((entry->swapped || (problem->kind == MC_DENSE && entry->tokens >= 192)) && only_stores &&
-        problem->output_type != TYPE_F32)
+    variant.splits = false, variant.outbox = true;
+    if (is_large && only_stores && problem->output_type != TYPE_F32)
         offer(list, variant);
 }
 

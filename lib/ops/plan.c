@@ -3,7 +3,7 @@
 #include "runtime/numbers.h"
 #include "wgmma_shape.h"
 
-enum { BARRIER_BYTES = 8, MAX_STAGES = 32, STATIC_BYTES = 1024 };
+enum { BARRIER_BYTES = 8, MAX_STAGES = 32, MOST_RESIDENTS = 4, STATIC_BYTES = 1024 };
 
 static bool is_plain(const struct mc_problem *problem)
 {
@@ -140,6 +140,12 @@ static int mma_registers(const struct mc_problem *problem, const struct mc_varia
     return needed + (problem->kind == MC_SORTED && problem->features > 90 ? 8 : 0);
 }
 
+// A quarter of a multiprocessor has 512 registers for each lane, and a quarter of a block's warps.
+static int lane_registers(const struct mc_variant *variant)
+{
+    return 512 / (int)ceil_div(variant->members * variant->teams, 4);
+}
+
 int mc_variant_registers(const struct mc_problem *problem, const struct mc_variant *variant)
 {
     const int members = variant->members * variant->teams;
@@ -155,9 +161,14 @@ int mc_variant_registers(const struct mc_problem *problem, const struct mc_varia
     }
     const int needed = mma_registers(problem, variant);
     // The most that still lets the same number of blocks share a multiprocessor.
-    const int warps = (int)ceil_div(members, 4),
-              blocks = MIN(512 / warps / (int)round_up(needed, 8), MC_MOST_RESIDENTS);
-    return needed <= 255 && blocks ? MIN(512 / warps / blocks / 8 * 8, 255) : 0;
+    const int blocks = MIN(lane_registers(variant) / (int)round_up(needed, 8), MOST_RESIDENTS);
+    return needed <= 255 && blocks ? MIN(lane_registers(variant) / blocks / 8 * 8, 255) : 0;
+}
+
+int mc_blocks_in_registers(const struct mc_problem *problem, const struct mc_variant *variant)
+{
+    return variant->wgmma ? variant->blocks
+                          : lane_registers(variant) / mc_variant_registers(problem, variant);
 }
 
 static int budget(const struct mc_hardware *hardware, int residents)

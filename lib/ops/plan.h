@@ -89,8 +89,7 @@ int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *va
 // The registers that a multiplying thread is given, or 0 if the variant would spill or cannot be
 // built.
 int mc_variant_registers(const struct mc_problem *problem, const struct mc_variant *variant);
-
-enum { MC_MOST_RESIDENTS = 4 };
+int mc_blocks_in_registers(const struct mc_problem *problem, const struct mc_variant *variant);
 
 struct mc_choice {
     struct mc_variant variant;

@@ -1,7 +1,5 @@
-// The ways to launch each kernel on the menu, and the choice among them.
+// The ways to launch each kernel on the menu.
 #include "ops/planner.h"
-
-#include <math.h>
 
 #include "runtime/numbers.h"
 
@@ -15,9 +13,7 @@ struct survey {
 
 static void visit_mma(const struct survey *survey, struct mc_variant variant)
 {
-    const int warps = (int)ceil_div(variant.members * variant.teams, 4);
-    const int most =
-        MIN(MC_MOST_RESIDENTS, 512 / warps / mc_variant_registers(survey->problem, &variant));
+    const int most = mc_blocks_in_registers(survey->problem, &variant);
     for (int residents = 1; residents <= MAX(most, 2); residents++)
         for (int stages = 2; stages <= 4; stages++) {
             struct mc_plan plan;
@@ -85,40 +81,4 @@ void mc_for_each_plan(const struct mc_hardware *hardware, const struct mc_proble
     const int count = mc_list_variants(problem, tokens, variants);
     for (int i = 0; i < count; i++)
         (variants[i].wgmma ? visit_wgmma : visit_mma)(&survey, variants[i]);
-}
-
-struct search {
-    const struct mc_hardware *hardware;
-    const struct mc_problem *problem;
-    int tokens;
-    const struct mc_plan *like;
-    struct mc_plan *best;
-    double least;
-};
-
-// Two sums add up the same in either order, so it does not matter which block owns them.
-static bool adds_alike(const struct mc_choice *a, const struct mc_choice *b)
-{
-    return a->split == b->split && a->variant.teams == b->variant.teams;
-}
-
-static void consider(void *context, const struct mc_plan *plan)
-{
-    struct search *search = context;
-    if (search->like && !adds_alike(&plan->choice, &search->like->choice))
-        return;
-    const double cost =
-        mc_plan_cost(mc_fitted_rates, search->hardware, search->problem, search->tokens, plan);
-    if (cost < search->least) {
-        search->least = cost;
-        *search->best = *plan;
-    }
-}
-
-bool mc_choose_plan(const struct mc_hardware *hardware, const struct mc_problem *problem,
-                    int tokens, const struct mc_plan *like, struct mc_plan *plan)
-{
-    struct search search = {hardware, problem, tokens, like, plan, INFINITY};
-    mc_for_each_plan(hardware, problem, tokens, consider, &search);
-    return search.least < INFINITY;
 }

@@ -17,7 +17,7 @@ int mc_list_variants(const struct mc_problem *problem, int tokens,
 
 typedef void mc_plan_visitor(void *context, const struct mc_plan *plan);
 
-// Every plan worth considering for `tokens` tokens.
+// Every plan worth considering for `tokens` tokens, kernel by kernel.
 void mc_for_each_plan(const struct mc_hardware *hardware, const struct mc_problem *problem,
                       int tokens, mc_plan_visitor *visit, void *context);
 
@@ -33,9 +33,5 @@ enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_va
 // The predicted microseconds of a call.
 double mc_plan_cost(const struct mc_rates *family_rates, const struct mc_hardware *hardware,
                     const struct mc_problem *problem, int tokens, const struct mc_plan *plan);
-
-// The cheapest plan; with `like`, among those that add in its order. False if there is none.
-bool mc_choose_plan(const struct mc_hardware *hardware, const struct mc_problem *problem,
-                    int tokens, const struct mc_plan *like, struct mc_plan *plan);
 
 #endif

@@ -434,6 +434,29 @@ GPU_TEST(extreme_activations_stay_finite_or_spoil_only_their_token, 2)
     guarded_destroy(&clean);
 }
 
+// The first row's scale stands for its whole band in the kernel for large batches.
+GPU_TEST(a_nan_among_block_scaled_weights_spoils_only_its_row, 2)
+{
+    enum { INPUTS = 256, ROWS = 2560, SPOILED = 64 };
+    const int tokens = job->index ? 2048 : 1;
+    const struct trial_case layer = {
+        {{MIRCUDA_FORMAT_FP8, 8, INPUTS, ROWS, 128, MIRCUDA_F32, .block_rows = 128}},
+        .options = {.input_dtype = MIRCUDA_BF16, .fp8_input = MIRCUDA_FP8_INPUT_SCALED}};
+    if (!job_open(job, layer, tokens) || !job_check(job, (struct trial_call){tokens}))
+        return;
+    struct guarded *output = &job->run.output, clean = guarded_snapshot(output);
+    ((uint8_t *)job->trial.source.matrices[0]->codes.data)[SPOILED * INPUTS + 200] = 0x7f;
+    bool right = job_ok(job, mircuda_weights_repack(job->trial.weights, &job->trial.source)) &&
+                 job_launch(job) && job_ok(job, guarded_download(output));
+    for (int i = 0; right && i < tokens * ROWS; i++) {
+        const double got = element_load(guarded_row(output, i / ROWS), MIRCUDA_BF16, i % ROWS);
+        const double before = element_load(guarded_row(&clean, i / ROWS), MIRCUDA_BF16, i % ROWS);
+        if (!(right = i % ROWS == SPOILED ? isnan(got) : got == before))
+            job_fail(job, "token %d has %g in row %d, and had %g", i / ROWS, got, i % ROWS, before);
+    }
+    guarded_destroy(&clean);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -444,6 +467,7 @@ int main(void)
         cmocka_unit_test(refine_takes_the_largest_finite_logits_and_keeps_the_rest),
         cmocka_unit_test(activations_are_rounded_above_16_tokens_when_asked),
         cmocka_unit_test(extreme_activations_stay_finite_or_spoil_only_their_token),
+        cmocka_unit_test(a_nan_among_block_scaled_weights_spoils_only_its_row),
     };
     return cmocka_run_group_tests(tests, NULL, close_devices);
 }

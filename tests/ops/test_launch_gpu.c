@@ -206,6 +206,25 @@ GPU_TEST(weights_serve_as_soon_as_they_are_made, LENGTH(token_counts))
     mircuda_weights_destroy(weights);
 }
 
+// From less than a chunk to more than L2 holds.
+GPU_TEST(prefetching_leaves_the_result_alone, 3)
+{
+    const int64_t width = (int64_t[]){64, 1000, 8192}[job->index];
+    struct trial_case later_layer = common_layer(width, width);
+    later_layer.options.input_dtype = MIRCUDA_DTYPE_NONE; // only packs
+    struct trial later;
+    if (job_ok(job, trial_open(&later, job->device, &later_layer)) &&
+        job_open(job, common_layer(4096, 256), MAX_TOKENS))
+        for (int i = 0;
+             i < LENGTH(token_counts) && job_begin(job, (struct trial_call){token_counts[i]});
+             i++) {
+            job->run.call.prefetch = later.weights;
+            if (job_launch(job))
+                job_judge(job);
+        }
+    trial_close(&later);
+}
+
 struct first_use {
     struct job *job;
     mircuda_device *device; // has loaded no kernel yet
@@ -256,6 +275,7 @@ int main(void)
         watched_test(two_streams_share_weights_and_operation),
         cmocka_unit_test(no_token_count_needs_another_kernel),
         cmocka_unit_test(weights_serve_as_soon_as_they_are_made),
+        cmocka_unit_test(prefetching_leaves_the_result_alone),
         watched_test(layers_can_come_and_go_during_a_capture_in_global_mode),
     };
     return cmocka_run_group_tests(tests, NULL, close_devices);

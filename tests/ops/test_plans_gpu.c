@@ -71,27 +71,52 @@ GPU_TEST(every_integer_plan_is_right, LENGTH(counts))
     check_linear(job, common_layer(INPUTS, OUTPUTS), counts[job->index]);
 }
 
-GPU_TEST(every_plan_with_fp8_input_is_right, 1)
+static struct random_recipe fp8_matrix(int64_t inputs, int64_t outputs)
 {
-    const struct trial_case layer = {
-        {{MIRCUDA_FORMAT_FP8, 8, INPUTS, OUTPUTS, 128, MIRCUDA_F32, .block_rows = 128}},
-        .options = {.input_dtype = MIRCUDA_BF16, .fp8_input = MIRCUDA_FP8_INPUT_SCALED}};
+    return (struct random_recipe){MIRCUDA_FORMAT_FP8,
+                                  8,
+                                  inputs,
+                                  outputs,
+                                  128,
+                                  MIRCUDA_F32,
+                                  .block_rows = 128,
+                                  .fp8_input = MIRCUDA_FP8_INPUT_SCALED};
+}
+
+GPU_TEST(every_plan_with_fp8_input_is_right, 5)
+{
+    enum { SHARING_K, SEVERAL_PLACES, GATED, RESIDUAL, ROW_SCALES };
+    struct trial_case layer = {
+        .options = {.input_dtype = MIRCUDA_BF16, .residual = job->index == RESIDUAL}};
+    layer.recipes[0] =
+        job->index == SHARING_K ? fp8_matrix(INPUTS, OUTPUTS) : fp8_matrix(256, 2501);
+    layer.recipes[0].bias_dtype = MIRCUDA_F16;
+    if (job->index == GATED) {
+        layer.recipes[1] = layer.recipes[0];
+        layer.recipes[1].seed++;
+        layer.options.activation = MIRCUDA_ACTIVATION_SILU;
+    } else if (job->index == ROW_SCALES) {
+        layer.recipes[0].group_size = -1;
+        layer.recipes[0].block_rows = 1;
+    }
     if (!job->portable)
-        check_linear(job, layer, 301);
+        check_linear(job, layer, job->index == SHARING_K ? 301 : 1801);
 }
 
 GPU_TEST(every_plan_is_right_when_blocks_take_several_places, 1)
 {
-    check_linear(job, common_layer(256, 1544), 1801);
+    check_linear(job, common_layer(256, 2504), 1801);
 }
 
-GPU_TEST(every_plan_for_experts_is_right, 6)
+GPU_TEST(every_plan_for_experts_is_right, 7)
 {
-    const int tokens = (int[]){1, 24, 300}[job->index / 2];
+    const int tokens = (int[]){1, 24, 300, 2000}[job->index / 2];
     struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_SCORES);
     layer.recipe.shared_width = layer.recipe.shared_gate = layer.options.residual = 0;
     layer.recipe.hidden = 576;
     layer.recipe.up.group_size = job->index % 2 ? 64 : 128;
+    if (tokens == 2000)
+        layer.recipe.up = fp8_matrix(0, 0);
     if (job_open_moe(job, layer, tokens) &&
         job_begin_moe(job, (struct moe_call){tokens, .spread = SPREAD_SKEWED}))
         check_rivals(job, tokens);

@@ -46,7 +46,7 @@ static double case_loss(const struct timed_case *timed)
         square += weight[i] * error * error / weights;
     }
     // A model makes far more calls at decode than with any batch.
-    const double stake = plans->sample.tokens <= OCTET ? 4 : 2;
+    const double stake = plans->sample.tokens == 1 ? 12 : plans->sample.tokens <= OCTET ? 4 : 2;
     return stake * regret / chances + 4 * (square - mean * mean) + mean * mean;
 }
 
