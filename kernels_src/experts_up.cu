@@ -52,8 +52,7 @@ extern "C" __global__ void experts_up(const __grid_constant__ experts_up_args al
         weights.start(records, range.count);
     if (SELECTS && threadIdx.x * 8 < EXPERTS)
         prefetch_to_l2(all.route.scores + token * all.route.score_stride + threadIdx.x * 8);
-    if (blockIdx.x == 0)
-        prefetch_norm_weight<WARPS>(args.input);
+    prefetch_norm_weight<WARPS>(args.input);
 
     wait_for_previous_kernel();
     let_next_kernel_start();

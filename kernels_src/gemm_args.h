@@ -64,6 +64,7 @@ struct gemm_tiling {
     int input_at;
     int inbox_at;            // where sums meet; for wgmma, 0 lies over the rings
     int input_stages, split; // wgmma alone; `split` is the blocks of a cluster
+    int first_band;          // wgmma alone; the rows before it belong to another launch
 };
 
 // Sorted rows of one expert.

@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     wait_for_previous_kernel();
     const bool worked = for_each_place(args, [&](Place place) {
         Multiplier multiplier(weight_ring, input_ring, member, lane);
-        const int tile = place.row_block * BLOCK_BANDS * BAND_TILES + multiplier.first_tile();
+        const int tile = first_band_of(tiling, place) * BAND_TILES + multiplier.first_tile();
         gemm_output output = of_expert(args.output, place.expert_offset);
         if (lane < WARP_TILES)
             Epilogue::prefetch_tile(output, tile + lane * Multiplier::TILE_DISTANCE);

@@ -20,12 +20,14 @@ DEVICE gemm_input of_expert(gemm_input input, i64 offset)
     return input;
 }
 
-// With all threads of a block, before the wait. The weight is seldom in L2, unlike the input.
+// With all threads, before the wait. The weight is seldom in L2, unlike the input.
 template <int WARPS>
 DEVICE void prefetch_norm_weight(const gemm_input &input)
 {
+    if (!NORM || blockIdx.x)
+        return;
     NO_UNROLL
-    for (int at = threadIdx.x * 128; NORM && at < input.width * INPUT_BYTES; at += WARPS * 32 * 128)
+    for (int at = threadIdx.x * 128; at < input.width * INPUT_BYTES; at += WARPS * 32 * 128)
         prefetch_to_l2((const u8 *)input.norm_weight + at);
 }
 

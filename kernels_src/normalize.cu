@@ -5,8 +5,7 @@ extern "C" __global__ void __launch_bounds__(STAGE_INPUT_THREADS) normalize(norm
 {
     const gemm_input &input = args.input;
     const i64 first = blockIdx.x * input.stride;
-    if (blockIdx.x == 0)
-        prefetch_norm_weight<STAGE_INPUT_THREADS / 32>(input);
+    prefetch_norm_weight<STAGE_INPUT_THREADS / 32>(input);
     wait_for_previous_kernel();
     let_next_kernel_start();
     Transformer<1> transformer(input, (const u8 *)input.data + first * INPUT_BYTES, 1);

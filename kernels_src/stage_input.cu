@@ -114,8 +114,7 @@ extern "C" __global__ void __launch_bounds__(STAGE_INPUT_THREADS) stage_input(st
     const int start = (blockIdx.y * STAGE_INPUT_THREADS + threadIdx.x) * 8;
     if (GATHER && args.input.columns && start < args.steps * RECORD_COLUMNS)
         prefetch(args.input.columns + start);
-    if (blockIdx.x == 0)
-        prefetch_norm_weight<STAGE_INPUT_THREADS / 32>(args.input);
+    prefetch_norm_weight<STAGE_INPUT_THREADS / 32>(args.input);
     wait_for_previous_kernel();
     let_next_kernel_start();
     float norm_factor = -1;

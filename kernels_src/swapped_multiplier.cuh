@@ -48,7 +48,7 @@ class SwappedMultiplier {
         for (int i = 0; i < STEP_FRAGMENTS; i++)
             wgmma(partials, operands[i], first + word_offset(0, 4 * i + HALF) / 16, i);
         wgmma_commit();
-        // All that can be is done while the tensor cores work.
+        // The scales and the next step's barriers are dealt with while the tensor cores work.
         float scales[TILES][2];
         UNROLL
         for (int i = 0; i < 2 * TILES; i++) {
@@ -101,7 +101,7 @@ class SwappedMultiplier {
     {
     }
 
-    DEVICE void multiply(int steps, int)
+    DEVICE void multiply(int steps, int /*tokens*/)
     {
         wait_for_operands();
         load_tokens();

@@ -72,10 +72,15 @@ using WeightRing = StageRing<BLOCK_BANDS * BAND_STEP_BYTES>;
 using InputRing =
     StageRing<wgmma_stage_bytes(TOKENS, INPUT_TERMS *OPERAND_BYTES, HAS_FACTORS ? GROUP : 0)>;
 
+DEVICE int first_band_of(const gemm_tiling &tiling, Place place)
+{
+    return (SPEC_GROUPED ? 0 : tiling.first_band) + place.row_block * BLOCK_BANDS;
+}
+
 // Bands past the last row are not loaded. Their stale sums are never stored.
 DEVICE void load_weights(WeightRing &ring, const gemm_args &args, Place place, StepRange range)
 {
-    const int first_band = place.row_block * BLOCK_BANDS;
+    const int first_band = first_band_of(args.tiling, place);
     const int bands = min(BLOCK_BANDS, (args.tiling.rows + BAND_ROWS - 1) / BAND_ROWS - first_band);
     const i64 band_bytes = (i64)args.steps * BAND_STEP_BYTES;
     const u8 *from = args.records + place.expert_offset +

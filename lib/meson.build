@@ -19,6 +19,7 @@ library_sources = files(
   'ops/mixture_run.c',
   'ops/moe.c',
   'ops/moe_run.c',
+  'ops/offers.c',
   'ops/parts.c',
   'ops/plan.c',
   'ops/planner.c',

@@ -10,6 +10,7 @@
 #define SPEC_ZERO_BITS 4
 #define SPEC_FIXED_ZERO 0
 #define SPEC_OFFSET_TYPE TYPE_BF16
+#define SPEC_SHARED_SCALES 0
 #define SPEC_INPUT_TYPE TYPE_BF16
 #define SPEC_OPERAND_TYPE TYPE_BF16
 #define SPEC_OUTPUT_TYPE TYPE_BF16
@@ -34,6 +35,10 @@
 #define SPEC_BLOCKS 1
 #define SPEC_BATCH 4
 #define SPEC_WIDTHS 1
+#define SPEC_OUTBOX 1
+#ifndef SPEC_SWAPPED
+#define SPEC_SWAPPED 0
+#endif
 #define SPEC_SLOTS 8
 #define SPEC_EXPERTS 128
 #define SPEC_EXPERT_GROUPS 8
@@ -48,7 +53,10 @@
 #define SPEC_WEIGHS_INPUT 1
 #define SPEC_SORTS 1
 #define WGMMA_FUNCTIONS                                                                            \
-    DEVICE void wgmma(Unit(&)[1], const u32(&)[4], u64, bool) {}
+    template <int WIDTH>                                                                           \
+    DEVICE void wgmma(Unit(&)[WIDTH], const u32(&)[4], u64, bool)                                  \
+    {                                                                                              \
+    }
 
 #define __host__ __attribute__((host))
 #define __device__ __attribute__((device))
@@ -82,7 +90,7 @@ T atomicMax(T *, Value);
 template <class T, class Value>
 T atomicOr(T *, Value);
 void __syncwarp();
-__attribute__((const)) bool __isGlobal(const void *);
+__attribute__((const)) bool __isGlobal(const void *), __isShared(const void *);
 unsigned long __cvta_generic_to_shared(const void *);
 unsigned __byte_perm(unsigned, unsigned, unsigned);
 unsigned __funnelshift_r(unsigned, unsigned, unsigned);

@@ -23,29 +23,36 @@ struct mc_problem mc_problem_at(const struct mc_gemm *gemm, int64_t tokens)
     return problem;
 }
 
-// Other ranges with the same kernel would only keep a thread waiting for the first.
+static mircuda_status load_kernels(mircuda_device *device, struct mc_token_range *range, int launch)
+{
+    const struct mc_plan *plan = &range->plans[launch];
+    TRY(mc_gemm_kernel_load(device, &range->problem, &plan->choice.variant,
+                            &range->kernels[launch]));
+    return plan->staged && launch == 0
+               ? mc_input_pass_load(device, &range->problem, &range->input_pass)
+               : MIRCUDA_OK;
+}
+
+// A later use of a kernel would only keep a thread waiting for the first.
 static mircuda_status load_if_first(void *context, int index)
 {
     const struct build *build = context;
-    struct mc_token_range *range = &build->ranges[index];
-    if (mc_first_with_kernel(build->ranges, range) != range)
-        return MIRCUDA_OK;
-    TRY(mc_gemm_kernel_load(build->device, &range->problem, &range->plan.choice.variant,
-                            &range->kernel));
-    return range->plan.staged
-               ? mc_input_pass_load(build->device, &range->problem, &range->input_pass)
-               : MIRCUDA_OK;
+    struct mc_token_range *range = &build->ranges[index / MC_MOST_LAUNCHES];
+    const int launch = index % MC_MOST_LAUNCHES;
+    const bool first =
+        launch < range->launch_count && !mc_kernel_used_before(build->ranges, range, launch);
+    return first ? load_kernels(build->device, range, launch) : MIRCUDA_OK;
 }
 
 mircuda_status mc_gemm_load(struct mc_gemm *gemm, mircuda_device *device)
 {
-    TRY(mc_parallel_for(gemm->range_count, load_if_first, &(struct build){device, gemm->ranges}));
+    TRY(mc_parallel_for(gemm->range_count * MC_MOST_LAUNCHES, load_if_first,
+                        &(struct build){device, gemm->ranges}));
     for (struct mc_token_range *range = gemm->ranges; range < gemm->ranges + gemm->range_count;
-         range++) {
-        const struct mc_token_range *first = mc_first_with_kernel(gemm->ranges, range);
-        range->kernel = first->kernel;
-        range->input_pass = first->input_pass;
-    }
+         range++)
+        for (int launch = 0; launch < range->launch_count; launch++)
+            if (mc_kernel_used_before(gemm->ranges, range, launch))
+                TRY(load_kernels(device, range, launch));
     return MIRCUDA_OK;
 }
 

@@ -4,11 +4,15 @@
 
 #include "ops/gemm_kernels.h"
 
+// A last wave of blocks that is mostly empty wastes time. Its rows then get a launch of their own.
+enum { MC_MOST_LAUNCHES = 2 };
+
 struct mc_token_range {
     int max_tokens;
     struct mc_problem problem; // without FP8 input where there are too few tokens for it
-    struct mc_plan plan;
-    struct mc_gemm_kernel kernel;
+    int launch_count;
+    struct mc_plan plans[MC_MOST_LAUNCHES];
+    struct mc_gemm_kernel kernels[MC_MOST_LAUNCHES];
     struct stage_input_kernel input_pass;
 };
 

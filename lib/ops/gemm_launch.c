@@ -107,38 +107,49 @@ static mircuda_status map_input(const struct mc_token_range *range, const mircud
                          steps, 0, CU_MAP_SWIZZLE_128B, CU_MAP_PROMOTE_128B, 0);
 }
 
-mircuda_status mc_gemm_launch(const struct mc_token_range *range, const mircuda_device *device,
-                              const struct mc_gemm_call *call)
+static mircuda_status launch_rows(const struct mc_token_range *range, int index,
+                                  const mircuda_device *device, const struct mc_gemm_call *call,
+                                  struct wgmma_args *args)
 {
     const struct mc_problem *problem = &range->problem;
-    const struct mc_choice *choice = &range->plan.choice;
+    const struct mc_plan *plan = &range->plans[index];
+    const struct mc_choice *choice = &plan->choice;
     const struct mc_variant *variant = &choice->variant;
-    struct wgmma_args args = {.gemm = call->args};
-    struct gemm_tiling *tiling = &args.gemm.tiling;
-    *tiling = range->plan.tiling;
-    args.gemm.tokens = (int)rows_of(problem, call->tokens);
+    struct gemm_tiling *tiling = &args->gemm.tiling;
+    *tiling = plan->tiling;
     tiling->token_blocks =
         (int)(problem->kind == MC_SORTED ? mc_tile_room(problem->experts, problem->selection.slots,
                                                         call->tokens, variant->tokens)
                                          : ceil_div(call->tokens, variant->tokens));
     const int64_t blocks = (int64_t)tiling->row_blocks * tiling->token_blocks * choice->split;
     REQUIRE(blocks <= INT32_MAX / 2, "tokens: %d are too many for one call", call->tokens);
-    if (range->plan.staged)
-        TRY(run_input_pass(range, device, call, &args));
 
     const int members = variant->members * variant->teams;
     struct mircuda_launch *launch =
         mircuda_launch(.grid = {blocks}, .block = {32 * members}, .cluster = choice->split,
-                       .shared_bytes = range->plan.shared_bytes, .stream = call->stream,
-                       .chained = true);
+                       .shared_bytes = plan->shared_bytes, .stream = call->stream, .chained = true);
     if (!variant->wgmma)
-        return gemm_mma_launch(range->kernel.mma, launch, args.gemm);
+        return gemm_mma_launch(range->kernels[index].mma, launch, args->gemm);
     if (choice->split * variant->teams == 1)
         launch->grid[0] = MIN(blocks, device->info.multiprocessors * choice->residents);
     launch->block[0] = (members + 1) * WARPGROUP_THREADS;
     if (problem->kind == MC_SORTED || call->tokens >= variant->tokens)
-        TRY(map_input(range, device, WHOLE_TILE, variant->tokens, &args));
+        TRY(map_input(range, device, WHOLE_TILE, variant->tokens, args));
     if (problem->kind != MC_SORTED && call->tokens % variant->tokens)
-        TRY(map_input(range, device, SHORT_TILE, call->tokens % variant->tokens, &args));
-    return gemm_wgmma_launch(range->kernel.wgmma, launch, args);
+        TRY(map_input(range, device, SHORT_TILE, call->tokens % variant->tokens, args));
+    return gemm_wgmma_launch(range->kernels[index].wgmma, launch, *args);
+}
+
+mircuda_status mc_gemm_launch(const struct mc_token_range *range, const mircuda_device *device,
+                              const struct mc_gemm_call *call)
+{
+    struct wgmma_args args = {.gemm = call->args};
+    args.gemm.tokens = (int)rows_of(&range->problem, call->tokens);
+    if (range->plans->staged)
+        TRY(run_input_pass(range, device, call, &args));
+    for (int i = 0; i < range->launch_count; i++) {
+        TRY(launch_rows(range, i, device, call, &args));
+        args.gemm.prefetch.chunks = 0;
+    }
+    return MIRCUDA_OK;
 }

@@ -92,10 +92,10 @@ static struct gemm_args down_args(const struct mc_mixture_call *call, const void
 static struct mircuda_launch direct_launch(const struct mc_token_range *range, void *stream,
                                            uint32_t y, uint32_t z)
 {
-    const struct mc_variant *variant = &range->plan.choice.variant;
-    return *mircuda_launch(.grid = {range->plan.tiling.row_blocks, y, z},
+    const struct mc_variant *variant = &range->plans->choice.variant;
+    return *mircuda_launch(.grid = {range->plans->tiling.row_blocks, y, z},
                            .block = {32 * variant->members * variant->teams},
-                           .shared_bytes = range->plan.shared_bytes, .stream = stream,
+                           .shared_bytes = range->plans->shared_bytes, .stream = stream,
                            .chained = true);
 }
 
@@ -104,10 +104,10 @@ static mircuda_status direct_up(const struct mc_mixture *mixture,
                                 struct hidden hidden, void *gates)
 {
     const struct mc_token_range *range = mc_gemm_range(&mixture->direct[stage], call->route.tokens);
-    const struct mc_variant *variant = &range->plan.choice.variant;
+    const struct mc_variant *variant = &range->plans->choice.variant;
     struct experts_up_args args = {
         {up_args(mixture, call, &call->up->weights, stage, hidden, gates)}, call->route};
-    args.products[ROUTED].tiling = range->plan.tiling;
+    args.products[ROUTED].tiling = range->plans->tiling;
     uint32_t slots = mixture->selection.slots;
     if (call->shared_up) {
         const struct hidden own = {
@@ -115,15 +115,15 @@ static mircuda_status direct_up(const struct mc_mixture *mixture,
             mc_padded_width(mircuda_layout_outputs(&call->shared_up->layout))};
         struct gemm_args *shared = &args.products[SHARED];
         *shared = up_args(mixture, call, call->shared_up, stage, own, NULL);
-        shared->tiling = range->plan.tiling;
+        shared->tiling = range->plans->tiling;
         shared->tiling.row_blocks =
             (int)ceil_div(shared->output.rows, mc_block_tiles(variant) * TILE_ROWS);
         mc_share_steps(&shared->tiling, shared->steps, variant->teams);
-        slots += ceil_div(shared->tiling.row_blocks, range->plan.tiling.row_blocks);
+        slots += ceil_div(shared->tiling.row_blocks, range->plans->tiling.row_blocks);
     }
     const struct mircuda_launch launch =
         direct_launch(range, call->stream, slots, call->route.tokens);
-    return experts_up_launch(range->kernel.up, &launch, args);
+    return experts_up_launch(range->kernels->up, &launch, args);
 }
 
 static mircuda_status direct_down(const struct mc_mixture *mixture,
@@ -131,7 +131,7 @@ static mircuda_status direct_down(const struct mc_mixture *mixture,
 {
     const struct mc_token_range *range =
         mc_gemm_range(&mixture->direct[MC_DOWN], call->route.tokens);
-    const struct mc_plan *plan = &range->plan;
+    const struct mc_plan *plan = range->plans;
     struct experts_down_args args = {
         {down_args(call, hidden)}, call->route, {plan->parts}, !mixture->weighs_input, call->to};
     args.products[ROUTED].tiling = plan->tiling;
@@ -149,7 +149,7 @@ static mircuda_status direct_down(const struct mc_mixture *mixture,
         mc_share_steps(&shared->tiling, shared->steps, args.parts[SHARED]);
     }
     const struct mircuda_launch launch = direct_launch(range, call->stream, call->route.tokens, 1);
-    return experts_down_launch(range->kernel.down, &launch, args);
+    return experts_down_launch(range->kernels->down, &launch, args);
 }
 
 static mircuda_status run_direct(const struct mc_mixture *mixture,
@@ -171,7 +171,8 @@ static mircuda_status sort(const struct mc_mixture *mixture, const struct mc_mix
     for (enum mc_stage stage = 0; stage < MC_STAGES; stage++) {
         if (!mc_has_stage(mixture, stage))
             continue;
-        const int tile = mc_gemm_range(&mixture->sorted[stage], tokens)->plan.choice.variant.tokens;
+        const int tile =
+            mc_gemm_range(&mixture->sorted[stage], tokens)->plans->choice.variant.tokens;
         args.tables[args.table_count++] = (struct tile_table){
             buffers->tiles[stage], tile,
             (int)mc_tile_room(mixture->experts, mixture->selection.slots, tokens, tile)};

@@ -167,8 +167,10 @@ int mc_variant_registers(const struct mc_problem *problem, const struct mc_varia
 
 int mc_blocks_in_registers(const struct mc_problem *problem, const struct mc_variant *variant)
 {
-    return variant->wgmma ? variant->blocks
-                          : lane_registers(variant) / mc_variant_registers(problem, variant);
+    if (variant->wgmma)
+        return variant->blocks;
+    const int registers = mc_variant_registers(problem, variant);
+    return registers ? lane_registers(variant) / registers : 0;
 }
 
 static int budget(const struct mc_hardware *hardware, int residents)

@@ -45,9 +45,9 @@ struct mc_problem {
     bool invariant; // the sums' order must not depend on the token count
 
     // Experts alone
-    struct mc_selection selection;
-    int experts; // in the bank
     bool unsorted_input, weighs_input, rounds_inner;
+    struct mc_selection selection;
+    int experts;     // in the bank
     double hit_rate; // the chance that a token chooses a given expert
 };
 

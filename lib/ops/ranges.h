@@ -13,8 +13,8 @@ mircuda_status mc_plan_ranges(struct mc_gemm *gemm, const struct mc_hardware *ha
 // A described device gets a range, which never runs, for every kernel on the menu.
 void mc_list_menu(struct mc_gemm *gemm, int max_tokens);
 
-// Searches from `first` up to `range`, which it gives if no other has its kernel.
-const struct mc_token_range *mc_first_with_kernel(const struct mc_token_range *first,
-                                                  const struct mc_token_range *range);
+// Whether a range from `first` on, but before `range`, has the kernel of that one's launch.
+bool mc_kernel_used_before(const struct mc_token_range *first, const struct mc_token_range *range,
+                           int launch);
 
 #endif

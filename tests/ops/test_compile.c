@@ -26,6 +26,8 @@ static const struct mc_problem problems[] = {
     {MC_DENSE, FP8, TYPES(TYPE_BF16), .fp8_input = MIRCUDA_FP8_INPUT_SCALED},
     {MC_SORTED, INT4, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .unsorted_input = true},
     {MC_DIRECT_UP, INT4, TYPES(TYPE_BF16), SWIGLU, EXPERTS},
+    {MC_DIRECT_UP, INT4, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .norm = true},
+    {MC_DENSE, INT4, TYPES(TYPE_BF16), SWIGLU, .norm = true},
     {MC_DIRECT_DOWN, INT4, TYPES(TYPE_BF16), EXPERTS},
     {MC_DENSE, FP8, TYPES(TYPE_BF16)},
     {MC_DENSE, INT4, TYPES(TYPE_F16), SWIGLU, .norm = true, .gather = true},

@@ -60,6 +60,12 @@ static void weights_of_another_gpu_are_refused(void **state)
         REFUSES_FAR(down);
         REFUSES_FAR(shared_up);
         REFUSES_FAR(shared_down);
+        if (near.linear)
+            assert_refused(
+                mircuda_linear_run(near.linear,
+                                   mircuda_linear_call(.weights = near.weights, .tokens = 1,
+                                                       .prefetch = far.weights)),
+                MIRCUDA_ERROR_ARGUMENT, "prefetch: expected weights on GPU 0");
         tour_end(&near);
         tour_end(&far);
     }

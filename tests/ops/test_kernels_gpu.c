@@ -187,7 +187,7 @@ static mircuda_status check_plan(void *user, const struct mc_hardware *hardware,
 {
     (void)hardware;
     struct survey *survey = user;
-    const struct mc_choice *choice = &installed->plan.choice;
+    const struct mc_choice *choice = &installed->plans->choice;
     const struct mc_variant *variant = &choice->variant;
     char text[128];
     snprintf(text, sizeof text, "kind %d, wgmma %d, %d tokens, %d members, %d teams, split %d",

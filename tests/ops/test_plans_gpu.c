@@ -3,6 +3,7 @@
 
 #include "ops/jobs.h"
 #include "plans/rivals.h"
+#include "runtime/device.h"
 
 struct check {
     struct job *job;
@@ -33,7 +34,7 @@ static mircuda_status check_rival(void *user, const struct mc_hardware *hardware
 {
     (void)hardware;
     struct check *check = user;
-    const struct mc_choice *choice = &installed->plan.choice;
+    const struct mc_choice *choice = &installed->plans->choice;
     const struct mc_variant *variant = &choice->variant;
     if (!is_right(check, &check->accepted[choice->split - 1]))
         job_fail(check->job,
@@ -108,6 +109,29 @@ GPU_TEST(every_plan_is_right_when_blocks_take_several_places, 1)
     check_linear(job, common_layer(256, 2504), 1801);
 }
 
+// Rows a little past a whole wave of blocks, with each fusion that is indexed by row.
+GPU_TEST(a_product_in_two_launches_is_right, 4)
+{
+    enum { PLAIN, RESIDUAL, GATED, FP8, TOKENS = 250 };
+    if (job->device->features != 90)
+        return;
+    const int rows = (mircuda_device_get_info(job->device)->multiprocessors + 9) * 128 - 24;
+    struct trial_case layer = common_layer(4096, job->index == GATED ? rows / 2 : rows);
+    layer.options.residual = job->index == RESIDUAL;
+    if (job->index == GATED) {
+        layer.recipes[1] = layer.recipes[0];
+        layer.options.activation = MIRCUDA_ACTIVATION_SILU;
+        layer.options.rms_norm = true;
+    } else if (job->index == FP8) {
+        layer.recipes[0] = fp8_matrix(4096, rows);
+    }
+    if (!job_open(job, layer, TOKENS))
+        return;
+    if (mc_gemm_range(job->trial.linear->gemms, TOKENS)->launch_count != 2)
+        job_fail(job, "the plan has one launch");
+    job_check(job, (struct trial_call){TOKENS, .in_place = true});
+}
+
 GPU_TEST(every_plan_for_experts_is_right, 7)
 {
     const int tokens = (int[]){1, 24, 300, 2000}[job->index / 2];
@@ -128,6 +152,7 @@ int main(void)
         cmocka_unit_test(every_integer_plan_is_right),
         cmocka_unit_test(every_plan_with_fp8_input_is_right),
         cmocka_unit_test(every_plan_is_right_when_blocks_take_several_places),
+        cmocka_unit_test(a_product_in_two_launches_is_right),
         cmocka_unit_test(every_plan_for_experts_is_right),
     };
     return cmocka_run_group_tests(tests, NULL, close_devices);

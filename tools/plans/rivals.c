@@ -1,5 +1,6 @@
 #include "plans/rivals.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "ops/hardware.h"
@@ -39,14 +40,20 @@ static double predict(const struct rivals *rivals, const struct mc_plan *plan)
                         rivals->contest->tokens, plan);
 }
 
+static void find_least(void *context, const struct mc_plan *plan)
+{
+    struct rivals *rivals = context;
+    rivals->most_us = fmin(rivals->most_us, predict(rivals, plan));
+}
+
 static void collect(void *context, const struct mc_plan *plan)
 {
     struct rivals *rivals = context;
     if (predict(rivals, plan) > rivals->most_us || rivals->all.range_count == MOST_RIVALS)
         return;
-    struct mc_token_range range = {rivals->chosen.max_tokens, rivals->chosen.problem, *plan};
+    struct mc_token_range range = {rivals->chosen.max_tokens, rivals->chosen.problem, 1, {*plan}};
     if (!rivals->contest->admit ||
-        rivals->contest->admit(rivals->user, &rivals->hardware, &range.problem, &range.plan))
+        rivals->contest->admit(rivals->user, &rivals->hardware, &range.problem, range.plans))
         rivals->all.ranges[rivals->all.range_count++] = range;
 }
 
@@ -55,9 +62,11 @@ mircuda_status for_each_rival(const struct contest *contest, double margin, riva
 {
     struct mc_token_range *place =
         (struct mc_token_range *)mc_gemm_range(contest->gemm, contest->tokens);
-    struct rivals rivals = {.chosen = *place, .contest = contest, .user = user};
+    struct rivals rivals = {
+        .chosen = *place, .contest = contest, .user = user, .most_us = INFINITY};
     TRY(mc_hardware_of(contest->device, &rivals.hardware));
-    rivals.most_us = margin * predict(&rivals, &place->plan);
+    mc_for_each_plan(&rivals.hardware, &place->problem, contest->tokens, find_least, &rivals);
+    rivals.most_us *= margin;
     if (!(rivals.all.ranges = calloc(MOST_RIVALS, sizeof *rivals.all.ranges)))
         return OUT_OF_MEMORY;
     mc_for_each_plan(&rivals.hardware, &place->problem, contest->tokens, collect, &rivals);

@@ -33,7 +33,7 @@ static mircuda_status time_rival(void *user, const struct mc_hardware *hardware,
     struct timing *timing = user;
     const struct bench_work *work = timing->work;
     struct sample sample = {*hardware, installed->problem, timing->contest->tokens,
-                            installed->plan.choice,
+                            installed->plans->choice,
                             timing->contest->device == timing->gpu->devices[CHAINED]};
     const int replays = work->copies * work->floor_us > long_replay_us ? 1 : 3;
     RETURN_IF_FAILED(bench_replay(timing->gpu, work, shortest_replay_us, replays, &sample.us));
