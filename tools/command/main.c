@@ -33,6 +33,7 @@ static const struct command {
      "[--csv]\n"
      "        [--group 128] [--dtype bf16] [--format NAME] [--act-order] [--with-router] "
      "[--skewed]\n"
+     "        [--norm]\n"
      "  bench model CONFIG [--tokens 1] [--bits 4] [--group 128] [--dtype bf16] [--format NAME] "
      "[--csv]",
      "Check and time a layer of any shape, or all those of a model's decode step."},
