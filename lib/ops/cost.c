@@ -220,6 +220,8 @@ double mc_plan_cost(const struct mc_rates *family_rates, const struct mc_hardwar
                          rates->input_pass * plan->staged +
                          rates->cluster * (plan->choice.split > 1);
     // Chained blocks take the first free places, and pile up where there are spare ones.
-    const double piled = 1 + rates->piling * is.spare * (1 - ready) * (1 - ready);
+    // Full rings lessen that behind a call like this one, which a down kernel never follows.
+    const double exposed = problem->kind == MC_DIRECT_DOWN ? 1 : (1 - ready) * (1 - ready);
+    const double piled = 1 + rates->piling * is.spare * exposed;
     return (start + piled * soft_max(work, memory, rates->sharpness)) / 1000;
 }
