@@ -16,9 +16,11 @@ bool mc_same_kernel(const struct mc_plan *a, const struct mc_plan *b)
 }
 
 // Two sums add up the same in either order, so it does not matter which block owns them.
-static bool adds_alike(const struct mc_choice *a, const struct mc_choice *b)
+static bool keeps_order(const struct mc_offers *offers, const struct mc_plan *plan)
 {
-    return a->split == b->split && a->variant.teams == b->variant.teams;
+    const struct mc_plan *like = offers->like;
+    return !like || (plan->choice.split == like->choice.split &&
+                     plan->choice.variant.teams == like->choice.variant.teams);
 }
 
 static double cost_of(const struct mc_offers *offers, const struct mc_plan *plan)
@@ -29,7 +31,7 @@ static double cost_of(const struct mc_offers *offers, const struct mc_plan *plan
 static void keep_cheapest_of_kernel(void *context, const struct mc_plan *plan)
 {
     struct mc_offers *offers = context;
-    if (offers->like && !adds_alike(&plan->choice, &offers->like->choice))
+    if (!keeps_order(offers, plan))
         return;
     const struct mc_offer offer = {cost_of(offers, plan), 1, {*plan}};
     struct mc_offer *last = &offers->all[MAX(offers->count - 1, 0)];
@@ -43,8 +45,7 @@ static void keep_cheapest_of_kernel(void *context, const struct mc_plan *plan)
 static void keep_cheapest_rest(void *context, const struct mc_plan *plan)
 {
     struct mc_offers *rest = context;
-    if (!plan->choice.variant.wgmma ||
-        (rest->like && !adds_alike(&plan->choice, &rest->like->choice)))
+    if (!plan->choice.variant.wgmma || !keeps_order(rest, plan))
         return;
     const double us = cost_of(rest, plan);
     if (!rest->count++ || us < rest->all->us)

@@ -96,8 +96,8 @@ static const struct mc_offer *cheapest(const struct mc_offers *offers,
     return NULL;
 }
 
-// A range counts by its width on a logarithmic
-// scale, and more where it ends at a power of two, as engines round their batches to those.
+// A range counts by its width on a logarithmic scale, and more where it ends at a power of two, as
+// engines round their batches to those.
 static double harm_of(const struct mc_offers *offers, const struct mc_offer *taken)
 {
     const int tokens = offers->tokens;

@@ -1,8 +1,8 @@
 // The stopwatch and the floor.
 #include <math.h>
-#include <stdlib.h>
 
 #include "command/bench.h"
+#include "command/command.h"
 
 enum { COLD_BYTES = 200 << 20, MOST_COPIES = 2048 };
 
@@ -72,11 +72,6 @@ static mircuda_status enqueue_calls(void *user, void *stream)
     return MIRCUDA_OK;
 }
 
-static int compare_floats(const void *a, const void *b)
-{
-    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
-}
-
 // The replay before the first mark warms up.
 static mircuda_status replay(const struct bench_gpu *gpu, mircuda_graph *graph, int replays,
                              mircuda_event **marks, double *median_ms)
@@ -88,11 +83,13 @@ static mircuda_status replay(const struct bench_gpu *gpu, mircuda_graph *graph, 
         RETURN_IF_FAILED(mircuda_event_record(marks[i], gpu->stream));
     }
     RETURN_IF_FAILED(mircuda_event_synchronize(marks[replays]));
-    float times[BENCH_REPLAYS];
-    for (int i = 0; i < replays; i++)
-        RETURN_IF_FAILED(mircuda_event_elapsed(marks[i], marks[i + 1], &times[i]));
-    qsort(times, replays, sizeof *times, compare_floats);
-    *median_ms = times[replays / 2];
+    double times[BENCH_REPLAYS];
+    for (int i = 0; i < replays; i++) {
+        float milliseconds;
+        RETURN_IF_FAILED(mircuda_event_elapsed(marks[i], marks[i + 1], &milliseconds));
+        times[i] = milliseconds;
+    }
+    *median_ms = median(times, replays);
     return MIRCUDA_OK;
 }
 

@@ -119,3 +119,14 @@ int open_model(const char *path, mircuda_checkpoint **checkpoint, mircuda_dtype 
         *dtype = MIRCUDA_BF16;
     return EXIT_OK;
 }
+
+static int compare_doubles(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+double median(double *values, int count)
+{
+    qsort(values, count, sizeof *values, compare_doubles);
+    return values[count / 2];
+}

@@ -49,6 +49,8 @@ int parse_arguments(int argc, char **argv, const struct argument *arguments);
 int parse_dtype(const char *text, mircuda_dtype *dtype); // bf16, f16 or f32
 int parse_count(const char *name, const char *text, int64_t most, int64_t *count); // from 1
 
+double median(double *values, int count); // sorts them
+
 // Opens a checkpoint that has quantized layers or MoE blocks. Unless `*dtype` is set, it becomes
 // the type of the model's activations.
 int open_model(const char *path, mircuda_checkpoint **checkpoint, mircuda_dtype *dtype);

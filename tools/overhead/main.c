@@ -1,5 +1,4 @@
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "command/save.h"
@@ -11,17 +10,6 @@ static const struct {
     int (*time)(mircuda_device *device, const char *folder);
 } parts[] = {{"first-use", time_first_use}, {"calls", time_calls}, {"loading", time_loading}};
 enum { PARTS = sizeof parts / sizeof *parts };
-
-static int compare_doubles(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-double median(double *values, int count)
-{
-    qsort(values, count, sizeof *values, compare_doubles);
-    return values[count / 2];
-}
 
 static int run_part(int part, mircuda_device *device)
 {

@@ -14,8 +14,6 @@ static inline struct random_recipe awq_recipe(int64_t inputs, int64_t outputs)
     return (struct random_recipe){MIRCUDA_FORMAT_AWQ, 4, inputs, outputs, 128, MIRCUDA_F16};
 }
 
-double median(double *values, int count); // sorts them
-
 // Each prints its table and returns the exit status. `folder` is empty, and removed afterwards.
 int time_first_use(mircuda_device *device, const char *folder);
 int time_calls(mircuda_device *device, const char *folder);

@@ -1,13 +1,6 @@
 // How much longer the model's choice takes than the best plan.
-#include <stdlib.h>
-
 #include "command/command.h"
 #include "plans/cases.h"
-
-static int by_value(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
 
 static void print_plan(const struct timed_plan *timed)
 {
@@ -52,9 +45,9 @@ int report_regret(const char *path)
     puts("features,kind,weight_bits,input_bits,shape,tokens,regret,chosen_us,chosen,best_us,best");
     for (int i = 0; i < cases.count; i++)
         regrets[i] = print_case(&cases.all[i]);
-    qsort(regrets, cases.count, sizeof *regrets, by_value);
-    complain("%d cases: median %.3f, 95th percentile %.3f, worst %.3f", cases.count,
-             regrets[cases.count / 2], regrets[cases.count * 95 / 100], regrets[cases.count - 1]);
+    const double typical = median(regrets, cases.count); // sorts them
+    complain("%d cases: median %.3f, 95th percentile %.3f, worst %.3f", cases.count, typical,
+             regrets[cases.count * 95 / 100], regrets[cases.count - 1]);
     free_cases(&cases);
     return EXIT_OK;
 }
