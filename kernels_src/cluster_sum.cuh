@@ -20,12 +20,15 @@ class ClusterSum {
     const gemm_tiling &tiling;
     const int split = SPLIT ? tiling.split : 1, senders = split * TEAMS - 1;
     const Barrier filled = {shared_address(shared_memory) + tiling.barriers_at};
-    int owner, inbox, place;
+    int owner = 0, inbox = 0, place = 0;
 
   public:
     const int rank = SPLIT ? cluster_rank() : 0;
 
-    DEVICE ClusterSum(const gemm_tiling &tiling, int team, int member, int lane) : tiling(tiling)
+    DEVICE explicit ClusterSum(const gemm_tiling &tiling) : tiling(tiling) {}
+
+    // In every multiplying thread, before it adds.
+    DEVICE void find_owner(int team, int member, int lane)
     {
         owner = (u32)member % split;
         inbox = tiling.inbox_at + (u32)member / split * senders * WARP_BYTES + lane * 16;
@@ -45,6 +48,7 @@ class ClusterSum {
     DEVICE bool opens_late() const { return tiling.inbox_at == 0; }
 
     // Once in every multiplying thread, also where there is nothing to add; if SPLIT, in all.
+    // racecheck hangs unless they all do it last.
     DEVICE void wait_for_inboxes() const
     {
         if (opens_late())

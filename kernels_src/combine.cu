@@ -12,40 +12,61 @@ DEVICE void add(Eight &sum, float weight, const Eight &values)
                         fmaf(weight, values.pairs[i].y, sum.pairs[i].y)};
 }
 
+// Those of a token's slots whose loads are in flight together.
+struct Batch {
+    static constexpr int TURNS = (SLOTS + 11) / 12, SIZE = (SLOTS + TURNS - 1) / TURNS;
+    int rows[SIZE];
+    float weights[SIZE];
+
+    DEVICE Batch(const combine_args &args, i64 token, int first)
+    {
+        UNROLL
+        for (int i = 0; i < SIZE; i++) {
+            const i64 pair = token * SLOTS + min(first + i, SLOTS - 1);
+            const int row = __float_as_int(load_fresh<TYPE_F32>(args.pair_rows, pair));
+            rows[i] = first + i < SLOTS ? row : -1;
+            weights[i] = args.weights ? load_fresh<WEIGHT_TYPE>(args.weights, pair) : 1;
+        }
+    }
+};
+
+// A product runs between the sort and this kernel, so the rows and weights are known before the
+// wait.
 extern "C" __global__ void __launch_bounds__(COMBINE_THREADS) combine(combine_args args)
 {
-    constexpr int BATCH = SLOTS < 8 ? SLOTS : 8; // loads in flight
     const layer_output &to = args.to;
     const i64 token = blockIdx.x;
     const int column = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * 8, count = to.width - column;
+    Batch batch(args, token, 0);
     wait_for_previous_kernel();
     let_next_kernel_start();
     if (count <= 0)
         return;
 
+    SharedWeight shared_weight;
+    shared_weight.load(to, token);
+    if (to.shared)
+        prefetch((const u16 *)to.shared + token * to.shared_stride + column);
+    if (to.residual)
+        prefetch((const u16 *)to.residual + token * to.residual_stride + column);
     Eight sum = {};
-    for (int first = 0; first < SLOTS; first += BATCH) {
-        int rows[BATCH];
-        float weights[BATCH];
-        Eight values[BATCH];
+    NO_UNROLL
+    for (int first = 0; first < SLOTS; first += Batch::SIZE) {
+        if (first)
+            batch = Batch(args, token, first);
+        u32 words[Batch::SIZE][4] = {};
         UNROLL
-        for (int i = 0; i < BATCH; i++) {
-            const i64 pair = token * SLOTS + min(first + i, SLOTS - 1);
-            rows[i] = first + i < SLOTS ? args.pair_rows[pair] : -1;
-            weights[i] = args.weights ? load_number<WEIGHT_TYPE>(args.weights, pair) : 1;
-        }
+        for (int i = 0; i < Batch::SIZE; i++)
+            if (batch.rows[i] >= 0)
+                load_words<4>(words[i],
+                              (const u16 *)args.rows + batch.rows[i] * args.row_stride + column);
         UNROLL
-        for (int i = 0; i < BATCH; i++)
-            values[i] = rows[i] < 0
-                            ? Eight{}
-                            : load_eight<TYPE>(args.rows, rows[i] * args.row_stride + column);
-        UNROLL
-        for (int i = 0; i < BATCH; i++)
-            add(sum, rows[i] < 0 ? 0 : weights[i], values[i]);
+        for (int i = 0; i < Batch::SIZE; i++)
+            add(sum, batch.rows[i] < 0 ? 0 : batch.weights[i], eight_of<TYPE>(words[i]));
     }
     const int present = args.aligned && count >= 8 ? WHOLE_AND_ALIGNED : count;
     if (to.shared)
-        add(sum, shared_expert_weight(to, token),
+        add(sum, shared_weight.value(to),
             load_eight<TYPE>(to.shared, token * to.shared_stride + column, present));
     if (to.residual)
         add(sum, 1, load_eight<TYPE>(to.residual, token * to.residual_stride + column, present));

@@ -88,31 +88,55 @@ class Epilogue {
     static DEVICE int column_of(int row) { return PAIRED_ROWS ? row / 2 : row; }
     DEVICE bool has_second() const { return !PAIRED_ROWS && row + 1 < output.rows; }
 
+    // A token's numbers for the lane's two rows, as they were loaded.
     template <int TYPE, bool IN_PAIRS>
-    DEVICE float2 load(const void *array, i64 stride, int token) const
+    struct Two {
+        u32 words[2] = {};
+
+        DEVICE void load(const Epilogue &lane, const void *array, i64 stride, int token)
+        {
+            constexpr int BYTES = type_bits(TYPE) / 8;
+            const u8 *first =
+                (const u8 *)array + (lane.first_token * stride + column_of(lane.row)) * BYTES;
+            const u8 *from = first + (u32)token * (u64)(stride * BYTES);
+            const bool wanted = token < (array ? lane.tokens : 0);
+            load_if<IN_PAIRS ? 2 * BYTES : BYTES>(wanted, from, words);
+            if constexpr (!IN_PAIRS && !PAIRED_ROWS)
+                load_if<BYTES>(wanted && lane.has_second(), from + BYTES, words + 1);
+        }
+
+        DEVICE float2 values() const
+        {
+            return IN_PAIRS || TYPE == TYPE_F32
+                       ? two_of<TYPE>(words, 0)
+                       : float2{widen<TYPE>(words[0]).x, widen<TYPE>(words[1]).x};
+        }
+    };
+
+    static DEVICE u32 bits_of(float low, float high = 0)
     {
-        const i64 at = (first_token + token) * stride + column_of(row);
-        if constexpr (IN_PAIRS)
-            return load_two<TYPE>(array, at);
-        else
-            return {load_number<TYPE>(array, at),
-                    has_second() ? load_number<TYPE>(array, at + 1) : 0};
+        return OUTPUT_TYPE == TYPE_F32 ? __float_as_uint(low) : narrow<OUTPUT_TYPE>(low, high);
     }
 
     template <bool IN_PAIRS>
     DEVICE void store(int token, float low, float high) const
     {
-        void *to = (void *)(first_output + token * output.stride * OUTPUT_BYTES);
-        __builtin_assume(OUTBOX ? __isShared(to) : __isGlobal(to));
-        if constexpr (OUTBOX ? !PAIRED_ROWS : IN_PAIRS) {
-            store_two<OUTPUT_TYPE>(to, 0, low, high);
+        const u8 *to = first_output + (u32)token * (u64)(output.stride * OUTPUT_BYTES);
+        const bool wanted = token < tokens;
+        if constexpr (OUTBOX) { // it has room for all
+            __builtin_assume(__isShared(to));
+            PAIRED_ROWS ? store_number<OUTPUT_TYPE>((void *)to, 0, low)
+                        : store_two<OUTPUT_TYPE>((void *)to, 0, low, high);
+        } else if constexpr (IN_PAIRS) {
+            store_if<2 * OUTPUT_BYTES>(wanted, to, bits_of(low, high), __float_as_uint(high));
         } else {
-            store_number<OUTPUT_TYPE>(to, 0, low);
-            if (has_second())
-                store_number<OUTPUT_TYPE>(to, 1, high);
+            store_if<OUTPUT_BYTES>(wanted, to, bits_of(low));
             if constexpr (GATING == GATING_APART)
-                store_number<OUTPUT_TYPE>(output.other,
-                                          (first_token + token) * output.stride + row / 2, high);
+                store_if<OUTPUT_BYTES>(wanted,
+                                       to + ((const u8 *)output.other - (const u8 *)output.data),
+                                       bits_of(high));
+            else if constexpr (!PAIRED_ROWS)
+                store_if<OUTPUT_BYTES>(wanted && has_second(), to + OUTPUT_BYTES, bits_of(high));
         }
     }
 
@@ -120,23 +144,25 @@ class Epilogue {
     template <bool IN_PAIRS, int OCTETS>
     DEVICE void finish_all(const Unit (&sums)[OCTETS]) const
     {
-        constexpr int BATCH = 4;
+        constexpr int BATCH = IN_PAIRS && OUTPUT_BYTES == 2 && GATING == GATING_NONE ? 8 : 4;
         UNROLL
         for (int first = 0; first < OCTETS; first += BATCH) {
-            Extras extras[BATCH];
+            Extras<IN_PAIRS> extras[BATCH];
             UNROLL
             for (int i = 0; i < BATCH && first + i < OCTETS; i++)
                 extras[i] = fetch<IN_PAIRS>(first + i);
             UNROLL
             for (int i = 0; i < BATCH && first + i < OCTETS; i++)
-                finish_octet<IN_PAIRS>(sums[first + i], extras[i], first + i);
+                finish_octet(sums[first + i], extras[i], first + i);
         }
     }
 
   public:
     // What an octet needs from earlier kernels, for the lane's two tokens.
+    template <bool IN_PAIRS = false>
     struct Extras {
-        float2 added[2], gates[2];
+        Two<OUTPUT_TYPE, IN_PAIRS> added[2];
+        Two<TYPE_F32, false> gates[2];
     };
 
     DEVICE Epilogue(const gemm_output &output, int tile, int octet_token, int token_end, int lane)
@@ -166,17 +192,16 @@ class Epilogue {
     }
 
     template <bool IN_PAIRS = false>
-    DEVICE Extras fetch(int octet) const
+    DEVICE Extras<IN_PAIRS> fetch(int octet) const
     {
-        Extras extras = {};
+        Extras<IN_PAIRS> extras;
         UNROLL
         for (int i = 0; i < LANE_TOKENS; i++) {
             const int token = octet * OCTET + i;
-            if (RESIDUAL && output.residual && token < tokens)
-                extras.added[i] =
-                    load<OUTPUT_TYPE, IN_PAIRS>(output.residual, output.residual_stride, token);
-            if (GATING == GATING_STORED && token < tokens)
-                extras.gates[i] = load<TYPE_F32, false>(output.other, output.rows, token);
+            if constexpr (RESIDUAL)
+                extras.added[i].load(*this, output.residual, output.residual_stride, token);
+            if constexpr (GATING == GATING_STORED)
+                extras.gates[i].load(*this, output.other, output.rows, token);
         }
         return extras;
     }
@@ -187,24 +212,23 @@ class Epilogue {
         return {fmaf(sums[token], scale.x, bias.x), fmaf(sums[2 + token], scale.y, bias.y)};
     }
 
-    template <bool IN_PAIRS = false>
-    DEVICE void finish_octet(const Unit &sums, const Extras &extras, int octet) const
+    template <bool IN_PAIRS>
+    DEVICE void finish_octet(const Unit &sums, const Extras<IN_PAIRS> &extras, int octet) const
     {
         UNROLL
         for (int i = 0; i < LANE_TOKENS; i++) {
             auto [low, high] = values(sums, i);
+            const float2 gates = extras.gates[i].values(), added = extras.added[i].values();
             const float limit = output.activation_limit;
             if constexpr (GATING == GATING_PAIRED)
                 low = activate(low, high, limit);
             else if constexpr (GATING == GATING_STORED)
-                low = activate(extras.gates[i].x, low, limit),
-                high = activate(extras.gates[i].y, high, limit);
+                low = activate(gates.x, low, limit), high = activate(gates.y, high, limit);
             else if constexpr (ACTIVATION != ACTIVATION_NONE)
                 low = activate(low, 0, limit), high = activate(high, 0, limit);
             if constexpr (RESIDUAL)
-                low += extras.added[i].x, high += extras.added[i].y;
-            if (OUTBOX || octet * OCTET + i < tokens) // an outbox has room for all
-                store<IN_PAIRS>(octet * OCTET + i, low, high);
+                low += added.x, high += added.y;
+            store<IN_PAIRS>(octet * OCTET + i, low, high);
         }
     }
 

@@ -20,12 +20,6 @@ DEVICE Eight load_columns(const u16 *row, int first, int inputs)
     return load_eight<INPUT_TYPE>(row, first, ALIGNED ? WHOLE_AND_ALIGNED : min(inputs - first, 8));
 }
 
-DEVICE Eight eight_of(const u32 (&words)[4])
-{
-    return {widen<INPUT_TYPE>(words[0]), widen<INPUT_TYPE>(words[1]), widen<INPUT_TYPE>(words[2]),
-            widen<INPUT_TYPE>(words[3])};
-}
-
 DEVICE void add_products(float2 &sums, const Eight &weights, const Eight &input)
 {
     UNROLL
@@ -65,7 +59,8 @@ DEVICE void add_stretch(float2 &sums, const u16 *weights, const u16 *input, int 
         load_batch(weight_words, (const u16 *)room);
         UNROLL
         for (int i = 0; i < BATCH; i++)
-            add_products(sums, eight_of(weight_words[i]), eight_of(input_words[i]));
+            add_products(sums, eight_of<INPUT_TYPE>(weight_words[i]),
+                         eight_of<INPUT_TYPE>(input_words[i]));
     }
 }
 

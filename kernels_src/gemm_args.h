@@ -120,7 +120,7 @@ struct normalize_args {
 struct stage_input_args {
     struct gemm_input input;
     struct pair_source pairs;
-    int block_pairs; // at most 32
+    int block_pairs; // that receive the same values
     int power_of_two_scales;
     int steps;
     int cached; // the token fits in shared memory

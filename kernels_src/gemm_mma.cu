@@ -45,7 +45,7 @@ extern "C" __global__ void gemm_mma(gemm_args args)
     wait_for_previous_kernel();
     input.start();
     let_next_kernel_start();
-    const Epilogue::Extras extras = early.fetch(0);
+    const auto extras = early.fetch(0);
     MmaMultiplier multiplier;
     multiplier.multiply(weights, input, range.count, warp.lane);
 

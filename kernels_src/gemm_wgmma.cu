@@ -15,18 +15,16 @@ constexpr int WARPS = WARPGROUPS * 4, TEAM_WARPS = WARPS / TEAMS;
 
 // Returns false for a block that shares K and has no place.
 template <class Visit>
-DEVICE bool for_each_place(const gemm_args &args, Visit visit)
+DEVICE bool for_each_place(const gemm_args &args, Place place, Visit visit)
 {
-    u32 index = SPLIT ? cluster_index() : blockIdx.x;
     if constexpr (SHARES_K) {
-        const Place only = place_of<SPEC_GROUPED, TOKENS>(args, index);
-        if (SPEC_GROUPED && !only.token_end)
+        if (SPEC_GROUPED && !place.token_end)
             return false;
-        visit(only);
+        visit(place);
         return true;
     }
     NO_UNROLL
-    for (Place place = place_of<SPEC_GROUPED, TOKENS>(args, index); place.token_end;) {
+    for (u32 index = blockIdx.x; place.token_end;) {
         // A sorted place comes from memory, so the next one is asked for early.
         if constexpr (!SPEC_GROUPED)
             visit(place);
@@ -46,22 +44,23 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
     const int team = TEAMS > 1 ? (u32)warp / TEAM_WARPS % TEAMS : 0,
               member = (u32)warp % TEAM_WARPS;
-    const ClusterSum cluster(tiling, team, member, lane);
+    ClusterSum cluster(tiling);
     const StepRange range(tiling, cluster.rank);
     const Barrier barriers = {shared_address(shared_memory) + tiling.barriers_at};
     WeightRing weight_ring(0, tiling.weight_stages, barriers[2], team);
     InputRing input_ring(tiling.input_at, tiling.input_stages,
                          barriers[2 + 2 * tiling.weight_stages], team);
     Outbox outbox(tiling, barriers);
-    if (warp == 0)
-        weight_ring.init(lane);
-    else if (warp == 1)
-        input_ring.init(lane);
-    else if (SPLIT && warp == 2 && lane == 0)
-        cluster.init();
-    else if (OUTBOX && warp == 2 && lane == 0)
-        outbox.init();
-    publish_barriers();
+    const Place first = place_of<SPEC_GROUPED, TOKENS>(args, SPLIT ? cluster_index() : blockIdx.x);
+    if (elect_one()) {
+        weight_ring.init(warp);
+        input_ring.init(warp);
+        if (SPLIT && warp == WARPS + 3)
+            cluster.init();
+        if (OUTBOX && warp == WARPS + 3)
+            outbox.init();
+        publish_barriers();
+    }
     __syncthreads();
     // The cluster's barrier says that all inboxes are open.
     if (SPLIT && !cluster.opens_late())
@@ -70,7 +69,7 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     if (warp >= WARPS) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(+LOADER_REGISTERS));
         if (warp == WARPS && elect_one()) {
-            for_each_place(args,
+            for_each_place(args, first,
                            [&](Place place) { load_weights(weight_ring, args, place, range); });
         } else if (warp == WARPS + 1 && elect_one()) {
             if (!SPEC_GROUPED && (u32)args.tokens % TOKENS)
@@ -80,10 +79,11 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
             prefetch_later_weights(args.prefetch);
             wait_for_previous_kernel();
             let_next_kernel_start();
-            for_each_place(
-                args, [&](Place place) { load_input(input_ring, all, place.first_token, range); });
+            for_each_place(args, first, [&](Place place) {
+                load_input(input_ring, all, place.first_token, range);
+            });
         } else if (OUTBOX && warp >= WARPS + 2) {
-            for_each_place(args, [&](Place place) {
+            for_each_place(args, first, [&](Place place) {
                 outbox.carry(args.output, place, threadIdx.x % Outbox::CARRIERS);
             });
         }
@@ -96,8 +96,9 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     asm volatile(
         "setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(wgmma_registers(WARPGROUPS, SPEC_BLOCKS)));
     const int my_steps = (u32)(range.count - team + TEAMS - 1) / TEAMS;
+    cluster.find_owner(team, member, lane);
     wait_for_previous_kernel();
-    const bool worked = for_each_place(args, [&](Place place) {
+    const bool worked = for_each_place(args, first, [&](Place place) {
         Multiplier multiplier(weight_ring, input_ring, member, lane);
         const int tile = first_band_of(tiling, place) * BAND_TILES + multiplier.first_tile();
         gemm_output output = of_expert(args.output, place.expert_offset);

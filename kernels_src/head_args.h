@@ -7,7 +7,7 @@
 enum {
     HEAD_LEADERS = 128,
     HEAD_RUN_ROWS = 8,     // their first-pass logits fill one sector
-    HEAD_SCAN_ROWS = 1024, // the most that one block of head_candidates takes
+    HEAD_SCAN_ROWS = 4096, // the most that one block of head_candidates takes
     HEAD_MEASURE_THREADS = 128,
 };
 

@@ -12,7 +12,7 @@ DEVICE int find_leader(const float *logits, int rows, int group, int lane)
         float values[BATCH];
         UNROLL
         for (int i = 0; i < BATCH; i++)
-            values[i] = i * STRIDE < rows - first ? logits[first + i * STRIDE] : -infinity();
+            values[i] = logits[i * STRIDE < rows - first ? first + i * STRIDE : first];
         UNROLL
         for (int i = 0; i < BATCH; i++)
             if (values[i] > best)

@@ -92,9 +92,9 @@ class Transformer {
     const u8 *first_token;
     const int tokens;
 
-  public:
     float norm_factors[MAX];
 
+  public:
     struct Fetched {
         Loaded values[MAX], weights;
     };

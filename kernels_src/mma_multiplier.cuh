@@ -29,6 +29,22 @@ class MmaMultiplier {
     // Per octet: the tiles' sums over the current group, and then the input's own sum.
     using Partials = Unit[TILES + 1];
 
+    // Each mma.sync waits for the last on the same sums, so a lone unit keeps odd fragments apart.
+    static constexpr bool ALTERNATES = SPEC_ALTERNATES;
+    Unit odd = {};
+
+    DEVICE Unit &sums_of(int fragment, int tile, int octet, Partials &partials)
+    {
+        return ALTERNATES && fragment % 2 ? odd : SCALE_SUMS ? partials[tile] : totals[tile][octet];
+    }
+
+    DEVICE void join_odd(Unit &even)
+    {
+        UNROLL
+        for (int i = 0; i < (ALTERNATES ? 4 : 0); i++)
+            even[i] += odd[i], odd[i] = 0;
+    }
+
     DEVICE void multiply_fragment(int fragment, int octet, const Operands &operands,
                                   const Inputs &inputs, Partials &partials)
     {
@@ -38,14 +54,15 @@ class MmaMultiplier {
         for (int term = PASSES - 1; term >= 0; term--) {
             UNROLL
             for (int i = 0; i < TILES * Weights::TERMS; i++)
-                mma(SCALE_SUMS ? partials[i % TILES] : totals[i % TILES][octet],
-                    operands[i % TILES][i / TILES], inputs[term][half], inputs[term][half + 1]);
+                mma(sums_of(fragment, i % TILES, octet, partials), operands[i % TILES][i / TILES],
+                    inputs[term][half], inputs[term][half + 1]);
             if constexpr (SCALE_SUMS && OFFSET_TYPE != TYPE_NONE)
                 mma(partials[TILES], {ONE, ONE, ONE, ONE}, inputs[term][half],
                     inputs[term][half + 1]);
         }
         if (!SCALE_SUMS || (fragment + 1) * 16 % GROUP)
             return;
+        join_odd(partials[0]);
         UNROLL
         for (int tile = 0; tile < TILES; tile++)
             add_group(totals[tile][octet], partials[tile], weights[tile].scale(group),
@@ -95,6 +112,8 @@ class MmaMultiplier {
         NO_UNROLL
         for (int step = 0; step < steps; step++)
             multiply_step(weight_ring, input, lane);
+        if constexpr (!SCALE_SUMS)
+            join_odd(totals[0][0]);
         UNROLL
         for (int i = 0; i < (FOLDS_TERMS ? 4 * TILES : 0); i++) {
             float &total = totals[i / 4][0][i % 4];

@@ -113,6 +113,23 @@ DEVICE void store_two(void *array, i64 index, float low, float high)
         *(u32 *)((u16 *)array + index) = narrow<TYPE>(low, high);
 }
 
+// A number that may still be on its way. Nothing waits for it until it is widened.
+template <int TYPE>
+class Pending {
+    u32 bits = 0;
+
+  public:
+    DEVICE void load(bool wanted, const void *array, i64 index)
+    {
+        load_if<type_bits(TYPE) / 8>(wanted, (const u8 *)array + index * (type_bits(TYPE) / 8),
+                                     &bits);
+    }
+    DEVICE float value() const
+    {
+        return TYPE == TYPE_F32 ? __uint_as_float(bits) : widen<TYPE>(bits).x;
+    }
+};
+
 // COUNT words from an address aligned to their size or to 16 bytes, in the widest loads.
 template <int COUNT>
 DEVICE void load_words(u32 *to, const void *from)
@@ -163,6 +180,13 @@ struct Eight {
     float2 pairs[4];
 };
 
+template <int TYPE>
+DEVICE Eight eight_of(const u32 *words)
+{
+    return {two_of<TYPE>(words, 0), two_of<TYPE>(words, 1), two_of<TYPE>(words, 2),
+            two_of<TYPE>(words, 3)};
+}
+
 // In place of a count of elements: all eight are there, and aligned to 16 bytes.
 constexpr int WHOLE_AND_ALIGNED = 1 << 30;
 
@@ -171,15 +195,12 @@ template <int TYPE>
 DEVICE Eight load_eight(const void *array, i64 index, int count = WHOLE_AND_ALIGNED)
 {
     constexpr int WORDS = type_bits(TYPE) / 4;
-    Eight values;
     if (count == WHOLE_AND_ALIGNED) {
         u32 words[WORDS];
         load_words<WORDS>(words, (const u8 *)array + index * (WORDS / 2));
-        UNROLL
-        for (int i = 0; i < 4; i++)
-            values.pairs[i] = two_of<TYPE>(words, i);
-        return values;
+        return eight_of<TYPE>(words);
     }
+    Eight values;
     const auto one = [&](int i) { return i < count ? load_number<TYPE>(array, index + i) : 0; };
     UNROLL
     for (int i = 0; i < 4; i++)

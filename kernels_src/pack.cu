@@ -29,32 +29,32 @@ DEVICE int awq_nibble(int index)
     return index / 2 + index % 2 * 4;
 }
 
-DEVICE u32 read_integer(const pack_field &field, int row, int column, const u32 *word_addends)
+// Without a branch, so that a thread can have all of its loads in flight together.
+DEVICE u32 read_integer(const pack_field &field, u32 row, u32 column, const u32 *word_addends)
 {
-    const u32 *words = (const u32 *)field.data;
-    if (field.arrangement == MARLIN_CODES) {
-        const int lane = row % 8 * 4 + column % 8 / 2;
-        const int index = column % 2 + column % 16 / 8 * 2 + row % 16 / 8 * 4;
-        const int word = row / 64 * 128 + lane * 4 + row % 64 / 16;
-        return words[column / 16 * field.column_stride + word] >> 4 * awq_nibble(index) & 15;
-    }
-    const bool along_rows = field.arrangement != STREAM_ALONG_COLUMNS;
-    const i64 stride = along_rows ? field.row_stride : field.column_stride;
-    words += along_rows ? column * field.column_stride : row * field.row_stride;
-    u32 index = along_rows ? row : column;
-    if (field.arrangement == AWQ_NIBBLES)
-        index = index / 8 * 8 + awq_nibble(index % 8);
-    const auto word = [&](u32 i) {
+    const bool marlin = BITS == 4 && field.arrangement == MARLIN_CODES;
+    const bool along_rows = field.arrangement != STREAM_ALONG_COLUMNS && !marlin;
+    const u32 index = field.arrangement == AWQ_NIBBLES ? row / 8 * 8 + awq_nibble(row % 8) : row;
+    const u32 row_bit = along_rows ? index * BITS : marlin ? row % 16 / 8 * 8 : 0;
+    const u32 column_bit = along_rows || marlin ? 0 : column * BITS, tiled = marlin ? column : 0;
+    // Marlin has 16 columns of 64 rows in 128 words.
+    const u32 row_word = along_rows ? row_bit / 32
+                         : marlin   ? row / 64 * 128 + row % 8 * 16 + row % 64 / 16
+                                    : row;
+    const u32 column_word = along_rows ? column : tiled / 16 + column_bit / 32;
+    const u32 shift = (row_bit + column_bit + (tiled & 8) / 2 + tiled % 2 * 16) % 32;
+    const u32 *first = (const u32 *)field.data + row_word * (marlin ? 1 : field.row_stride) +
+                       column_word * field.column_stride + (tiled & 6) * 2;
+    const auto word = [&](u32 further) {
+        const u32 i = ((along_rows ? row_word : column_word) + further) % 3;
         const u32 addend = !word_addends ? 0
-                           : i % 3 == 0  ? word_addends[0]
-                           : i % 3 == 1  ? word_addends[1]
+                           : i == 0      ? word_addends[0]
+                           : i == 1      ? word_addends[1]
                                          : word_addends[2];
-        return words[i * stride] + addend;
+        return first[further * (along_rows ? field.row_stride : field.column_stride)] + addend;
     };
-    const u32 bit = index * BITS;
-    const bool straddles = 32 % BITS && bit % 32 + BITS > 32;
-    return __funnelshift_r(word(bit / 32), straddles ? word(bit / 32 + 1) : 0, bit % 32) &
-           ((1ull << BITS) - 1);
+    const u32 high = 32 % BITS ? word(shift + BITS > 32) : 0;
+    return __funnelshift_r(word(0), high, shift) & ((1ull << BITS) - 1);
 }
 
 DEVICE u32 read_code(const pack_field &field, int row, int column)
@@ -70,21 +70,25 @@ DEVICE u32 read_code(const pack_field &field, int row, int column)
 // -1 for padding.
 DEVICE int source_column(const pack_args &args, int packed_column)
 {
-    const int column = args.columns ? args.columns[packed_column] : packed_column - args.lead;
-    return column >= 0 && column < args.inputs ? args.first_column + column : -1;
+    int column = packed_column - args.lead;
+    load_if<4>(args.columns, args.columns + packed_column, (u32 *)&column);
+    return (u32)column < (u32)args.inputs ? args.first_column + column : -1;
 }
 
 // Adds one row's codes to a lane's words. Returns a bit for each fragment with an FP8 NaN.
 DEVICE u32 gather_codes(const pack_args &args, u32 *words, int row, int half, int first_column)
 {
     u32 nans = 0;
+    int columns[4 * FRAGMENTS];
+    UNROLL
+    for (int i = 0; i < 4 * FRAGMENTS; i++)
+        columns[i] = source_column(args, first_column + i / 4 * 16 + unit_column(i % 4));
     UNROLL
     for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
         UNROLL
         for (int byte = 0; byte < 4; byte++) {
-            const int column =
-                source_column(args, first_column + 16 * fragment + unit_column(byte));
-            const u32 code = column < 0 ? 0 : read_code(args.source.codes, row, column);
+            const int column = columns[4 * fragment + byte];
+            const u32 code = read_code(args.source.codes, row, max(column, 0)) & ~(column >> 31);
             const int unit = 2 * fragment + half;
             [[maybe_unused]] const int pair = 4 * fragment + byte % 2 * 2 + half;
             const int bit = PLAIN ? (2 * pair + byte / 2) * BITS
@@ -125,7 +129,8 @@ DEVICE void write_group(const pack_args &args, u8 *record, int index, int row, i
 }
 
 // A block takes one step of a band, and the grid's x runs over the steps first.
-extern "C" __global__ void __launch_bounds__(BAND_TILES * 32, 8) pack(pack_args args)
+extern "C" __global__ void __launch_bounds__(BAND_TILES * 32, PLAIN || MIRCUDA_ARCH > 90 ? 2 : 4)
+    pack(pack_args args)
 {
     const int lane = threadIdx.x % 32, step = blockIdx.x % args.steps;
     const int band = args.first_packed_row / BAND_ROWS + blockIdx.x / args.steps;

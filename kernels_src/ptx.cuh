@@ -83,6 +83,41 @@ DEVICE void prefetch_to_l2(const void *global)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+// Global memory, with a predicate. The compiler would put a branch around each access and all that
+// leads up to it, and a lone warp takes about 50 cycles for such a branch.
+template <int BYTES>
+DEVICE void store_if(bool wanted, const void *to, u32 low, u32 high = 0)
+{
+#define STORE_IF(type, values)                                                                     \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." type " [%1], " values       \
+                 "; }" ::"r"(+wanted),                                                             \
+                 "l"(to), "r"(low), "r"(high)                                                      \
+                 : "memory")
+    if constexpr (BYTES == 8)
+        STORE_IF("v2.b32", "{%2, %3}");
+    else if constexpr (BYTES == 4)
+        STORE_IF("b32", "%2");
+    else
+        STORE_IF("b16", "%2");
+}
+
+// Leaves the words as they are unless `wanted`.
+template <int BYTES>
+DEVICE void load_if(bool wanted, const void *from, u32 *words)
+{
+#define LOAD_IF(values, ...)                                                                       \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " values "; }"                                    \
+                 : __VA_ARGS__                                                                     \
+                 : "r"(+wanted), "l"(from)                                                         \
+                 : "memory")
+    if constexpr (BYTES == 8)
+        LOAD_IF("%2, 0; @p ld.global.v2.b32 {%0, %1}, [%3]", "+r"(words[0]), "+r"(words[1]));
+    else if constexpr (BYTES == 4)
+        LOAD_IF("%1, 0; @p ld.global.b32 %0, [%2]", "+r"(words[0]));
+    else
+        LOAD_IF("%1, 0; @p ld.global.u16 %0, [%2]", "+r"(words[0]));
+}
+
 // An mbarrier. A phase ends when all arrivals, and all announced bytes, have come.
 struct Barrier {
     u32 address;

@@ -7,6 +7,7 @@
 constexpr int SLOTS = SPEC_SLOTS, WEIGHT_TYPE = SPEC_WEIGHT_TYPE;
 constexpr int EXPERTS = SPEC_EXPERTS; // 0 where the kernel is given the ids
 constexpr bool SELECTS = EXPERTS > 0;
+constexpr int LANE_SLOTS = (SLOTS + 31) / 32;
 
 DEVICE float sigmoid(float value)
 {
@@ -20,9 +21,10 @@ DEVICE int in_bank(const route &route, int id)
     return local < (u32)route.experts ? (int)local : -1;
 }
 
-// Lane l has experts l * EACH on, and receives slots l, l + 32 and so on.
+// Lane l has experts l, l + 32 and so on, and receives the slots with those numbers. Every block
+// reads the same few lines of scores, so each line must take only one request.
 class Selection {
-    static constexpr int EACH = SELECTS ? (EXPERTS + 31) / 32 : 1, LANE_SLOTS = (SLOTS + 31) / 32;
+    static constexpr int EACH = SELECTS ? (EXPERTS + 31) / 32 : 1;
     static constexpr int EXPERT_GROUPS = SPEC_EXPERT_GROUPS, BIAS_TYPE = SPEC_CHOICE_BIAS_TYPE;
     static constexpr bool SIGMOID = SPEC_SIGMOID, RENORMALIZE = SPEC_RENORMALIZE;
     // Otherwise the scores rank the experts just as well, and without rounding.
@@ -32,8 +34,10 @@ class Selection {
 
     const route &from;
     const int lane;
-    float scores[EACH];
-    u32 keys[EACH];
+    float scores[EACH] = {}, biases[EACH] = {};
+    u32 keys[EACH] = {};
+
+    DEVICE int expert(int index) const { return 32 * index + lane; }
 
     static DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 
@@ -86,7 +90,7 @@ class Selection {
             u32 first = TAKEN, second = TAKEN;
             UNROLL
             for (int i = 0; i < EACH; i++) {
-                const u32 key = (lane * EACH + i) / SIZE == group ? keys[i] : TAKEN;
+                const u32 key = expert(i) / SIZE == group ? keys[i] : TAKEN;
                 second = max(second, min(first, key)), first = max(first, key);
             }
             u32 best = __reduce_max_sync(~0u, first);
@@ -105,7 +109,7 @@ class Selection {
         const u32 kept = __ballot_sync(~0u, rank < SPEC_TOP_GROUPS);
         UNROLL
         for (int i = 0; i < EACH; i++)
-            if (!(kept >> (lane * EACH + i) / SIZE % 32 & 1))
+            if (!(kept >> expert(i) / SIZE % 32 & 1))
                 keys[i] = min(keys[i], EXCLUDED);
     }
 
@@ -120,10 +124,10 @@ class Selection {
         UNROLL
         for (int i = EACH - 1; i >= 0; i--)
             index = keys[i] == mine ? i : index;
-        const int id = (int)__reduce_min_sync(~0u, mine == best ? lane * EACH + index : ~0u);
+        const int id = (int)__reduce_min_sync(~0u, mine == best ? expert(index) : ~0u);
         UNROLL
         for (int i = 0; i < EACH; i++)
-            keys[i] = lane * EACH + i == id ? TAKEN : keys[i];
+            keys[i] = expert(i) == id ? TAKEN : keys[i];
         return id;
     }
 
@@ -132,8 +136,8 @@ class Selection {
         float score = 0;
         UNROLL
         for (int i = 0; i < EACH; i++) {
-            const float offered = __shfl_sync(~0u, scores[i], id / EACH);
-            score = id % EACH == i ? offered : score;
+            const float offered = __shfl_sync(~0u, scores[i], id % 32);
+            score = id / 32 == i ? offered : score;
         }
         return SPEC_ROUNDS_SCORES ? rounded<TYPE_BF16>(score) : score;
     }
@@ -142,21 +146,37 @@ class Selection {
     int ids[LANE_SLOTS] = {};
     float weights[LANE_SLOTS] = {};
 
-    // Chooses the first `count` slots.
-    DEVICE Selection(const route &from, i64 token, int count, int lane) : from(from), lane(lane)
+    // A kernel can work this out before its wait.
+    DEVICE const u8 *first_score(i64 token) const
     {
-        float biases[EACH] = {};
+        return (const u8 *)(from.scores + token * from.score_stride + lane);
+    }
+
+    DEVICE Selection(const route &from, int lane) : from(from), lane(lane)
+    {
+        __builtin_assume(lane >= 0 && lane < 32);
+    }
+
+    // Does not wait for the scores.
+    DEVICE void load(const u8 *first_score)
+    {
         UNROLL
         for (int i = 0; i < EACH; i++) {
-            const int expert = min(lane * EACH + i, EXPERTS - 1);
-            scores[i] = load_fresh<TYPE_F32>(from.scores, token * from.score_stride + expert);
+            const int at = min(expert(i), EXPERTS - 1);
+            scores[i] =
+                load_fresh<TYPE_F32>(first_score, 32 * i + 31 < EXPERTS ? 32 * i : at - lane);
             if constexpr (BIAS_TYPE != TYPE_NONE)
-                biases[i] = load_fresh<BIAS_TYPE>(from.choice_bias, expert);
+                biases[i] = load_fresh<BIAS_TYPE>(from.choice_bias, at);
         }
+    }
+
+    // The first `count` slots.
+    DEVICE void choose(int count)
+    {
         UNROLL
         for (int i = 0; i < EACH; i++)
-            scores[i] = lane * EACH + i < EXPERTS ? fmaxf(scores[i] * from.score_scale, -infinity())
-                                                  : -infinity();
+            scores[i] = expert(i) < EXPERTS ? fmaxf(scores[i] * from.score_scale, -infinity())
+                                            : -infinity();
         float ranked[EACH];
         UNROLL
         for (int i = 0; i < EACH; i++)
@@ -169,7 +189,7 @@ class Selection {
         }
         UNROLL
         for (int i = 0; i < EACH; i++)
-            keys[i] = lane * EACH + i < EXPERTS ? key_of(ranked[i] + biases[i]) : TAKEN;
+            keys[i] = expert(i) < EXPERTS ? key_of(ranked[i] + biases[i]) : TAKEN;
         if constexpr (EXPERT_GROUPS > 1)
             exclude_groups();
         UNROLL
@@ -208,6 +228,13 @@ class Selection {
         }
     }
 
+    DEVICE void choose_and_weigh(i64 token)
+    {
+        load(first_score(token));
+        choose(SLOTS);
+        weigh();
+    }
+
     DEVICE void store(i64 token) const
     {
         UNROLL
@@ -220,7 +247,17 @@ class Selection {
     }
 };
 
-DEVICE float shared_expert_weight(const layer_output &to, i64 token)
-{
-    return to.gate_scores ? sigmoid(to.gate_scores[token * to.gate_stride]) : 1;
-}
+// Of the shared expert.
+class SharedWeight {
+    Pending<TYPE_F32> score;
+
+  public:
+    DEVICE void load(const layer_output &to, i64 token)
+    {
+        score.load(to.gate_scores, to.gate_scores, token * to.gate_stride);
+    }
+    DEVICE float value(const layer_output &to) const
+    {
+        return to.gate_scores ? sigmoid(score.value()) : 1;
+    }
+};

@@ -14,7 +14,7 @@ enum {
     COMBINE_THREADS = 128,
 };
 
-// Of a block of route.cu. Selecting takes many registers.
+// Of a block of route.cu. Selecting takes many registers, and a warp for each token.
 SHARED_FUNCTION int route_warps(int selects, int sorts)
 {
     return !sorts ? 4 : selects ? 16 : 32;
@@ -79,7 +79,8 @@ struct experts_down_args {
     struct route route;
     int parts[2]; // into which each product's K is cut
 
-    int weighted; // 0 where the weights went into the input
+    unsigned first_wave; // of blocks
+    int weighted;        // 0 where the weights went into the input
     struct layer_output to;
 };
 

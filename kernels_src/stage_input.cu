@@ -69,66 +69,60 @@ DEVICE float store_fp8(u8 *to, const Eight &values, bool power_of_two)
     return scale;
 }
 
-// `source` is a token or, for sorted experts, a pair. Where there is a norm, all pairs of a block
-// have one token, so only the first finds `norm_factor`, which is negative until then.
-DEVICE void stage(const stage_input_args &args, i64 source, i64 to, int start, float &norm_factor)
+// Stores the eight columns from `first` on into one row.
+DEVICE void store_row(const stage_input_args &args, i64 row, int first, const Eight &values)
 {
-    gemm_input input = args.input;
-    const pair_source &pairs = args.pairs;
-    const i64 columns = (i64)args.steps * RECORD_COLUMNS;
-    i64 from = source;
-    float multiplier = 1;
-    if constexpr (SPEC_GROUPED) {
-        from = pairs.per_source ? (u32)source / pairs.per_source : to;
-        if (GATHER)
-            input = of_expert(input, (pairs.ids[source] - pairs.first_expert) * pairs.expert_bytes);
-        multiplier = pairs.weights ? pairs.weights[source] : 1;
-    }
-    const void *row = (const u8 *)input.data + from * input.stride * INPUT_BYTES;
-    if (GATHER && args.cached)
-        row = cache_token((const u8 *)row, input.width);
-    Transformer<1> transformer(input, row, 1);
-    transformer.norm_factors[0] = norm_factor;
-    if (norm_factor < 0)
-        transformer.measure<STAGE_INPUT_THREADS / 32>();
-    norm_factor = transformer.norm_factors[0];
     constexpr int BYTES = type_bits(OPERAND_TYPE) / 8;
-    u8 *staged = (u8 *)args.staged + to * INPUT_TERMS * columns * BYTES;
-    for (int first = start; first < columns; first += gridDim.y * STAGE_INPUT_THREADS * 8)
-        transformer.transform(first, multiplier, [&](int, const Eight &values) {
-            float factor;
-            if constexpr (FP8_INPUT) {
-                factor = store_fp8(staged + first, values, args.power_of_two_scales);
-            } else {
-                store_terms(staged + first * BYTES, columns * BYTES, values);
-                factor = group_sum(values);
-            }
-            if constexpr (FACTOR_GROUP > 0)
-                if (first % FACTOR_GROUP == 0)
-                    args.token_factors[first / FACTOR_GROUP * args.factor_stride + to] = factor;
-        });
+    const i64 columns = (i64)args.steps * RECORD_COLUMNS;
+    u8 *to = (u8 *)args.staged + (row * INPUT_TERMS * columns + first) * BYTES;
+    float factor;
+    if constexpr (FP8_INPUT) {
+        factor = store_fp8(to, values, args.power_of_two_scales);
+    } else {
+        store_terms(to, columns * BYTES, values);
+        factor = group_sum(values);
+    }
+    if constexpr (FACTOR_GROUP > 0)
+        if (first % FACTOR_GROUP == 0)
+            args.token_factors[first / FACTOR_GROUP * args.factor_stride + row] = factor;
 }
 
 extern "C" __global__ void __launch_bounds__(STAGE_INPUT_THREADS) stage_input(stage_input_args args)
 {
-    const int start = (blockIdx.y * STAGE_INPUT_THREADS + threadIdx.x) * 8;
-    if (GATHER && args.input.columns && start < args.steps * RECORD_COLUMNS)
+    const int start = (blockIdx.y * STAGE_INPUT_THREADS + threadIdx.x) * 8,
+              columns = args.steps * RECORD_COLUMNS;
+    if (GATHER && args.input.columns && start < columns)
         prefetch(args.input.columns + start);
     prefetch_norm_weight<STAGE_INPUT_THREADS / 32>(args.input);
     wait_for_previous_kernel();
     let_next_kernel_start();
-    float norm_factor = -1;
-    if constexpr (!SPEC_GROUPED)
-        return stage(args, blockIdx.x, blockIdx.x, start, norm_factor);
 
-    const int lane = threadIdx.x % 32, first = blockIdx.x * args.block_pairs;
-    const int my_row = lane < args.block_pairs ? args.pairs.rows[first + lane] : -1;
-    NO_UNROLL
-    for (int i = 0; i < args.block_pairs; i++) {
-        const int row = __shfl_sync(~0u, my_row, i);
-        if (row >= 0)
-            stage(args, first + i, row, start, norm_factor);
-        if (GATHER && args.cached)
-            __syncthreads();
+    gemm_input input = args.input;
+    const pair_source &pairs = args.pairs;
+    const u32 pair = blockIdx.x * args.block_pairs;
+    i64 from = blockIdx.x;
+    float multiplier = 1;
+    if constexpr (SPEC_GROUPED) {
+        prefetch(pairs.rows + pair);
+        if (args.block_pairs == 1 && pairs.rows[pair] < 0)
+            return;
+        from = pairs.per_source ? pair / pairs.per_source : pairs.rows[pair];
+        if (GATHER)
+            input = of_expert(input, (pairs.ids[pair] - pairs.first_expert) * pairs.expert_bytes);
+        multiplier = pairs.weights ? pairs.weights[pair] : 1;
     }
+    const void *token = (const u8 *)input.data + from * input.stride * INPUT_BYTES;
+    if (GATHER && args.cached)
+        token = cache_token((const u8 *)token, input.width);
+    Transformer<1> transformer(input, token, 1);
+    transformer.measure<STAGE_INPUT_THREADS / 32>();
+    for (int first = start; first < columns; first += gridDim.y * STAGE_INPUT_THREADS * 8)
+        transformer.transform(first, multiplier, [&](int, const Eight &values) {
+            if constexpr (!SPEC_GROUPED)
+                return store_row(args, from, first, values);
+            NO_UNROLL
+            for (int i = 0; i < args.block_pairs; i++)
+                if (const int row = pairs.rows[pair + i]; row >= 0)
+                    store_row(args, row, first, values);
+        });
 }

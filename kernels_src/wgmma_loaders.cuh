@@ -40,10 +40,12 @@ class StageRing {
     {
     }
 
-    DEVICE void init(int lane) const
+    // By one lane of every warp. The lanes of a warp could only do it one after the other.
+    DEVICE void init(int warp) const
     {
-        if (lane < stages)
-            filled[lane].init(1), emptied[lane].init(TEAM_WARPGROUPS * WARPGROUP_THREADS);
+        NO_UNROLL
+        for (int stage = warp; stage < stages; stage += (WARPGROUPS + 1) * 4)
+            filled[stage].init(1), emptied[stage].init(TEAM_WARPGROUPS * WARPGROUP_THREADS);
     }
 
     // The loader's side: calls copy(address, barrier) once the next stage is free.

@@ -18,6 +18,7 @@
 #define SPEC_GATHER 1
 #define SPEC_NORM 1
 #define SPEC_FUSED 1
+#define SPEC_ALTERNATES 0
 #define SPEC_GATING GATING_PAIRED
 #define SPEC_ACTIVATION ACTIVATION_SILU
 #define SPEC_RESIDUAL 1
@@ -109,6 +110,8 @@ template <class T>
 T __shfl_up_sync(unsigned mask, T value, int lanes);
 template <class T>
 T __reduce_min_sync(unsigned mask, T value);
+template <class T>
+T __reduce_add_sync(unsigned mask, T value);
 unsigned __ballot_sync(unsigned mask, bool value);
 int __ffs(unsigned);
 int __float_as_int(float);

@@ -66,6 +66,9 @@ static mircuda_status load_mma(mircuda_device *device, const struct mc_problem *
                                const struct mc_variant *variant, struct mc_spec *spec,
                                struct mc_gemm_kernel *kernel)
 {
+    mc_spec_define(spec, "ALTERNATES",
+                   mc_warp_units(variant) == 1 && !problem->invariant &&
+                       problem->format.group == RECORD_COLUMNS);
     mc_spec_define(spec, "FUSED", variant->fused);
     mc_spec_define(spec, "ROW_WARPS", variant->members);
     mc_spec_define(spec, "INPUT_STAGES", variant->input_stages);

@@ -62,15 +62,16 @@ static mircuda_status run_input_pass(const struct mc_token_range *range,
     const struct mc_problem *problem = &range->problem;
     const struct gemm_input *input = &call->args.input;
     const int64_t rows = next->gemm.tokens, row_bytes = staged_row_bytes(problem);
-    // Where there are enough tokens, a block reads one and writes it for all of its slots.
+    // A block reads a token once for all of its slots, unless they get different values.
     const int slots = problem->kind == MC_SORTED ? problem->selection.slots : 1;
-    const int block_pairs = slots <= 32 && call->tokens > device->info.multiprocessors ? slots : 1;
+    const int block_pairs =
+        call->pairs.per_source == slots && !call->pairs.weights && !problem->gather ? slots : 1;
     const int64_t sources = (int64_t)call->tokens * slots / block_pairs;
     const int64_t token_bytes = (int64_t)input->width * type_bits(problem->input_type) / 8;
     // A few tokens are spread over blocks, one turn of each, for the sake of latency.
     const int64_t turns =
         ceil_div((int64_t)problem->steps * RECORD_COLUMNS, STAGE_INPUT_THREADS * 8);
-    const uint32_t spread = MIN(turns, ceil_div(2 * device->info.multiprocessors, sources));
+    const uint32_t spread = MIN(turns, ceil_div(4 * device->info.multiprocessors, sources));
     const bool cached = input->columns && spread < turns && token_bytes <= CACHED_TOKEN_BYTES;
     const struct stage_input_args args = {
         .input = *input,

@@ -2,9 +2,6 @@
 #include "ops/mixture.h"
 #include "runtime/numbers.h"
 
-// Up to this many tokens, the block that sorts also selects.
-enum { MOST_TOKENS_OF_ONE_BLOCK = 16 };
-
 // Rows are sorted ones or, on the direct path, pairs.
 struct buffers {
     int *pair_rows;
@@ -132,8 +129,12 @@ static mircuda_status direct_down(const struct mc_mixture *mixture,
     const struct mc_token_range *range =
         mc_gemm_range(&mixture->direct[MC_DOWN], call->route.tokens);
     const struct mc_plan *plan = range->plans;
-    struct experts_down_args args = {
-        {down_args(call, hidden)}, call->route, {plan->parts}, !mixture->weighs_input, call->to};
+    struct experts_down_args args = {{down_args(call, hidden)},
+                                     call->route,
+                                     {plan->parts},
+                                     plan->choice.residents * mixture->device->info.multiprocessors,
+                                     !mixture->weighs_input,
+                                     call->to};
     args.products[ROUTED].tiling = plan->tiling;
     if (call->shared_down) {
         struct gemm_args *shared = &args.products[SHARED];
@@ -177,7 +178,7 @@ static mircuda_status sort(const struct mc_mixture *mixture, const struct mc_mix
             buffers->tiles[stage], tile,
             (int)mc_tile_room(mixture->experts, mixture->selection.slots, tokens, tile)};
     }
-    if (mixture->selection.experts && tokens <= MOST_TOKENS_OF_ONE_BLOCK)
+    if (mixture->selection.experts && tokens <= route_warps(true, true))
         return mc_route_launch(mixture->select_and_sort, true, true, &args, call->stream);
     if (mixture->selection.experts)
         TRY(mc_route_launch(mixture->select, true, false, &args, call->stream));
