@@ -183,9 +183,11 @@ static double memory_ns(const struct mc_rates *rates, const struct mc_hardware *
     const double unused = 1 - fmin(is.blocks / hardware->multiprocessors, 1);
     const double again =
         problem->kind == MC_DIRECT_DOWN ? 0 : fmin(tiles.count / tiles.matrices - 1, 1);
+    const double input_kib = is.blocks * problem->steps / plan->choice.split * tiles.width *
+                             mc_column_bytes(problem) / 8;
     return soft_max(stream, stream * rates->latency / in_flight, 2) *
                (1 + rates->imbalance * idle + rates->unused * unused + rates->reread * again) +
-           rates->queue * fmin(in_flight, stream);
+           rates->queue * fmin(in_flight, stream) + rates->served_input * input_kib;
 }
 
 enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_variant *variant)
@@ -193,9 +195,18 @@ enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_va
     const bool dense = problem->kind == MC_DENSE;
     if (variant->swapped)
         return MC_WGMMA_SWAPPED;
+    if (problem->fp8_input)
+        return MC_WGMMA_FP8;
     if (variant->wgmma)
-        return problem->fp8_input ? MC_WGMMA_FP8 : dense ? MC_WGMMA : MC_WGMMA_EXPERTS;
-    return problem->features < 90 ? MC_PORTABLE : dense ? MC_DECODE : MC_DECODE_EXPERTS;
+        return !dense                  ? MC_WGMMA_EXPERTS
+               : variant->tokens <= 32 ? MC_WGMMA_NARROW
+               : variant->tokens <= 96 ? MC_WGMMA_MEDIUM
+                                       : MC_WGMMA_WIDE;
+    if (problem->features < 90)
+        return MC_PORTABLE;
+    if (dense)
+        return problem->norm || problem->residual || problem->gating ? MC_DECODE_FUSED : MC_DECODE;
+    return problem->kind == MC_DIRECT_DOWN ? MC_DECODE_DOWN : MC_DECODE_UP;
 }
 
 double mc_plan_cost(const struct mc_rates *family_rates, const struct mc_hardware *hardware,
@@ -216,12 +227,14 @@ double mc_plan_cost(const struct mc_rates *family_rates, const struct mc_hardwar
         rates->cold_launch * (1 - is.warm);
     const double first_loads =
         is.together * variant->members * variant->teams * buffered_turns(plan);
-    const double start = rates->launch + rates->first_load * first_loads +
-                         rates->input_pass * plan->staged +
+    const double start = rates->launch + rates->alone * (plan->choice.residents == 1) +
+                         rates->first_load * first_loads + rates->input_pass * plan->staged +
                          rates->cluster * (plan->choice.split > 1);
     // Chained blocks take the first free places, and pile up where there are spare ones.
     // Full rings lessen that behind a call like this one, which a down kernel never follows.
-    const double exposed = problem->kind == MC_DIRECT_DOWN ? 1 : (1 - ready) * (1 - ready);
-    const double piled = 1 + rates->piling * is.spare * exposed;
-    return (start + piled * soft_max(work, memory, rates->sharpness)) / 1000;
+    const double exposed = problem->kind == MC_DIRECT_DOWN ? 1 : pow(1 - ready, rates->exposure);
+    const double piled = 1 + rates->piling * is.spare * exposed +
+                         rates->piled_clusters * (plan->choice.split > 1 && is.together > 1);
+    const double piled_work = work * (1 + rates->piled_work * is.spare / is.busiest);
+    return (start + piled * soft_max(piled_work, memory, rates->sharpness)) / 1000;
 }

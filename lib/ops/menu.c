@@ -20,15 +20,14 @@ struct entry {
 // clang-format off
 // mma.sync, as wide as the call has tokens, up to an octet.
 static const struct entry decode_menu[] = {
-    {8, 1, 1, 4, 0, FOR_DENSE | FOR_UP},
+    {8, 1, 1, 4, 0, FOR_DENSE},
     {8, 1, 1, 8, 0, FOR_DENSE | FOR_UP | FOR_DOWN},
     {8, 1, 1, 16, 0, FOR_DENSE | FOR_DOWN},
     {8, 2, 1, 4, 0, FOR_DENSE | FOR_UP},
     {8, 2, 1, 8, 0, FOR_DENSE | FOR_UP | FOR_DOWN},
     {8, 2, 1, 16, 0, FOR_DENSE | FOR_DOWN},
-    {8, 4, 1, 4, 0, FOR_UP},
-    {8, 4, 1, 8, 0, FOR_DENSE | FOR_DOWN},
-    {8, 2, 3, 4, 0, FOR_UP},
+    {8, 4, 1, 4, 0, FOR_DENSE | FOR_UP},
+    {8, 4, 1, 8, 0, FOR_DENSE | FOR_UP | FOR_DOWN},
     {8, 1, 1, 2, 0, FOR_UP | FOR_DOWN}, // the last that fits for the widest records
 };
 
@@ -42,24 +41,25 @@ static const struct entry portable_menu[] = {
 };
 
 static const struct entry wgmma_menu[] = {
-    {8, 1, 1, 2, 2, FOR_BOTH},    {8, 2, 2, 1, 2, FOR_SORTED},
-    {16, 1, 1, 1, 2, FOR_BOTH},   {16, 1, 1, 2, 2, FOR_DENSE},  {16, 1, 1, 3, 2, FOR_DENSE},
-    {16, 1, 2, 1, 2, FOR_BOTH},   {16, 2, 2, 1, 2, FOR_BOTH},   {16, 2, 1, 2, 2, FOR_DENSE},
-    {16, 2, 2, 1, 1, FOR_SORTED},
-    {32, 1, 1, 1, 2, FOR_BOTH},   {32, 1, 1, 2, 2, FOR_DENSE},  {32, 1, 2, 1, 2, FOR_BOTH},
-    {32, 2, 2, 1, 1, FOR_SORTED},
-    {48, 1, 1, 1, 2, FOR_DENSE},  {48, 1, 2, 1, 2, FOR_DENSE},  {48, 1, 2, 1, 1, FOR_SORTED},
-    {48, 1, 3, 1, 1, FOR_DENSE},
-    {64, 1, 1, 1, 2, FOR_DENSE},  {64, 1, 2, 1, 1, FOR_DENSE},  {64, 2, 2, 1, 1, FOR_DENSE},
-    {80, 1, 1, 1, 2, FOR_DENSE},  {80, 1, 2, 1, 1, FOR_SORTED}, {80, 1, 3, 1, 1, FOR_BOTH},
-    {96, 1, 1, 1, 2, FOR_DENSE},  {96, 1, 2, 1, 1, FOR_DENSE},  {96, 1, 3, 1, 1, FOR_DENSE},
-    {112, 1, 1, 1, 2, FOR_DENSE}, {112, 1, 2, 1, 1, FOR_DENSE}, {112, 1, 3, 1, 1, FOR_DENSE},
-    {128, 1, 1, 1, 2, FOR_DENSE}, {128, 1, 2, 1, 1, FOR_BOTH},  {128, 1, 3, 1, 1, FOR_DENSE},
-    {144, 1, 2, 1, 1, FOR_DENSE}, {144, 1, 3, 1, 1, FOR_DENSE},
-    {160, 1, 2, 1, 1, FOR_BOTH},  {160, 1, 3, 1, 1, FOR_BOTH},
-    {176, 1, 2, 1, 1, FOR_DENSE}, {176, 1, 3, 1, 1, FOR_DENSE},
-    {192, 1, 2, 1, 1, FOR_BOTH},  {192, 1, 3, 1, 1, FOR_DENSE},
-    {208, 1, 2, 1, 1, FOR_DENSE}, {224, 1, 2, 1, 1, FOR_DENSE}, {256, 1, 2, 1, 1, FOR_BOTH},
+    {8, 2, 2, 1, 2, FOR_SORTED},
+    {16, 1, 1, 1, 2, FOR_BOTH},    {16, 1, 1, 1, 3, FOR_SORTED},  {16, 1, 1, 1, 4, FOR_DENSE},
+    {16, 1, 1, 2, 2, FOR_DENSE},   {16, 1, 1, 3, 2, FOR_DENSE},   {16, 2, 1, 1, 3, FOR_BOTH},
+    {16, 2, 1, 2, 2, FOR_DENSE},   {16, 2, 2, 1, 1, FOR_SORTED},  {16, 2, 2, 1, 2, FOR_DENSE},
+    {32, 1, 1, 1, 2, FOR_SORTED},  {32, 1, 1, 1, 3, FOR_DENSE},   {32, 1, 1, 2, 2, FOR_DENSE},
+    {32, 1, 2, 1, 2, FOR_BOTH},    {32, 2, 2, 1, 1, FOR_SORTED},
+    {48, 1, 1, 1, 2, FOR_DENSE},   {48, 1, 2, 1, 1, FOR_SORTED},  {48, 1, 2, 1, 2, FOR_DENSE},
+    {64, 1, 1, 1, 2, FOR_DENSE},   {64, 1, 1, 2, 1, FOR_DENSE},   {64, 1, 2, 1, 1, FOR_DENSE},
+    {64, 2, 2, 1, 1, FOR_DENSE},
+    {80, 1, 1, 1, 2, FOR_DENSE},   {80, 1, 2, 1, 1, FOR_SORTED},  {80, 1, 3, 1, 1, FOR_BOTH},
+    {96, 1, 1, 1, 2, FOR_DENSE},   {96, 1, 1, 2, 1, FOR_DENSE},   {96, 1, 3, 1, 1, FOR_DENSE},
+    {112, 1, 1, 1, 2, FOR_DENSE},  {112, 1, 2, 1, 1, FOR_DENSE},
+    {128, 1, 1, 1, 2, FOR_DENSE},  {128, 1, 1, 2, 1, FOR_DENSE},  {128, 1, 2, 1, 1, FOR_BOTH},
+    {128, 1, 3, 1, 1, FOR_DENSE},
+    {144, 1, 2, 1, 1, FOR_DENSE},  {144, 1, 3, 1, 1, FOR_DENSE},
+    {160, 1, 2, 1, 1, FOR_BOTH},   {160, 1, 3, 1, 1, FOR_BOTH},
+    {176, 1, 2, 1, 1, FOR_DENSE},
+    {192, 1, 2, 1, 1, FOR_BOTH},   {192, 1, 3, 1, 1, FOR_DENSE},
+    {208, 1, 2, 1, 1, FOR_DENSE},  {224, 1, 2, 1, 1, FOR_DENSE},  {256, 1, 2, 1, 1, FOR_BOTH},
 
     {128, 2, 2, 1, 1, FOR_BOTH, SWAPPED}, {128, 3, 2, 1, 1, FOR_BOTH, SWAPPED},
     {128, 4, 2, 1, 1, FOR_BOTH, SWAPPED}, {192, 2, 3, 1, 1, FOR_BOTH, SWAPPED},

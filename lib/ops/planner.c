@@ -27,7 +27,7 @@ static void visit_mma(const struct survey *survey, struct mc_variant variant)
 // Shared memory goes to the input ring first, then to an inbox of its own, and what is left to the
 // weights. A ring of weights much deeper than this only delays the kernel before.
 static bool fit_wgmma(const struct survey *survey, struct mc_variant variant, int split,
-                      struct mc_plan *plan)
+                      int residents, struct mc_plan *plan)
 {
     static const struct {
         int input_stages, weight_turns;
@@ -42,7 +42,7 @@ static bool fit_wgmma(const struct survey *survey, struct mc_variant variant, in
     for (size_t i = 0; i < COUNT_OF(ladder); i++) {
         const struct mc_choice choice = {variant,
                                          split,
-                                         variant.blocks,
+                                         residents,
                                          weight_stages,
                                          ladder[i].input_stages,
                                          ladder[i].late_inbox && split * teams > 1};
@@ -62,13 +62,19 @@ static void visit_wgmma(const struct survey *survey, struct mc_variant variant)
     if (variant.outbox && places <= survey->hardware->multiprocessors) // there is no next place
         return;
     for (int split = 1 + variant.splits; split <= (variant.splits ? MAX_SPLIT : 1); split++) {
-        // Sharing K pays only where blocks are too few. Batch invariance has no choice.
+        // Sharing K pays only where blocks are too few. Batch invariance has no choice, and needs
+        // an order that the widest tiles have too.
         const bool crowded =
             split * variant.teams > 1 &&
             places > survey->hardware->clusters[split] * variant.blocks * (split > 2 ? 1 : 2);
+        if (problem->invariant ? split > 2 || variant.teams > 1 : crowded)
+            continue;
         struct mc_plan plan;
-        if ((problem->invariant ? split * variant.teams <= 2 : !crowded) &&
-            fit_wgmma(survey, variant, split, &plan))
+        if (fit_wgmma(survey, variant, split, variant.blocks, &plan))
+            survey->visit(survey->context, &plan);
+        // Blocks that have a multiprocessor each can have deeper rings, and cannot pile up.
+        if (variant.blocks > 1 && places <= survey->hardware->clusters[split] &&
+            fit_wgmma(survey, variant, split, 1, &plan))
             survey->visit(survey->context, &plan);
     }
 }

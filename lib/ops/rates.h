@@ -2,16 +2,21 @@
 #ifndef MC_RATES_H
 #define MC_RATES_H
 
-enum mc_family {
-    MC_DECODE,
-    MC_DECODE_EXPERTS,
-    MC_PORTABLE,
-    MC_WGMMA,
-    MC_WGMMA_EXPERTS,
-    MC_WGMMA_FP8,
-    MC_WGMMA_SWAPPED,
-    MC_FAMILIES
-};
+#define MC_EACH_FAMILY(X)                                                                          \
+    X(MC_DECODE)                                                                                   \
+    X(MC_DECODE_FUSED) /* a layer with fusions is part of a model, and is timed within one */      \
+    X(MC_DECODE_UP)                                                                                \
+    X(MC_DECODE_DOWN)                                                                              \
+    X(MC_PORTABLE)                                                                                 \
+    X(MC_WGMMA_NARROW)                                                                             \
+    X(MC_WGMMA_MEDIUM)                                                                             \
+    X(MC_WGMMA_WIDE)                                                                               \
+    X(MC_WGMMA_EXPERTS)                                                                            \
+    X(MC_WGMMA_FP8)                                                                                \
+    X(MC_WGMMA_SWAPPED)
+
+#define MC_DECLARE_FAMILY(name) name,
+enum mc_family { MC_EACH_FAMILY(MC_DECLARE_FAMILY) MC_FAMILIES };
 
 // Nanoseconds, unless they say otherwise.
 #define MC_EACH_RATE(X)                                                                            \
@@ -38,15 +43,20 @@ enum mc_family {
     X(input_pass)                                                                                  \
     X(cold_work) /* where blocks cannot start beside those of the kernel before */                 \
     X(cold_launch)                                                                                 \
-    X(warmth)     /* the exponent of the share that can */                                         \
-    X(head_start) /* the gain in memory time from rings that are full in time */                   \
-    X(piling)     /* the share that an uneven placing of blocks adds */                            \
-    X(latency)    /* of memory */                                                                  \
-    X(queue)      /* shares of its time: for bytes in flight, idle places, */                      \
+    X(warmth)         /* the exponent of the share that can */                                     \
+    X(head_start)     /* the gain in memory time from rings that are full in time */               \
+    X(piling)         /* the share that an uneven placing of blocks adds, */                       \
+    X(piled_work)     /* to the work alone, */                                                     \
+    X(exposure)       /* and the exponent of the share that is still to load */                    \
+    X(piled_clusters) /* the share for clusters that do not have their multiprocessors alone */    \
+    X(alone)          /* for blocks that leave no room for the next kernel's */                    \
+    X(latency)        /* of memory */                                                              \
+    X(queue)          /* shares of its time: for bytes in flight, idle places, */                  \
     X(imbalance)                                                                                   \
-    X(unused)    /* multiprocessors without a block */                                             \
-    X(reread)    /* and second reads */                                                            \
-    X(sharpness) /* the exponent of the soft maximum among the limits */
+    X(unused)       /* multiprocessors without a block */                                          \
+    X(reread)       /* and second reads */                                                         \
+    X(served_input) /* per KiB of input that L2 serves meanwhile */                                \
+    X(sharpness)    /* the exponent of the soft maximum among the limits */
 
 struct mc_rates {
 #define MC_DECLARE_RATE(name) double name;

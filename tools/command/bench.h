@@ -43,6 +43,8 @@ double bench_linear_floor_us(const struct bench_gpu *gpu, const struct trial *tr
 // An operation on two FP8 operands counts as this much of a 16-bit one.
 #define BENCH_FP8_OPERATION (850.0 / 1550)
 
+enum { BENCH_LINEARS = 4 };
+
 struct bench_work {
     mircuda_status (*enqueue)(void *user, int call); // on the GPU's stream
     void *user;
@@ -50,9 +52,13 @@ struct bench_work {
     double floor_us;
 
     // What the calls run, where that has plans to choose from.
-    const mircuda_linear *linear;
+    const mircuda_linear *linears[BENCH_LINEARS];
     const mircuda_moe *moe;
     int64_t tokens;
+
+    // For a model's step, of which a graph has only one.
+    int blocks;
+    bool untriggered; // chained, but not behind attention
 };
 
 enum { BENCH_REPLAYS = 7 }; // at most

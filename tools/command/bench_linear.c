@@ -69,11 +69,11 @@ static mircuda_status check_and_time(const struct bench_gpu *gpu, const struct l
                               &timed,
                               layer->copy_count,
                               result->floor_us,
-                              layer->linears[PLAIN],
+                              {layer->linears[PLAIN]},
                               .tokens = run->call.tokens};
     RETURN_IF_FAILED(bench_time(gpu, &work, &result->plain_us));
     timed.mode = CHAINED;
-    work.linear = layer->linears[CHAINED];
+    work.linears[0] = layer->linears[CHAINED];
     return bench_time(gpu, &work, &result->chained_us);
 }
 

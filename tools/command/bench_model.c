@@ -38,13 +38,19 @@ static mircuda_status time_variant(struct model_step *step, enum variant variant
     step->mode = variants[variant].mode;
     step->attention_triggers = variant == EARLY;
     // Each graph has one step, so the time of its launch drops out of the difference.
-    const double least_us = 1;
-    struct bench_work work = {model_step_enqueue_attention, step, .copies = 1};
-    RETURN_IF_FAILED(bench_replay(step->layers->gpu, &work, least_us, BENCH_REPLAYS,
-                                  &figures->attention_us[variant]));
+    const struct model_layers *layers = step->layers;
+    struct bench_work work = {model_step_enqueue_attention,
+                              step,
+                              .copies = 1,
+                              .tokens = step->tokens,
+                              .blocks = layers->shape->blocks,
+                              .untriggered = variant == LATE};
+    RETURN_IF_FAILED(bench_time(layers->gpu, &work, &figures->attention_us[variant]));
     work.enqueue = model_step_enqueue;
-    RETURN_IF_FAILED(bench_replay(step->layers->gpu, &work, least_us, BENCH_REPLAYS,
-                                  &figures->step_us[variant]));
+    work.moe = layers->mixture.layers[step->mode];
+    for (enum projection which = 0; which < PROJECTIONS; which++)
+        work.linears[which] = layers->projections[which].linears[step->mode];
+    RETURN_IF_FAILED(bench_time(layers->gpu, &work, &figures->step_us[variant]));
     return guarded_download(&step->arrays[STEP_HIDDEN]);
 }
 

@@ -97,7 +97,7 @@ mircuda_status bench_replay(const struct bench_gpu *gpu, const struct bench_work
                             double least_us, int replays, double *us)
 {
     const double lap_us = work->copies * (work->floor_us + launch_us);
-    struct capture capture = {work, work->copies * (int)ceil(least_us / lap_us)};
+    struct capture capture = {work, work->blocks ? 1 : work->copies * (int)ceil(least_us / lap_us)};
     mircuda_graph *graph;
     RETURN_IF_FAILED(mircuda_graph_capture(
         gpu->devices[PLAIN],

@@ -1,24 +1,11 @@
 #include "command/model_shape.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <sys/stat.h>
 
 #include "command/command.h"
 #include "runtime/numbers.h"
 
 enum { MOST_HEADS = 512, WIDEST_HEAD = 512, WIDEST_LAYER = 1 << 18 };
-
-static char reader_message[MC_MESSAGE_BYTES];
-
-// Where the readers from lib/checkpoint report to.
-void mc_set_error(const char *format, ...)
-{
-    va_list values;
-    va_start(values, format);
-    vsnprintf(reader_message, sizeof reader_message, format, values);
-    va_end(values);
-}
 
 static mircuda_status refuse_other_blocks(json_object *config)
 {
@@ -132,5 +119,5 @@ int model_shape_read(const char *path, struct model_shape *shape)
     if (!status)
         status = read_config(config, shape);
     json_object_put(config);
-    return status ? input_error("%s: %s", file, reader_message) : EXIT_OK;
+    return status ? input_error("%s: %s", file, model_reader_error()) : EXIT_OK;
 }

@@ -23,4 +23,7 @@ struct model_shape {
 // cause of a failure.
 int model_shape_read(const char *path, struct model_shape *shape);
 
+// The last message of the readers. The command and the survey of plans each have their own.
+const char *model_reader_error(void);
+
 #endif

@@ -11,6 +11,8 @@
 // Calls are chained by default, but gain from it only behind some kernels.
 static const double chained_weight = 2.0 / 3;
 
+static const double launch_us = 2.5;
+
 static int by_choice(const void *a, const void *b)
 {
     return compare_choices(a, b);
@@ -41,17 +43,33 @@ static void take_if_same(void *context, const struct mc_plan *plan)
 // Joins the timings of one plan, which start at `plans`, and returns how many there were.
 static int join_modes(const struct timed_plan *plans, int count, struct timed_plan *joined)
 {
-    double least[2] = {INFINITY, INFINITY};
+    double least[SAMPLE_MODES] = {INFINITY, INFINITY, INFINITY};
     int used = 0;
     for (; used < count && !compare_choices(&plans[used].sample, &plans->sample); used++) {
         const struct sample *sample = &plans[used].sample;
-        least[sample->chained] = fmin(least[sample->chained], sample->us);
+        least[sample->mode] = fmin(least[sample->mode], sample->us);
     }
     const struct sample first = plans->sample;
-    *joined = (struct timed_plan){first, .us = chained_weight * least[1] +
-                                               (1 - chained_weight) * least[0]};
+    const double chained = first.in_step ? (least[SAMPLE_CHAINED] + least[SAMPLE_UNTRIGGERED]) / 2
+                                         : least[SAMPLE_CHAINED];
+    *joined = (struct timed_plan){first, .us = chained_weight * chained +
+                                               (1 - chained_weight) * least[SAMPLE_PLAIN]};
     mc_for_each_plan(&first.hardware, &first.problem, first.tokens, take_if_same, joined);
     return used;
+}
+
+// A step shows only how its plans differ. So the best is taken to need what a good one does alone.
+static void take_out_of_step(struct timed_case *timed)
+{
+    const struct sample *sample = &timed->plans->sample;
+    const struct mc_problem *problem = &sample->problem;
+    const int matrices = problem->kind == MC_DENSE ? 1 : sample->tokens * problem->selection.slots;
+    const double bytes = (double)matrices * problem->rows / TILE_ROWS * problem->steps *
+                         record_bytes(problem->format);
+    const double rest = timed->best_us - (bytes / sample->hardware.bytes_per_us + launch_us);
+    for (int i = 0; i < timed->count; i++)
+        timed->plans[i].us -= rest;
+    timed->best_us -= rest;
 }
 
 int read_cases(const char *path, struct cases *cases)
@@ -73,6 +91,9 @@ int read_cases(const char *path, struct cases *cases)
         last->count++;
         last->best_us = fmin(last->best_us, kept++->us);
     }
+    for (int i = 0; i < cases->count; i++)
+        if (cases->all[i].plans->sample.in_step)
+            take_out_of_step(&cases->all[i]);
     if (cases->count)
         return EXIT_OK;
     free_cases(cases);

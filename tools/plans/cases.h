@@ -23,7 +23,7 @@ struct cases {
     int count;
 };
 
-// Keeps the plans that were timed in both modes and are still offered. Returns the exit status.
+// Keeps the plans that were timed in every mode and are still offered. Returns the exit status.
 int read_cases(const char *path, struct cases *cases);
 void free_cases(struct cases *cases);
 

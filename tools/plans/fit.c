@@ -47,7 +47,9 @@ static double case_loss(const struct timed_case *timed)
     }
     // A model makes far more calls at decode than with any batch.
     const double stake = plans->sample.tokens == 1 ? 12 : plans->sample.tokens <= OCTET ? 4 : 2;
-    return stake * regret / chances + 4 * (square - mean * mean) + mean * mean;
+    // And it spends most of its time in its largest layers.
+    const double size = fmin(1 + least / 30, 4);
+    return stake * size * regret / chances + 4 * (square - mean * mean) + mean * mean;
 }
 
 // A rate that the survey says nothing about stays where it is.
@@ -121,14 +123,14 @@ static void descend(struct search *search, enum mc_family family, double spread,
 
 static void print_rates(const struct mc_rates *families)
 {
-    static const char *const names[] = {"DECODE",        "DECODE_EXPERTS", "PORTABLE",     "WGMMA",
-                                        "WGMMA_EXPERTS", "WGMMA_FP8",      "WGMMA_SWAPPED"};
+#define NAME_FAMILY(name) #name,
+    static const char *const names[] = {MC_EACH_FAMILY(NAME_FAMILY)};
     puts("// Fitted to timings on an H100 by `mircuda-plans`; see docs/performance.md.\n"
          "#include \"ops/rates.h\"\n\n// clang-format off\n"
          "const struct mc_rates mc_fitted_rates[MC_FAMILIES] = {");
     for (int family = 0; family < MC_FAMILIES; family++) {
         int printed = 0;
-        printf("    [MC_%s] = {", names[family]);
+        printf("    [%s] = {", names[family]);
 #define PRINT_RATE(name)                                                                           \
     printf("%s." #name " = %.4g,", printed++ % 3 ? " " : "\n        ", families[family].name);
         MC_EACH_RATE(PRINT_RATE)

@@ -9,6 +9,7 @@ executable(
   'mircuda-plans',
   files('cases.c', 'fit.c', 'main.c', 'regret.c', 'samples.c', 'survey.c'),
   bench_sources,
-  dependencies: rivals_dep,
+  model_sources,
+  dependencies: [json, rivals_dep],
   link_with: command_library,
 )

@@ -32,7 +32,7 @@ static double print_case(const struct timed_case *timed)
            problem->rows, best->sample.tokens, chosen->us / best->us);
     print_plan(chosen);
     print_plan(best);
-    putchar('\n');
+    printf(",%d\n", best->sample.in_step);
     return chosen->us / best->us;
 }
 
@@ -42,7 +42,8 @@ int report_regret(const char *path)
     if (read_cases(path, &cases))
         return EXIT_BAD_INPUT;
     double regrets[cases.count];
-    puts("features,kind,weight_bits,input_bits,shape,tokens,regret,chosen_us,chosen,best_us,best");
+    puts("features,kind,weight_bits,input_bits,shape,tokens,regret,chosen_us,chosen,best_us,best,"
+         "in_step");
     for (int i = 0; i < cases.count; i++)
         regrets[i] = print_case(&cases.all[i]);
     const double typical = median(regrets, cases.count); // sorts them

@@ -12,16 +12,16 @@
     X(problem.kind) X(problem.format.code_type) X(problem.format.bits) X(problem.format.group) \
     X(problem.format.scale_type) X(problem.format.zero_bits) X(problem.format.offset_type) \
     X(problem.format.shared_scales) \
-    X(problem.steps) X(problem.rows) X(problem.input_type) X(problem.fp8_input) X(problem.norm) \
+    X(problem.steps) X(problem.rows) X(problem.input_type) X(problem.fp8_input) X(problem.norm) X(problem.residual) \
     X(problem.gating) X(problem.output_type) X(problem.gather) X(problem.precise) X(problem.unsorted_input) X(problem.selection.slots) \
-    X(problem.experts) X(problem.hit_rate) X(tokens)
+    X(problem.experts) X(problem.hit_rate) X(tokens) X(in_step)
 #define CHOICE_FIELDS(X) \
     X(choice.variant.wgmma) X(choice.variant.tokens) X(choice.variant.tiles) \
     X(choice.variant.members) X(choice.variant.teams) X(choice.variant.scale_sums) \
     X(choice.variant.fused) X(choice.variant.input_stages) X(choice.variant.blocks) \
     X(choice.variant.swapped) X(choice.variant.outbox) X(choice.split) X(choice.residents) X(choice.weight_stages) \
     X(choice.input_stages) X(choice.late_inbox)
-#define ALL_FIELDS(X) CASE_FIELDS(X) CHOICE_FIELDS(X) X(problem.selection.experts) X(chained) X(us)
+#define ALL_FIELDS(X) CASE_FIELDS(X) CHOICE_FIELDS(X) X(problem.selection.experts) X(mode) X(us)
 // clang-format on
 
 void write_sample(FILE *file, const struct sample *sample)

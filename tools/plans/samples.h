@@ -6,13 +6,17 @@
 
 #include "ops/plan.h"
 
+// UNTRIGGERED is a chained step whose attention does not trigger.
+enum sample_mode { SAMPLE_PLAIN, SAMPLE_CHAINED, SAMPLE_UNTRIGGERED, SAMPLE_MODES };
+
 struct sample {
     struct mc_hardware hardware;
     struct mc_problem problem;
     int tokens;
     struct mc_choice choice;
-    int chained;
-    double us; // for experts, of the whole layer
+    enum sample_mode mode;
+    int in_step; // of a model
+    double us;   // of the product's whole MoE layer, or in a step of its whole block
 };
 
 void write_sample(FILE *file, const struct sample *sample);
