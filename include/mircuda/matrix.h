@@ -61,7 +61,7 @@ enum {
     MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS = 13,
 };
 
-// Whether calls of more than 16 tokens round their activations to E4M3, with a scale for each token
+// Whether calls of more than 64 tokens round their activations to E4M3, with a scale for each token
 // and 128 inputs. That moves the output by about 2.5%. Only for FP8 weights.
 typedef int32_t mircuda_fp8_input;
 enum {

@@ -8,11 +8,12 @@
 #include "runtime/device.h"
 #include "runtime/parallel.h"
 
-enum { MOST_WITHOUT_FP8_INPUT = 16 };
+enum { MOST_WITHOUT_FP8_INPUT = 64 };
 
 struct build {
     mircuda_device *device;
     struct mc_token_range *ranges;
+    int count;
 };
 
 struct mc_problem mc_problem_at(const struct mc_gemm *gemm, int64_t tokens)
@@ -33,11 +34,12 @@ static mircuda_status load_kernels(mircuda_device *device, struct mc_token_range
                : MIRCUDA_OK;
 }
 
-// A later use of a kernel would only keep a thread waiting for the first.
+// A later use of a kernel would only keep a thread waiting for the first. The last ranges have the
+// kernels that take longest to compile, so they start first.
 static mircuda_status load_if_first(void *context, int index)
 {
     const struct build *build = context;
-    struct mc_token_range *range = &build->ranges[index / MC_MOST_LAUNCHES];
+    struct mc_token_range *range = &build->ranges[build->count - 1 - index / MC_MOST_LAUNCHES];
     const int launch = index % MC_MOST_LAUNCHES;
     const bool first =
         launch < range->launch_count && !mc_kernel_used_before(build->ranges, range, launch);
@@ -47,7 +49,7 @@ static mircuda_status load_if_first(void *context, int index)
 mircuda_status mc_gemm_load(struct mc_gemm *gemm, mircuda_device *device)
 {
     TRY(mc_parallel_for(gemm->range_count * MC_MOST_LAUNCHES, load_if_first,
-                        &(struct build){device, gemm->ranges}));
+                        &(struct build){device, gemm->ranges, gemm->range_count}));
     for (struct mc_token_range *range = gemm->ranges; range < gemm->ranges + gemm->range_count;
          range++)
         for (int launch = 0; launch < range->launch_count; launch++)

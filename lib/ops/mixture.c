@@ -8,7 +8,7 @@
 #include "runtime/numbers.h"
 #include "runtime/parallel.h"
 
-enum { MOST_DIRECT_TOKENS = 8, ROUTING_KERNELS = 4 };
+enum { MOST_DIRECT_TOKENS = 16, ROUTING_KERNELS = 4 };
 
 // What the sort, the pass before the products and the sum after them add to a call.
 static const double sorting_us = 9;

@@ -75,7 +75,7 @@ struct exercise_case repertoire(int index)
         with_norm(matrix_case(&linear_kind, 2, 1160, 136)),
         gathered(matrix_case(&linear_kind, 20, 1160, 136)),
         of_type(MIRCUDA_F32, matrix_case(&linear_kind, 9, 1160, 136)),
-        with_fp8(matrix_case(&linear_kind, 20, 1160, 136)),
+        with_fp8(matrix_case(&linear_kind, 70, 1160, 136)),
         gathered(matrix_case(&dequantize_kind, 9, 333, 75)),
         matrix_case(&normalize_kind, 5, 2816, 0),
         matrix_case(&quantize_kind, 37, 328, 0),
@@ -83,13 +83,13 @@ struct exercise_case repertoire(int index)
         matrix_case(&head_kind, 2, 136, 1100),
         matrix_case(&head_kind, 1, 131, 300),
         mixture_case(&select_kind, 9, 0, 0, 60, 4),
-        of_kind(MIRCUDA_EXPERTS_PAIR, mixture_case(&experts_kind, 12, 264, 72, 4, 2)),
+        of_kind(MIRCUDA_EXPERTS_PAIR, mixture_case(&experts_kind, 18, 264, 72, 4, 2)),
         of_kind(MIRCUDA_EXPERTS_GATED, mixture_case(&experts_kind, 2, 264, 72, 4, 2)),
         of_kind(MIRCUDA_EXPERTS_REDUCE, mixture_case(&experts_kind, 2, 136, 264, 4, 2)),
         from_input(mixture_case(&moe_kind, 1, 264, 136, 4, 2)),
-        mixture_case(&moe_kind, 12, 264, 136, 4, 2), // one block selects and sorts
+        mixture_case(&moe_kind, 3, 264, 136, 36, 33), // one block selects and sorts
         mixture_case(&moe_kind, 24, 264, 136, 4, 2),
-        gathered(mixture_case(&moe_kind, 12, 264, 136, 4, 2)),
+        gathered(mixture_case(&moe_kind, 18, 264, 136, 4, 2)),
     };
     _Static_assert(LENGTH(all) == REPERTOIRE, "the header counts them");
     return all[index];

@@ -167,7 +167,7 @@ static bool prepare_listed(struct operation *op, struct job *job, int index)
 
 GPU_TEST(random_calls_match_the_reference, LENGTH(operations))
 {
-    static const int64_t token_counts[] = {1, FEW, 8, 9, MANY, 150};
+    static const int64_t token_counts[] = {1, FEW, 16, 17, MANY, 150};
     if (!job_open_moe(job, affine_banks(operations[job->index].bits, 320, 192), 150))
         return;
     struct operation op;

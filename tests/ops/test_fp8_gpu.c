@@ -380,20 +380,20 @@ static const struct activation_case {
 };
 
 // Rounding the activations to E4M3 shows as ten times the error of a BF16 result.
-GPU_TEST(activations_are_rounded_above_16_tokens_when_asked, LENGTH(activation_cases))
+GPU_TEST(activations_are_rounded_above_64_tokens_when_asked, LENGTH(activation_cases))
 {
     const struct activation_case *asked = &activation_cases[job->index];
     const bool hopper = mircuda_device_get_info(job->device)->architecture == 90 && !job->portable;
     struct trial_case layer = asked->layer;
     layer.options.input_dtype = MIRCUDA_BF16;
-    const int counts[] = {16, 17, 70};
-    if (!job_open(job, layer, 70))
+    const int counts[] = {64, 65, 140};
+    if (!job_open(job, layer, 140))
         return;
     for (int i = 0; i < LENGTH(counts); i++) {
         if (!job_begin(job, (struct trial_call){.tokens = counts[i]}) || !job_launch(job))
             return;
         const struct trial_verdict verdict = trial_judge(&job->trial, &job->run);
-        const bool rounded = asked->rounded && hopper && counts[i] > 16;
+        const bool rounded = asked->rounded && hopper && counts[i] > 64;
         if (job_passed(job, verdict) && (verdict.error > 8e-3) != rounded)
             job_fail(job, "expected %s activations: %s", rounded ? "rounded" : "exact",
                      verdict.text);
@@ -465,7 +465,7 @@ int main(void)
         cmocka_unit_test(special_values_get_their_codes_and_spoil_only_their_rows),
         cmocka_unit_test(quantize_is_bit_exact_at_any_shape),
         cmocka_unit_test(refine_takes_the_largest_finite_logits_and_keeps_the_rest),
-        cmocka_unit_test(activations_are_rounded_above_16_tokens_when_asked),
+        cmocka_unit_test(activations_are_rounded_above_64_tokens_when_asked),
         cmocka_unit_test(extreme_activations_stay_finite_or_spoil_only_their_token),
         cmocka_unit_test(a_nan_among_block_scaled_weights_spoils_only_its_row),
     };

@@ -216,14 +216,14 @@ GPU_TEST(every_structure_of_a_matrix_kernel_is_right_on_bare_memory, 16)
         {FUSED, gathered(matrix_case(&linear_kind, 2, LONG, ROWS))},
         {FUSED, with_norm(matrix_case(&linear_kind, 2, LONG, ROWS))},
         {WIDE | TEAMS, of_type(MIRCUDA_F32, matrix_case(&linear_kind, 20, MEDIUM, ROWS))},
-        {SHARING, with_fp8(matrix_case(&linear_kind, 20, MEDIUM, ROWS))},
+        {SHARING, with_fp8(matrix_case(&linear_kind, 66, MEDIUM, ROWS))},
         {SWAPPED | CLUSTER, with_fp8(matrix_case(&linear_kind, 70, MEDIUM, ROWS))},
         {SWAPPED | OUTBOX, with_fp8(matrix_case(&linear_kind, 70, 136, 17160))},
         {OUTBOX, matrix_case(&linear_kind, 100, 136, 17160)},
-        {MEMBERS, mixture_case(&moe_kind, 1, LONG, 72, 4, 2)},
-        {MEMBERS, mixture_case(&moe_kind, 1, 72, LONG, 4, 2)},
+        {TILES, mixture_case(&moe_kind, 1, LONG, 72, 4, 2)},
+        {TILES, mixture_case(&moe_kind, 1, 72, LONG, 4, 2)},
         {SHARING | MEMBERS, mixture_case(&moe_kind, 24, MEDIUM, 72, 4, 2)},
-        {WGMMA, with_fp8(mixture_case(&moe_kind, 24, 128, MEDIUM, 4, 2))},
+        {WGMMA, with_fp8(mixture_case(&moe_kind, 66, 128, MEDIUM, 4, 2))},
     };
     struct exercise exercise;
     if (exercise_open(&exercise, job, cases[job->index].asked)) {

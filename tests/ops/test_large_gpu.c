@@ -9,7 +9,7 @@
 #include "support/gpu.h"
 
 // A large batch repeats this many tokens. It is prime, so an offset that wraps meets another token.
-enum { PERIOD = 61 };
+enum { PERIOD = 67 };
 
 enum { NEEDED_GIB = 40 };
 
@@ -157,7 +157,7 @@ LARGE_TEST(the_other_operations_take_any_batch, 7)
 // The FP8 codes also pass 2^32 bytes. The sample that is judged includes the last row.
 LARGE_TEST(a_matrix_may_have_any_size, 3)
 {
-    enum { INPUTS = 16384, TOKENS = 20 };
+    enum { INPUTS = 16384, TOKENS = 70 };
     const struct exercise_case cases[] = {
         with_fp8(matrix_case(&linear_kind, TOKENS, INPUTS, 2 * rows_past_limit(INPUTS))),
         matrix_case(&linear_kind, TOKENS, INPUTS, rows_past_limit(INPUTS)),
@@ -173,7 +173,7 @@ LARGE_TEST(a_matrix_may_have_any_size, 3)
 // On the direct path and on the sorted one.
 LARGE_TEST(the_last_expert_of_a_large_bank_is_found, 1)
 {
-    enum { EXPERTS = 130, SIZE = 4096, TOKENS = 12 };
+    enum { EXPERTS = 130, SIZE = 4096, TOKENS = 20 };
     struct moe_case layer =
         with_fp8(mixture_case(&moe_kind, TOKENS, SIZE, SIZE, EXPERTS, 1)).mixture;
     layer.options.start = MIRCUDA_MOE_FROM_IDS;

@@ -169,7 +169,7 @@ GPU_TEST(two_streams_share_weights_and_operation, LENGTH(token_counts))
 
 GPU_TEST(no_token_count_needs_another_kernel, 1)
 {
-    enum { SWEPT = 4096, MOST_KERNELS = 24 };
+    enum { SWEPT = 4096, MOST_KERNELS = 32 };
     // Other jobs would move a shared device's counters.
     if (!job_ok(job, mircuda_device_open(mircuda_device_params(.portable = job->portable),
                                          &job->device)))

@@ -22,7 +22,7 @@ static bool relaunch(struct job *job)
 
 GPU_TEST(every_start_matches_the_reference_at_every_spread, STARTS *SPREADS)
 {
-    static const int64_t counts[] = {1, 2, 8, 9, 17, 32, 33, MAX_TOKENS};
+    static const int64_t counts[] = {1, 2, 9, 16, 17, 32, 33, MAX_TOKENS};
     if (job_open_moe(job, common_mixture(job->index / SPREADS), MAX_TOKENS))
         for (int i = 0; i < LENGTH(counts); i++)
             job_check_moe(job,

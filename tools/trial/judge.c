@@ -38,7 +38,7 @@ mircuda_fp8_input trial_fp8_input(const mircuda_device *device,
     // A portable device keeps its architecture, and shows by its shared memory.
     const struct mircuda_device_info *info = mircuda_device_get_info(device);
     const bool hopper = info->architecture == 90 && info->shared_bytes > 99 << 10;
-    if (tokens <= 16 || !hopper || options->batch_invariant || options->input_dtype == MIRCUDA_F32)
+    if (tokens <= 64 || !hopper || options->batch_invariant || options->input_dtype == MIRCUDA_F32)
         return MIRCUDA_FP8_INPUT_NEVER;
     for (int i = 0; i < MIRCUDA_MAX_JOINED && source->matrices[i]; i++) {
         const struct mircuda_matrix *m = source->matrices[i];
