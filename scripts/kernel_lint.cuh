@@ -91,7 +91,7 @@ T atomicMax(T *, Value);
 template <class T, class Value>
 T atomicOr(T *, Value);
 void __syncwarp();
-__attribute__((const)) bool __isGlobal(const void *), __isShared(const void *);
+__attribute__((const)) bool __isShared(const void *);
 unsigned long __cvta_generic_to_shared(const void *);
 unsigned __byte_perm(unsigned, unsigned, unsigned);
 unsigned __funnelshift_r(unsigned, unsigned, unsigned);

@@ -96,6 +96,8 @@ int command_bench(int argc, char **argv)
         return bench_head_command(argc, argv);
     if (argc > 1 && (!strcmp(argv[1], "moe") || !strcmp(argv[1], "router")))
         return bench_moe_command(argc, argv);
+    if (argc > 1 && !strcmp(argv[1], "model"))
+        return bench_model_command(argc, argv);
     struct request request = {0};
     if (parse_request(argc, argv, &request))
         return EXIT_USAGE;

@@ -5,12 +5,6 @@
 #include "command/bench.h"
 #include "command/command.h"
 
-static int bench(int argc, char **argv)
-{
-    const bool model = argc > 1 && !strcmp(argv[1], "model");
-    return model ? bench_model_command(argc, argv) : command_bench(argc, argv);
-}
-
 static const struct command {
     const char *name;
     int (*run)(int argc, char **argv);
@@ -25,7 +19,7 @@ static const struct command {
      "Run a layer on the tensor \"input\" of a safetensors file, on the GPU or in f64 on the CPU."},
     {"check", command_check, " [DIR] [--dtype bf16|f16|f32]",
      "Compare the GPU with the reference, on built-in cases or every layer of a checkpoint."},
-    {"bench", bench,
+    {"bench", command_bench,
      " linear|fp8 --shape KxN --tokens 1,16 [--bits 4] [--group 128] [--dtype bf16] [--csv]\n"
      "        [--format NAME] [--act-order] [--gated] [--norm] [--residual] [--invariant]\n"
      "  bench head --shape KxN --tokens 1 [--bits 8] [--share 0.002] [--top-k 1] [--csv]\n"

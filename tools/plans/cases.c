@@ -11,6 +11,7 @@
 // Calls are chained by default, but gain from it only behind some kernels.
 static const double chained_weight = 2.0 / 3;
 
+// What a good plan takes alone, beyond reading its weights.
 static const double launch_us = 2.5;
 
 static int by_choice(const void *a, const void *b)

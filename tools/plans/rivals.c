@@ -34,6 +34,11 @@ int list_contests(const mircuda_linear *linear, const mircuda_moe *moe, int toke
     return count;
 }
 
+struct mc_token_range *contest_place(const struct contest *contest)
+{
+    return (struct mc_token_range *)mc_gemm_range(contest->gemm, contest->tokens);
+}
+
 static double predict(const struct rivals *rivals, const struct mc_plan *plan)
 {
     return mc_plan_cost(mc_fitted_rates, &rivals->hardware, &rivals->chosen.problem,
@@ -60,8 +65,7 @@ static void collect(void *context, const struct mc_plan *plan)
 mircuda_status for_each_rival(const struct contest *contest, double margin, rival_visitor *visit,
                               void *user)
 {
-    struct mc_token_range *place =
-        (struct mc_token_range *)mc_gemm_range(contest->gemm, contest->tokens);
+    struct mc_token_range *place = contest_place(contest);
     struct rivals rivals = {
         .chosen = *place, .contest = contest, .user = user, .most_us = INFINITY};
     TRY(mc_hardware_of(contest->device, &rivals.hardware));

@@ -19,6 +19,9 @@ struct contest {
 int list_contests(const mircuda_linear *linear, const mircuda_moe *moe, int tokens,
                   struct contest contests[MC_STAGES + MIRCUDA_MAX_JOINED]);
 
+// The range whose plan such a call runs. Writing to it installs another.
+struct mc_token_range *contest_place(const struct contest *contest);
+
 typedef mircuda_status rival_visitor(void *user, const struct mc_hardware *hardware,
                                      const struct mc_token_range *installed);
 

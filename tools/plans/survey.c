@@ -63,18 +63,13 @@ static mircuda_status time_rival(void *user, const struct mc_hardware *hardware,
     return MIRCUDA_OK;
 }
 
-static struct mc_token_range *place_of(const struct contest *contest)
-{
-    return (struct mc_token_range *)mc_gemm_range(contest->gemm, contest->tokens);
-}
-
 // Leaves the best plan in its place.
 static mircuda_status hold_contest(struct timing *timing)
 {
     const struct contest *contest = timing->contest;
     timing->best_us = INFINITY;
     RETURN_IF_FAILED(for_each_rival(contest, margin(contest->tokens), time_rival, timing));
-    *place_of(contest) = timing->best;
+    *contest_place(contest) = timing->best;
     return MIRCUDA_OK;
 }
 
@@ -101,12 +96,12 @@ mircuda_status bench_time(const struct bench_gpu *gpu, const struct bench_work *
         count += list_contests(work->moe->linears[MC_ROUTER], work->moe, tokens, contests + count);
     struct mc_token_range *chosen = allocate(count + 1, sizeof *chosen);
     for (int i = 0; i < count; i++)
-        chosen[i] = *place_of(&contests[i]);
+        chosen[i] = *contest_place(&contests[i]);
 
     const mircuda_status status = hold_contests(&(struct timing){gpu, work}, contests, count);
     fflush(samples);
     for (int i = 0; i < count; i++)
-        *place_of(&contests[i]) = chosen[i];
+        *contest_place(&contests[i]) = chosen[i];
     free(chosen);
     return status ? status : bench_replay(gpu, work, shortest_replay_us, BENCH_REPLAYS, us);
 }
@@ -120,6 +115,6 @@ int survey_plans(const char *path, int argc, char **argv)
 {
     if (!(samples = fopen(path, "a")))
         return input_error("cannot open %s: %s", path, strerror(errno));
-    const int status = (strcmp(argv[1], "model") ? command_bench : bench_model_command)(argc, argv);
+    const int status = command_bench(argc, argv);
     return fclose(samples) ? input_error("cannot write %s: %s", path, strerror(errno)) : status;
 }
