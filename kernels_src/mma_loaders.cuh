@@ -41,6 +41,7 @@ class WeightRing {
     RingCursor cursor;
     const u8 *upcoming = nullptr;
     int unrequested = 0;
+    bool is_used = false;
 
     // By one lane where there are bulk copies, and else by all.
     DEVICE void load(int stage, const u8 *from) const
@@ -79,6 +80,9 @@ class WeightRing {
     DEVICE void start(const u8 *records, int steps)
     {
         const int ahead = min(stages, steps);
+        if (is_used)
+            fence_before_refill();
+        is_used = true;
         if (!IS_HOPPER_OR_LATER || elect_one()) {
             RingCursor to = cursor;
             NO_UNROLL
@@ -98,8 +102,10 @@ class WeightRing {
     // Once the whole warp has read the stage.
     DEVICE void release()
     {
-        if (unrequested-- > 0 && (!IS_HOPPER_OR_LATER || elect_one()))
+        if (unrequested-- > 0 && (!IS_HOPPER_OR_LATER || elect_one())) {
+            fence_before_refill();
             load(cursor.stage, upcoming);
+        }
         upcoming += BAND_STEP_BYTES;
         cursor.advance(stages);
     }

@@ -193,12 +193,28 @@ DEVICE void wait_for_copies()
 // L2 policies, as `createpolicy` encodes them for all of the data.
 constexpr u64 KEEP_IN_L2 = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000;
 
+// On sm_120 a cluster address compiles to a call into the driver, which reserves gigabytes for it.
+// The CTA form needs NVRTC 12.8, as every GPU after Hopper does.
+#if MIRCUDA_ARCH > 90
+#define BULK_DESTINATION "shared::cta"
+#else
+#define BULK_DESTINATION "shared::cluster"
+#endif
+
 DEVICE void copy_bulk(u32 to, const void *from, int bytes, Barrier landed, u64 policy)
 {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                 "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+    asm volatile("cp.async.bulk." BULK_DESTINATION ".global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),
                  "l"(from), "r"(bytes), "r"(landed.address), "l"(policy)
                  : "memory");
+}
+
+// TMA writes through the async proxy, which barriers alone do not order after ld.shared. This must
+// come between reading a stage and letting TMA refill it.
+DEVICE void fence_before_refill()
+{
+    if constexpr (IS_HOPPER_OR_LATER)
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 DEVICE void prefetch_bulk(const void *global, int bytes)

@@ -27,7 +27,8 @@ constexpr int STAGE_FACTORS = HAS_FACTORS ? wgmma_stage_factors(STAGE_COLUMNS, G
 
 static_assert(TEAMS == 1 || STAGE_COLUMNS == RECORD_COLUMNS);
 
-template <int STAGE_BYTES>
+// wgmma reads through the async proxy, so a ring that it alone reads needs no proxy fence.
+template <int STAGE_BYTES, bool IS_LOADED_TO_REGISTERS>
 class StageRing {
     const int at, stages;
     const Barrier filled, emptied;
@@ -67,12 +68,18 @@ class StageRing {
         return stage;
     }
     DEVICE const u8 *memory(int stage) const { return shared_memory + at + stage * STAGE_BYTES; }
-    DEVICE void release(int stage) const { emptied[stage].arrive(); }
+    DEVICE void release(int stage) const
+    {
+        if constexpr (IS_LOADED_TO_REGISTERS)
+            fence_before_refill();
+        emptied[stage].arrive();
+    }
 };
 
-using WeightRing = StageRing<BLOCK_BANDS * BAND_STEP_BYTES>;
+using WeightRing = StageRing<BLOCK_BANDS * BAND_STEP_BYTES, true>;
 using InputRing =
-    StageRing<wgmma_stage_bytes(TOKENS, INPUT_TERMS *OPERAND_BYTES, HAS_FACTORS ? GROUP : 0)>;
+    StageRing<wgmma_stage_bytes(TOKENS, INPUT_TERMS *OPERAND_BYTES, HAS_FACTORS ? GROUP : 0),
+              HAS_FACTORS>;
 
 DEVICE int first_band_of(const gemm_tiling &tiling, Place place)
 {

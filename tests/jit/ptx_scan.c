@@ -1,5 +1,5 @@
 // Linked with --wrap=dlsym, this stands between the library and NVRTC. It fails the compile of a
-// kernel that could be chained and is not safe to, and says why on standard error.
+// kernel that calls into the driver or is not safe to chain, and says why on standard error.
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,7 +7,15 @@
 
 typedef int size_function(void *program, size_t *size);
 static size_function *get_cubin_size, *get_ptx_size;
-static int (*get_ptx)(void *program, char *text);
+static int (*get_cubin)(void *program, char *bytes), (*get_ptx)(void *program, char *text);
+
+static char *fetch(void *program, size_function *get_size, int (*get)(void *, char *), size_t *size)
+{
+    char *bytes = get_size(program, size) ? NULL : malloc(*size);
+    if (!bytes || get(program, bytes))
+        abort();
+    return bytes;
+}
 
 static const char *fault_of(const char *ptx)
 {
@@ -26,15 +34,19 @@ static const char *fault_of(const char *ptx)
 
 static int scan_and_get_cubin_size(void *program, size_t *size)
 {
-    char *ptx = get_ptx_size(program, size) ? NULL : malloc(*size);
-    if (!ptx || get_ptx(program, ptx))
-        abort();
-    const char *fault = fault_of(ptx), *entry = strstr(ptx, ".entry ");
+    static const char syscall[] = "__cuda_syscall";
+    char *ptx = fetch(program, get_ptx_size, get_ptx, size);
+    char *cubin = fetch(program, get_cubin_size, get_cubin, size);
+    const char *entry = strstr(ptx, ".entry ");
+    const char *fault = memmem(cubin, *size, syscall, strlen(syscall))
+                            ? "calls into the driver, which reserves gigabytes for that"
+                            : fault_of(ptx);
     if (fault)
         fprintf(stderr, "%.*s %s\n", entry ? (int)strcspn(entry, "(") : 0, entry ? entry : "",
                 fault);
+    free(cubin);
     free(ptx);
-    return fault ? 1 : get_cubin_size(program, size);
+    return fault != NULL;
 }
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
@@ -46,6 +58,7 @@ void *__wrap_dlsym(void *library, const char *name)
     if (!found || strcmp(name, "nvrtcGetCUBINSize") != 0)
         return found;
     *(void **)&get_cubin_size = found;
+    *(void **)&get_cubin = __real_dlsym(library, "nvrtcGetCUBIN");
     *(void **)&get_ptx_size = __real_dlsym(library, "nvrtcGetPTXSize");
     *(void **)&get_ptx = __real_dlsym(library, "nvrtcGetPTX");
     return (void *)scan_and_get_cubin_size;
