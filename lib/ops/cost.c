@@ -190,7 +190,8 @@ static double memory_ns(const struct mc_rates *rates, const struct mc_hardware *
            rates->queue * fmin(in_flight, stream) + rates->served_input * input_kib;
 }
 
-enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_variant *variant)
+enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_variant *variant,
+                            int tokens)
 {
     const bool dense = problem->kind == MC_DENSE;
     if (variant->swapped)
@@ -202,7 +203,7 @@ enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_va
                : variant->tokens <= 32 ? MC_WGMMA_NARROW
                : variant->tokens <= 96 ? MC_WGMMA_MEDIUM
                                        : MC_WGMMA_WIDE;
-    if (problem->features < 90)
+    if (problem->features < 90 || problem->kind == MC_SORTED || (dense && tokens > OCTET))
         return MC_PORTABLE;
     if (dense)
         return problem->norm || problem->residual || problem->gating ? MC_DECODE_FUSED : MC_DECODE;
@@ -212,7 +213,8 @@ enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_va
 double mc_plan_cost(const struct mc_rates *family_rates, const struct mc_hardware *hardware,
                     const struct mc_problem *problem, int tokens, const struct mc_plan *plan)
 {
-    const struct mc_rates *rates = &family_rates[mc_family_of(problem, &plan->choice.variant)];
+    const struct mc_rates *rates =
+        &family_rates[mc_family_of(problem, &plan->choice.variant, tokens)];
     const struct tiles tiles = tiles_of(problem, &plan->choice.variant, tokens);
     struct occupancy is = occupancy_of(hardware, problem, plan, tiles.count);
     is.warm = pow(is.warm, rates->warmth);

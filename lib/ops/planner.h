@@ -28,7 +28,8 @@ double mc_record_instructions(const struct mc_problem *problem, const struct mc_
 double mc_token_tiles(const struct mc_problem *problem, const struct mc_variant *variant,
                       int tokens);
 
-enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_variant *variant);
+enum mc_family mc_family_of(const struct mc_problem *problem, const struct mc_variant *variant,
+                            int tokens);
 
 // The predicted microseconds of a call.
 double mc_plan_cost(const struct mc_rates *family_rates, const struct mc_hardware *hardware,

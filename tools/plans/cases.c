@@ -114,7 +114,7 @@ bool predict_case(const struct timed_case *timed, const struct mc_rates *rates,
     for (struct timed_plan *plan = timed->plans; plan < timed->plans + timed->count; plan++) {
         const struct sample *sample = &plan->sample;
         if (family != MC_FAMILIES &&
-            family != mc_family_of(&sample->problem, &sample->choice.variant))
+            family != mc_family_of(&sample->problem, &sample->choice.variant, sample->tokens))
             continue;
         plan->predicted_us =
             mc_plan_cost(rates, &sample->hardware, &sample->problem, sample->tokens, &plan->plan);
