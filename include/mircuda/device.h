@@ -15,7 +15,7 @@ struct mircuda_device_info {
     int64_t shared_bytes; // the most shared memory that one block can have
     int64_t l2_bytes;
     int64_t total_bytes;      // of GPU memory
-    int64_t bytes_per_second; // the memory's nominal rate
+    int64_t bytes_per_second; // the memory's nominal rate; 273 GB/s if the driver reports none
     bool has_pools;           // supports stream-ordered allocation
     bool integrated;
     char name[256];

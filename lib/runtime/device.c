@@ -9,6 +9,9 @@
 
 enum { OLDEST_ARCHITECTURE = 80, SMALLEST_SHARED_BYTES = 99 << 10 };
 
+// Jetson Thor reports no memory clock or bus width. This is the rate in its data sheet.
+static const int64_t unreported_bytes_per_second = 273000000000;
+
 static _Thread_local struct {
     bool pushed, relaxed;
     int capture_mode; // the caller's
@@ -97,6 +100,7 @@ static mircuda_status query(int ordinal, int *handle, struct mircuda_device_info
     };
     for (size_t i = 0; i < COUNT_OF(attributes); i++)
         TRY(CU(DeviceGetAttribute, attributes[i].value, attributes[i].attribute, *handle));
+    const int64_t bytes_per_second = 2000LL * kilohertz * bus_bits / 8; // two transfers a clock
     size_t total_bytes;
     TRY(CU(DeviceTotalMem, &total_bytes, *handle));
     *info = (struct mircuda_device_info){
@@ -107,7 +111,7 @@ static mircuda_status query(int ordinal, int *handle, struct mircuda_device_info
         .shared_bytes = shared_bytes,
         .l2_bytes = l2_bytes,
         .total_bytes = (int64_t)total_bytes,
-        .bytes_per_second = 2000LL * kilohertz * bus_bits / 8, // two transfers a clock
+        .bytes_per_second = bytes_per_second > 0 ? bytes_per_second : unreported_bytes_per_second,
         .has_pools = has_pools,
         .integrated = integrated,
     };

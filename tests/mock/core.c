@@ -177,8 +177,8 @@ cu_result mock_DeviceGetAttribute(int *value, int attribute, int device)
     const int answers[][2] = {
         {CU_DEVICE_MULTIPROCESSORS, MULTIPROCESSORS},
         {CU_DEVICE_INTEGRATED, 0},
-        {CU_DEVICE_MEMORY_KILOHERTZ, 2619000},
-        {CU_DEVICE_MEMORY_BUS_BITS, 5120},
+        {CU_DEVICE_MEMORY_KILOHERTZ, mock.no_memory_rate ? 0 : 2619000},
+        {CU_DEVICE_MEMORY_BUS_BITS, mock.no_memory_rate ? 0 : 5120},
         {CU_DEVICE_L2_BYTES, 50 << 20},
         {CU_DEVICE_MAJOR, mock.arch / 10},
         {CU_DEVICE_MINOR, mock.arch % 10},

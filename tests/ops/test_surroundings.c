@@ -58,10 +58,20 @@ static void one_switch_unchains_every_launch(void **state)
     }
 }
 
+// As Jetson Thor does.
+static void a_card_that_reports_no_memory_rate_runs_every_operation(void **state)
+{
+    (void)state;
+    mock.no_memory_rate = true;
+    for (int i = 0; i < ROUTES; i++)
+        take_tour(&routes[i], NULL);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         mock_test(no_work_on_another_stream_spoils_a_capture),
+        mock_test(a_card_that_reports_no_memory_rate_runs_every_operation),
         mock_test(one_switch_unchains_every_launch),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
