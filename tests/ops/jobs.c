@@ -6,7 +6,7 @@
 #include "support/gpu.h"
 
 static mircuda_device *devices[2]; // by `portable`
-static atomic_int failures, passed_verdicts;
+static atomic_int failures, checks, passed_verdicts;
 
 static struct trial_label label_of(const struct job *job)
 {
@@ -49,7 +49,7 @@ static void run_pool(void (*body)(struct job *job), int count, bool parallel)
         if (!devices[portable])
             assert_ok(mircuda_device_open(mircuda_device_params(.portable = portable),
                                           &devices[portable]));
-    failures = 0;
+    failures = checks = 0;
     atomic_int lost = 0;
 #pragma omp parallel for schedule(dynamic) if (parallel)
     for (int i = 0; i < 2 * count; i++) {
@@ -69,6 +69,8 @@ static void run_pool(void (*body)(struct job *job), int count, bool parallel)
     if (failures || lost)
         stop_test("%d failures, listed on standard error; %d of %d cases found the GPU unusable",
                   (int)failures, (int)lost, 2 * count);
+    if (!checks) // every case needs another GPU
+        skip();
 }
 
 void run_jobs(void (*body)(struct job *job), int count)
@@ -101,6 +103,7 @@ int report_and_close_devices(void **state)
 
 bool job_passed(const struct job *job, struct trial_verdict verdict)
 {
+    checks++;
     if (!verdict.passed)
         job_fail(job, "%s", verdict.text);
     passed_verdicts += verdict.passed;
@@ -109,6 +112,7 @@ bool job_passed(const struct job *job, struct trial_verdict verdict)
 
 bool job_ok(const struct job *job, mircuda_status status)
 {
+    checks++;
     return !status || job_passed(job, trial_failure(status));
 }
 

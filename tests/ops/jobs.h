@@ -27,7 +27,8 @@ struct job {
     struct select_trial select;
 };
 
-// Fails the test if any job did. Bodies must not use cmocka's assertions.
+// Fails the test if any job did, and skips it if none checked anything.
+// Bodies must not use cmocka's assertions.
 void run_jobs(void (*body)(struct job *job), int count);
 void run_jobs_alone(void (*body)(struct job *job), int count); // one at a time
 int close_devices(void **state);                               // the group's teardown

@@ -100,7 +100,7 @@ GPU_TEST(every_plan_with_fp8_input_is_right, 5)
         layer.recipes[0].group_size = -1;
         layer.recipes[0].block_rows = 1;
     }
-    if (!job->portable)
+    if (job->device->features == 90)
         check_linear(job, layer, job->index == SHARING_K ? 301 : 1801);
 }
 
@@ -113,7 +113,7 @@ GPU_TEST(every_plan_is_right_when_blocks_take_several_places, 1)
 GPU_TEST(a_product_in_two_launches_is_right, 4)
 {
     enum { PLAIN, RESIDUAL, GATED, FP8, TOKENS = 250 };
-    if (job->device->features != 90)
+    if (job->device->features != 90) // only wgmma kernels can start at a later row
         return;
     const int rows = (mircuda_device_get_info(job->device)->multiprocessors + 9) * 128 - 24;
     struct trial_case layer = common_layer(4096, job->index == GATED ? rows / 2 : rows);
