@@ -45,15 +45,19 @@ configure() {
     fi
 }
 
+# fetch_nvrtc WHEEL LINK: makes LINK the folder of that wheel's libraries.
+fetch_nvrtc() {
+    echo "Fetching $1 into .deps/"
+    require_packages python3-pip 'python3 -m pip --version' ca-certificates 'test -d /etc/ssl/certs'
+    rm -rf "$2" "$2-wheel"
+    python3 -m pip install --quiet --no-deps --only-binary=:all: --target "$2-wheel" "$1"
+    ln -sr "$2-wheel"/nvidia/*/lib "$2"
+}
+
 provide_nvrtc() {
     local wheel
     wheel=$(python3 scripts/missing_nvrtc.py build/lib/libmircuda.so)
-    [[ $wheel ]] || return 0
-    echo "Fetching $wheel into .deps/"
-    require_packages python3-pip 'python3 -m pip --version' ca-certificates 'test -d /etc/ssl/certs'
-    rm -rf .deps/nvrtc .deps/wheel
-    python3 -m pip install --no-deps --only-binary=:all: --target .deps/wheel "$wheel"
-    ln -sr .deps/wheel/nvidia/*/lib .deps/nvrtc
+    [[ -z $wheel ]] || fetch_nvrtc "$wheel" .deps/nvrtc
 }
 
 # Exports an interpreter that has what the Python tests need: the user's, or one in .deps/.

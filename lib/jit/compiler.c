@@ -14,7 +14,8 @@
 #include "runtime/numbers.h"
 #include "runtime/parallel.h"
 
-enum { OLDEST_MAJOR = 12, NEWEST_MAJOR = 13, NVRTC_INVALID_OPTION = 5 };
+// NVRTC 12.0 lacks st.async.
+enum { OLDEST_MAJOR = 12, OLDEST_MINOR = 1, NEWEST_MAJOR = 13, NVRTC_INVALID_OPTION = 5 };
 
 // clang-format off
 #define NVRTC_FUNCTIONS(X) \
@@ -66,9 +67,10 @@ static bool try_library(const char *name)
         return false;
     }
     const int driver = mc_driver_version();
-    if (major < OLDEST_MAJOR) {
-        snprintf(nvrtc.rejected, sizeof nvrtc.rejected, "%s is NVRTC %d.%d, and mircuda needs %d.0",
-                 name, major, minor, OLDEST_MAJOR);
+    if (major < OLDEST_MAJOR || (major == OLDEST_MAJOR && minor < OLDEST_MINOR)) {
+        snprintf(nvrtc.rejected, sizeof nvrtc.rejected,
+                 "%s is NVRTC %d.%d, and mircuda needs %d.%d", name, major, minor, OLDEST_MAJOR,
+                 OLDEST_MINOR);
         return false;
     }
     if (driver && major > driver / 1000) {

@@ -43,6 +43,10 @@ static const struct mc_problem problems[] = {
     {MC_SORTED, {TYPE_INTEGER, 4, 64, TYPE_F16, 4}, TYPES(TYPE_BF16), EXPERTS},
 };
 
+// The planner's counts of registers are this release's. Others may spill a few.
+enum { CALIBRATED_NVRTC = 13000 };
+
+static int32_t version;
 static int kernels, faults;
 
 static void read_report(void *user, mircuda_log_level level, const char *message)
@@ -51,6 +55,8 @@ static void read_report(void *user, mircuda_log_level level, const char *message
     if (level != MIRCUDA_LOG_INFO)
         return;
     kernels++;
+    if (version != CALIBRATED_NVRTC)
+        return;
     // Every remark from C7500 on is about a wgmma that cannot overlap with others.
     if (!strstr(message, " 0 bytes stack frame, 0 bytes spill stores") || strstr(message, "(C75")) {
         faults++;
@@ -149,6 +155,10 @@ static void compile_around_weights(mircuda_device *device)
 
 static void compile_cleanly(int architecture)
 {
+    const char *path;
+    assert_ok(mircuda_compiler_query(&version, &path));
+    if (architecture >= 100 && version < 12080)
+        skip();
     mircuda_device *device;
     kernels = faults = 0;
     mircuda_set_log(read_report, NULL);
