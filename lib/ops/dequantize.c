@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "dequantize_args.h"
-#include "ops/rows.h"
+#include "ops/checks.h"
+#include "record/dequantize_args.h"
 #include "runtime/numbers.h"
 #include "weights/weights.h"
 
@@ -29,7 +29,7 @@ mircuda_status mircuda_dequantize_create(mircuda_device *device,
     mircuda_dequantize made = {device, *options.layout, options.output_dtype};
     for (int i = 0; i < made.layout.part_count; i++) {
         struct mc_spec spec;
-        mc_spec_begin(&spec, "dequantize.cu");
+        mc_spec_begin(&spec, "record/dequantize.cu");
         mc_spec_format(&spec, made.layout.parts[i].format);
         mc_spec_define(&spec, "OUTPUT_TYPE", made.dtype);
         TRY(dequantize_load(device, mc_spec_finish(&spec), &made.kernels[i]));

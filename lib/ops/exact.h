@@ -2,7 +2,7 @@
 #ifndef MC_EXACT_H
 #define MC_EXACT_H
 
-#include "exact_args.h"
+#include "head/exact_args.h"
 #include "jit/spec.h"
 
 // Begins a spec with the constants that exact_dot.cuh needs. Rows are aligned as

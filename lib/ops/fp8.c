@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
-#include "fp8_args.h"
+#include "head/fp8_args.h"
+#include "ops/checks.h"
 #include "ops/exact.h"
-#include "ops/rows.h"
 #include "runtime/device.h"
 #include "runtime/numbers.h"
 #include "runtime/parallel.h"
@@ -41,7 +41,8 @@ static mircuda_status check_params(const struct mircuda_fp8_params *params)
     return MIRCUDA_OK;
 }
 
-static const char *const files[] = {"fp8_quantize.cu", "fp8_shortlist.cu", "fp8_refine.cu"};
+static const char *const files[] = {"head/fp8_quantize.cu", "head/fp8_shortlist.cu",
+                                    "head/fp8_refine.cu"};
 
 static mircuda_status load_job(void *context, int index)
 {

@@ -1,12 +1,12 @@
-// The output head. kernels_src/head.cuh describes the method.
+// The output head. kernels_src/head/head.cuh describes the method.
 #include "mircuda/head.h"
 
 #include <stdlib.h>
 
-#include "head_args.h"
+#include "head/head_args.h"
 #include "mircuda/linear.h"
+#include "ops/checks.h"
 #include "ops/exact.h"
-#include "ops/rows.h"
 #include "runtime/numbers.h"
 #include "runtime/parallel.h"
 #include "weights/weights.h"
@@ -68,8 +68,8 @@ static mircuda_status load_job(void *context, int job)
                                                            .max_tokens = head->params.max_tokens,
                                                            .fp8_input = MIRCUDA_FP8_INPUT_NEVER),
                                      &head->first_pass);
-    static const char *const files[] = {"head_leaders.cu", "head_candidates.cu", "head_top_k.cu",
-                                        "head_measure.cu"};
+    static const char *const files[] = {"head/head_leaders.cu", "head/head_candidates.cu",
+                                        "head/head_top_k.cu", "head/head_measure.cu"};
     struct mc_spec spec;
     mc_spec_begin_exact(&spec, files[job], head->params.dtype, head->layout.inputs);
     if (job == MEASURE)

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "ops/parts.h"
-#include "ops/rows.h"
+#include "gemm/problem.h"
+#include "ops/checks.h"
 #include "runtime/numbers.h"
 
 static mircuda_status check_params(struct mircuda_linear_params *params)

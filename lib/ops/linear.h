@@ -1,8 +1,8 @@
 #ifndef MC_LINEAR_H
 #define MC_LINEAR_H
 
+#include "gemm/gemm.h"
 #include "mircuda/linear.h"
-#include "ops/gemm.h"
 #include "weights/weights.h"
 
 struct mircuda_linear {

@@ -6,9 +6,9 @@
 #include <emmintrin.h>
 #endif
 
-#include "runtime/crew.h"
 #include "runtime/error.h"
 #include "runtime/numbers.h"
+#include "runtime/thread_pool.h"
 
 // One core cannot fill the bus, so a crew fills a pinned chunk, piece by piece, while the GPU
 // fetches the chunks before it. Only the caller's thread uses the driver.

@@ -3,8 +3,8 @@
 #define MC_FORMATS_H
 
 #include "mircuda/matrix.h"
-#include "pack_args.h"
-#include "record_format.h"
+#include "record/format.h"
+#include "record/pack_args.h"
 
 enum mc_role { MC_CODES, MC_SCALES, MC_ZEROS, MC_OFFSETS, MC_BIAS, MC_ROLES };
 

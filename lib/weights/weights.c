@@ -17,7 +17,7 @@ static mircuda_status load_kernels(mircuda_device *device, const mircuda_layout 
 {
     for (int i = 0; i < layout->part_count; i++) {
         struct mc_spec spec;
-        mc_spec_begin(&spec, "pack.cu");
+        mc_spec_begin(&spec, "record/pack.cu");
         mc_spec_format(&spec, layout->parts[i].format);
         TRY(pack_load(device, mc_spec_finish(&spec), &kernels[i]));
     }

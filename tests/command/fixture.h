@@ -7,7 +7,7 @@
 
 #include "command/save.h"
 #include "support/folder.h"
-#include "trial/trial.h"
+#include "verify/trial.h"
 
 enum { K = 256, N = 72 };
 

@@ -3,7 +3,7 @@
 #define TEST_COMMAND_MIXTURE_H
 
 #include "command/fixture.h"
-#include "trial/moe.h"
+#include "verify/moe.h"
 
 enum { EXPERTS = 4, TOP_K = 2 };
 

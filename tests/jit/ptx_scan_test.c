@@ -1,4 +1,4 @@
-// The scan that tests/ops/test_compile.c puts every kernel through must be able to fail.
+// The scan that tests/gemm/test_compile.c puts every kernel through must be able to fail.
 #include "jit/scale.h"
 #include "support/folder.h"
 

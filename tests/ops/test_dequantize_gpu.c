@@ -1,6 +1,6 @@
 #include <stdlib.h>
 
-#include "ops/jobs.h"
+#include "harness/jobs.h"
 
 static int64_t joined_rows(const struct trial *trial)
 {

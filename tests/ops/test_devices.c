@@ -1,6 +1,6 @@
 // The operations with two GPUs. The mock counts any use of a handle in another context as a misuse.
+#include "harness/mock_scenarios.h"
 #include "mock/fixture.h"
-#include "ops/tours.h"
 #include "runtime/device.h"
 
 static struct tour on_second_gpu(void)

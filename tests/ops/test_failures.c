@@ -1,7 +1,7 @@
 // Each driver call, host allocation, thread and compile of each operation fails in turn.
+#include "harness/mock_scenarios.h"
 #include "mock/faults.h"
 #include "mock/fixture.h"
-#include "ops/tours.h"
 
 // On a fresh device, so that every kernel is loaded again. Returns whether there was an n-th.
 static bool survives(const struct route *route, enum fault kind, int n)
@@ -64,7 +64,7 @@ static void a_failed_creation_waits_for_its_allocation_before_it_frees(void **st
     fault_arm(FAULT_COMPILE, 1);
     assert_refused(mircuda_weights_create(
                        device, mircuda_weights_params({tour_matrix()}, .stream = stream), &weights),
-                   MIRCUDA_ERROR_COMPILE, "pack.cu");
+                   MIRCUDA_ERROR_COMPILE, "record/pack.cu");
     fault_disarm();
     assert_int_equal(mock.synchronizations, 1);
 }

@@ -1,5 +1,5 @@
 // Every format and awkward shape, through packing and the linear layer.
-#include "ops/jobs.h"
+#include "harness/jobs.h"
 
 GPU_TEST(every_format_matches_the_reference, trial_catalog_count)
 {

@@ -2,8 +2,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "ops/jobs.h"
-#include "trial/head.h"
+#include "harness/jobs.h"
+#include "verify/head.h"
 
 // The operations over one source, on the default stream.
 struct pipeline {

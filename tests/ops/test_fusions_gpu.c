@@ -1,7 +1,7 @@
 // Fused work, joined matrices and shards.
 #include <stdlib.h>
 
-#include "ops/jobs.h"
+#include "harness/jobs.h"
 
 enum { MAX_TOKENS = 30 };
 static const int64_t token_counts[] = {1, 7, 16, MAX_TOKENS};

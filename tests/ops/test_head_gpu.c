@@ -2,8 +2,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "ops/jobs.h"
-#include "trial/head.h"
+#include "harness/jobs.h"
+#include "verify/head.h"
 
 enum { LEADERS = 128, MOST_TOKENS = 40 };
 

@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "ops/repertoire.h"
-#include "ops/sweep.h"
+#include "harness/kernel_cases.h"
+#include "harness/sweep.h"
 #include "support/gpu.h"
 
 // A large batch repeats this many tokens. It is prime, so an offset that wraps meets another token.

@@ -1,7 +1,7 @@
 // Calls among other work: dependent launches, graphs, and several streams.
 #include <inttypes.h>
 
-#include "ops/launching.h"
+#include "harness/launching.h"
 #include "support/watchdog.h"
 
 enum { MAX_TOKENS = 100 };

@@ -5,8 +5,8 @@
 #include <math.h>
 #include <sys/param.h>
 
-#include "ops/dice.h"
-#include "ops/exercise.h"
+#include "harness/op_harness.h"
+#include "harness/random_cases.h"
 
 enum { CALLS = 8 };
 

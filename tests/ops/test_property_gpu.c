@@ -5,7 +5,7 @@
 // number, modulo the number of specs, added to that seed gives the seed that repeats it alone.
 #include <sys/param.h>
 
-#include "ops/dice.h"
+#include "harness/random_cases.h"
 
 enum { DEFAULT_SPECS = 13, CALLS = 6 };
 

@@ -1,7 +1,7 @@
 // Bad input is refused by name, and nothing is launched.
 #include <math.h>
 
-#include "ops/jobs.h"
+#include "harness/jobs.h"
 
 enum { K = 256, N = 64, TOKENS = 3, MAX_TOKENS = 4 };
 

@@ -13,9 +13,9 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "ops/dice.h"
-#include "ops/repertoire.h"
-#include "ops/sweep.h"
+#include "harness/kernel_cases.h"
+#include "harness/random_cases.h"
+#include "harness/sweep.h"
 
 // A round makes every call once, and then compares and spoils all results. A turn is one eager
 // round and its replays.

@@ -1,6 +1,6 @@
 // Every operation beside a capture, and under the switch for chaining.
+#include "harness/mock_scenarios.h"
 #include "mock/fixture.h"
-#include "ops/tours.h"
 
 // From opening a device to closing it.
 static void take_tour(const struct route *route, const struct mircuda_device_params *params)

@@ -2,8 +2,8 @@
 // that does not end.
 #include <dlfcn.h>
 
+#include "harness/rigs.h"
 #include "jit/sleeper.h"
-#include "ops/rigs.h"
 #include "runtime/device.h"
 #include "support/gpu.h"
 #include "support/watchdog.h"

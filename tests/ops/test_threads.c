@@ -1,8 +1,8 @@
 // Eight threads prepare and run layers on one device. scripts/sanitize runs this under TSan.
 #include <pthread.h>
 
+#include "harness/mock_scenarios.h"
 #include "mock/fixture.h"
-#include "ops/tours.h"
 
 enum { THREADS = 8, RUNS = 20 };
 

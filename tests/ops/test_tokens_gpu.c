@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "ops/jobs.h"
+#include "harness/jobs.h"
 
 enum { MAX_TOKENS = 300 };
 enum variant { SPLIT, RAGGED, GATHERED, NORMALIZED, VARIANTS };

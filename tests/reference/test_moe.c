@@ -3,7 +3,7 @@
 
 #include "reference/known_routes.h"
 #include "support/testing.h"
-#include "trial/moe.h"
+#include "verify/moe.h"
 
 static void known_scores_give_known_routes(void **state)
 {

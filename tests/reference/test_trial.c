@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "support/testing.h"
-#include "trial/trial.h"
+#include "verify/trial.h"
 
 enum { TOKENS = 40 };
 

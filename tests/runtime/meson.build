@@ -1,4 +1,4 @@
-foreach name : ['base', 'device', 'stream', 'memory', 'crew', 'staging', 'failures']
+foreach name : ['base', 'device', 'stream', 'memory', 'thread_pool', 'staging', 'failures']
   program = executable(
     name + '_test',
     name + '_test.c',

@@ -5,7 +5,7 @@
 
 #include "command/command.h"
 #include "command/save.h"
-#include "trial/moe.h"
+#include "verify/moe.h"
 
 enum { REFERENCE_BATCH = 64 };
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "command/command.h"
-#include "trial/moe.h"
+#include "verify/moe.h"
 
 static const int64_t token_counts[] = {1, 4, 17, 100};
 enum { COUNTS = sizeof token_counts / sizeof *token_counts };

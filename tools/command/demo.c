@@ -8,10 +8,10 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "command/bench.h"
+#include "bench/bench.h"
 #include "command/command.h"
 #include "command/save.h"
-#include "trial/trial.h"
+#include "verify/trial.h"
 
 enum { WIDTH = 4096, GROUP = 128 };
 static const int64_t token_counts[] = {1, 16, 256};

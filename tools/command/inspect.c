@@ -5,7 +5,7 @@
 #include <sys/param.h>
 
 #include "command/command.h"
-#include "trial/moe.h"
+#include "verify/moe.h"
 
 static void print_layer(const char *name, int width, const struct mircuda_matrix *matrix)
 {

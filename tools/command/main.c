@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "command/bench.h"
+#include "bench/bench.h"
 #include "command/command.h"
 
 static const struct command {

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "command/command.h"
-#include "trial/block.h"
+#include "verify/block.h"
 
 struct warming {
     struct mircuda_linear_params options;

@@ -1,0 +1,243 @@
+// From sums to outputs: row scale, bias, gated activation, residual, rounding and the store.
+//
+// Sums come in units of a tile by an octet of tokens, as the tensor cores leave them: lane 4q + t
+// has rows 2q and 2q + 1 of tokens 2t and 2t + 1, in the order [row][token].
+#pragma once
+
+#include "gemm/args.h"
+#include "record/converter.cuh"
+
+constexpr int OUTPUT_TYPE = SPEC_OUTPUT_TYPE, GATING = SPEC_GATING, ACTIVATION = SPEC_ACTIVATION;
+constexpr int OUTPUT_BYTES = type_bits(OUTPUT_TYPE) / 8;
+constexpr bool RESIDUAL = SPEC_RESIDUAL,
+               PAIRED_ROWS = GATING == GATING_PAIRED || GATING == GATING_APART;
+
+constexpr bool OUTBOX = SPEC_OUTBOX; // outputs go to shared memory first
+
+using Weights = Converter<SPEC_OPERAND_TYPE>;
+using Unit = float[4];
+
+// A group's exact sums join the totals. `factors` are the two tokens': their scales for FP8 input,
+// and else their sums over the group.
+DEVICE void add_group(Unit &total, const Unit &partial, float2 scale, float2 offset, float2 factors)
+{
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+        const float factor = i % 2 ? factors.y : factors.x;
+        const float sum = SPEC_OPERAND_TYPE == TYPE_E4M3 ? partial[i] * factor : partial[i];
+        total[i] = fmaf(sum, i / 2 ? scale.y : scale.x, total[i]);
+        if constexpr (OFFSET_TYPE != TYPE_NONE)
+            total[i] = fmaf(factor, i / 2 ? offset.y : offset.x, total[i]);
+    }
+}
+
+DEVICE void store_to_shared(u8 *to, const Unit &sums)
+{
+    *(float4 *)to = {sums[0], sums[1], sums[2], sums[3]};
+}
+
+DEVICE void add_from_shared(Unit &sums, const u8 *from)
+{
+    const float4 part = *(const float4 *)from;
+    sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+}
+
+// The separate expert operations round between their steps.
+DEVICE float inner(float value)
+{
+    return SPEC_ROUNDS_INNER ? rounded<OUTPUT_TYPE>(value) : value;
+}
+
+// Intrinsics, so that no variant of a kernel contracts the last product with what follows.
+// Comparisons in place of fminf() and fmaxf(), which would swallow NaN.
+DEVICE float activate(float gate, float up, float limit)
+{
+    gate = inner(gate), up = inner(up);
+    if constexpr (ACTIVATION == ACTIVATION_RELU_SQUARED)
+        return gate < 0 ? 0 : __fmul_rn(gate, gate);
+    if constexpr (ACTIVATION == ACTIVATION_CLAMPED_SWIGLU) {
+        gate = gate > limit ? limit : gate;
+        up = (up > limit ? limit : up < -limit ? -limit : up) + 1;
+    }
+    // The tanh form of GELU is also gate * sigmoid(something).
+    constexpr float GELU = 2 * 0.7978845608f;
+    const float slope = ACTIVATION == ACTIVATION_GELU_TANH
+                            ? fmaf(gate * gate, GELU * 0.044715f, GELU)
+                        : ACTIVATION == ACTIVATION_SILU ? 1
+                                                        : 1.702f;
+    return __fmul_rn(__fdividef(gate, 1 + __expf(-gate * slope)), up);
+}
+
+// An expert's arrays lie `offset` bytes after the first expert's.
+DEVICE gemm_output of_expert(gemm_output output, i64 offset)
+{
+    output.row_scales = shifted(output.row_scales, offset);
+    output.biases = shifted(output.biases, offset);
+    return output;
+}
+
+// One lane's outputs in one tile. Making it reads only packed weights, so may precede the wait.
+class Epilogue {
+    static constexpr int LANE_TOKENS = SPEC_TOKENS == 1 ? 1 : 2; // of an octet
+    const gemm_output &output;
+    const int row, first_token;
+    int tokens; // from this lane's first on; none if its rows do not exist
+    const u8 *first_output;
+    float2 scale = {Weights::FACTOR, Weights::FACTOR}, bias = {};
+
+    static DEVICE int column_of(int row) { return PAIRED_ROWS ? row / 2 : row; }
+    DEVICE bool has_second() const { return !PAIRED_ROWS && row + 1 < output.rows; }
+
+    // A token's numbers for the lane's two rows, as they were loaded.
+    template <int TYPE, bool IN_PAIRS>
+    struct Two {
+        u32 words[2] = {};
+
+        DEVICE void load(const Epilogue &lane, const void *array, i64 stride, int token)
+        {
+            constexpr int BYTES = type_bits(TYPE) / 8;
+            const u8 *first =
+                (const u8 *)array + (lane.first_token * stride + column_of(lane.row)) * BYTES;
+            const u8 *from = first + (u32)token * (u64)(stride * BYTES);
+            const bool wanted = token < (array ? lane.tokens : 0);
+            load_if<IN_PAIRS ? 2 * BYTES : BYTES>(wanted, from, words);
+            if constexpr (!IN_PAIRS && !PAIRED_ROWS)
+                load_if<BYTES>(wanted && lane.has_second(), from + BYTES, words + 1);
+        }
+
+        DEVICE float2 values() const
+        {
+            return IN_PAIRS || TYPE == TYPE_F32
+                       ? two_of<TYPE>(words, 0)
+                       : float2{widen<TYPE>(words[0]).x, widen<TYPE>(words[1]).x};
+        }
+    };
+
+    static DEVICE u32 bits_of(float low, float high = 0)
+    {
+        return OUTPUT_TYPE == TYPE_F32 ? __float_as_uint(low) : narrow<OUTPUT_TYPE>(low, high);
+    }
+
+    template <bool IN_PAIRS>
+    DEVICE void store(int token, float low, float high) const
+    {
+        const u8 *to = first_output + (u32)token * (u64)(output.stride * OUTPUT_BYTES);
+        const bool wanted = token < tokens;
+        if constexpr (OUTBOX) { // it has room for all
+            __builtin_assume(__isShared(to));
+            PAIRED_ROWS ? store_number<OUTPUT_TYPE>((void *)to, 0, low)
+                        : store_two<OUTPUT_TYPE>((void *)to, 0, low, high);
+        } else if constexpr (IN_PAIRS) {
+            store_if<2 * OUTPUT_BYTES>(wanted, to, bits_of(low, high), __float_as_uint(high));
+        } else {
+            store_if<OUTPUT_BYTES>(wanted, to, bits_of(low));
+            if constexpr (GATING == GATING_APART)
+                store_if<OUTPUT_BYTES>(wanted,
+                                       to + ((const u8 *)output.other - (const u8 *)output.data),
+                                       bits_of(high));
+            else if constexpr (!PAIRED_ROWS)
+                store_if<OUTPUT_BYTES>(wanted && has_second(), to + OUTPUT_BYTES, bits_of(high));
+        }
+    }
+
+    // The output may be the residual, so no load can pass a store. Batches keep many in flight.
+    template <bool IN_PAIRS, int OCTETS>
+    DEVICE void finish_all(const Unit (&sums)[OCTETS]) const
+    {
+        constexpr int BATCH = IN_PAIRS && OUTPUT_BYTES == 2 && GATING == GATING_NONE ? 8 : 4;
+        UNROLL
+        for (int first = 0; first < OCTETS; first += BATCH) {
+            Extras<IN_PAIRS> extras[BATCH];
+            UNROLL
+            for (int i = 0; i < BATCH && first + i < OCTETS; i++)
+                extras[i] = fetch<IN_PAIRS>(first + i);
+            UNROLL
+            for (int i = 0; i < BATCH && first + i < OCTETS; i++)
+                finish_octet(sums[first + i], extras[i], first + i);
+        }
+    }
+
+  public:
+    // What an octet needs from earlier kernels, for the lane's two tokens.
+    template <bool IN_PAIRS = false>
+    struct Extras {
+        Two<OUTPUT_TYPE, IN_PAIRS> added[2];
+        Two<TYPE_F32, false> gates[2];
+    };
+
+    DEVICE Epilogue(const gemm_output &output, int tile, int octet_token, int token_end, int lane)
+        : output(output), row(tile * TILE_ROWS + lane / 4 * 2),
+          first_token(octet_token + lane % 4 * 2),
+          tokens(row < output.rows ? token_end - first_token : 0),
+          first_output((const u8 *)output.data +
+                       (first_token * output.stride + column_of(row)) * OUTPUT_BYTES)
+    {
+        if (output.row_scales && tokens > 0) {
+            const float2 stored = load_two<TYPE_F32>(output.row_scales, row);
+            scale = {scale.x * stored.x, scale.y * stored.y};
+        }
+        if (output.biases && tokens > 0)
+            bias = load_two<TYPE_F32>(output.biases, row);
+    }
+
+    DEVICE void settle_addresses() { settle(first_output), settle((u32 &)tokens); }
+
+    // For a kernel that cannot spare the registers to make its epilogue early.
+    static DEVICE void prefetch_tile(const gemm_output &output, int tile)
+    {
+        if (output.row_scales && tile * TILE_ROWS < output.rows)
+            prefetch(output.row_scales + tile * TILE_ROWS);
+        if (output.biases && tile * TILE_ROWS < output.rows)
+            prefetch(output.biases + tile * TILE_ROWS);
+    }
+
+    template <bool IN_PAIRS = false>
+    DEVICE Extras<IN_PAIRS> fetch(int octet) const
+    {
+        Extras<IN_PAIRS> extras;
+        UNROLL
+        for (int i = 0; i < LANE_TOKENS; i++) {
+            const int token = octet * OCTET + i;
+            if constexpr (RESIDUAL)
+                extras.added[i].load(*this, output.residual, output.residual_stride, token);
+            if constexpr (GATING == GATING_STORED)
+                extras.gates[i].load(*this, output.other, output.rows, token);
+        }
+        return extras;
+    }
+
+    // The two rows' products for the lane's first or second token.
+    DEVICE float2 values(const Unit &sums, int token) const
+    {
+        return {fmaf(sums[token], scale.x, bias.x), fmaf(sums[2 + token], scale.y, bias.y)};
+    }
+
+    template <bool IN_PAIRS>
+    DEVICE void finish_octet(const Unit &sums, const Extras<IN_PAIRS> &extras, int octet) const
+    {
+        UNROLL
+        for (int i = 0; i < LANE_TOKENS; i++) {
+            auto [low, high] = values(sums, i);
+            const float2 gates = extras.gates[i].values(), added = extras.added[i].values();
+            const float limit = output.activation_limit;
+            if constexpr (GATING == GATING_PAIRED)
+                low = activate(low, high, limit);
+            else if constexpr (GATING == GATING_STORED)
+                low = activate(gates.x, low, limit), high = activate(gates.y, high, limit);
+            else if constexpr (ACTIVATION != ACTIVATION_NONE)
+                low = activate(low, 0, limit), high = activate(high, 0, limit);
+            if constexpr (RESIDUAL)
+                low += added.x, high += added.y;
+            store<IN_PAIRS>(octet * OCTET + i, low, high);
+        }
+    }
+
+    template <int OCTETS>
+    DEVICE void finish(const Unit (&sums)[OCTETS]) const
+    {
+        if (!OUTBOX && output.in_pairs && has_second())
+            finish_all<true>(sums);
+        else
+            finish_all<false>(sums);
+    }
+};

@@ -1,0 +1,275 @@
+// How operands reach mma.sync. A team is ROW_WARPS warps with the same steps of K: each of them
+// streams its own weights, and they share the activations.
+#pragma once
+
+#include "gemm/input.cuh"
+#include "gemm/scheduler.cuh"
+#include "record/record.cuh"
+
+constexpr int TOKENS = SPEC_TOKENS, OCTETS = (TOKENS + OCTET - 1) / OCTET, TILES = SPEC_TILES;
+constexpr int ROW_WARPS = SPEC_ROW_WARPS, TEAMS = SPEC_TEAMS, WARPS = ROW_WARPS * TEAMS;
+constexpr bool FUSED = SPEC_FUSED; // the kernel transforms its input by itself
+
+// The three terms of a few f32 tokens share an octet, as terms 0, 1, 2 and 2 again, with the last
+// one halved. The columns of a token are added up at the end.
+constexpr bool FOLDS_TERMS = FUSED && INPUT_TERMS == 3;
+constexpr int FOLD_TOKENS = TOKENS > 2 ? 4 : 2;
+constexpr int PASSES = FOLDS_TERMS ? FOLD_TOKENS / 2 : INPUT_TERMS; // mma.sync per fragment
+
+struct Warp {
+    int lane = threadIdx.x % 32, index = (u32)uniform(threadIdx.x / 32) % WARPS;
+    int team = (u32)index / ROW_WARPS, member = (u32)index % ROW_WARPS;
+
+    template <int FIRST = 0>
+    DEVICE void sync_team() const
+    {
+        if constexpr (ROW_WARPS == 1)
+            __syncwarp();
+        else if (FIRST + 1 == TEAMS || team == FIRST) // a barrier named by a register reserves all
+            asm volatile("bar.sync %0, %1;" ::"n"(1 + FIRST), "n"(ROW_WARPS * 32) : "memory");
+        else if constexpr (FIRST + 1 < TEAMS)
+            sync_team<FIRST + 1>();
+    }
+};
+
+// A warp's private ring. A stage is one step of TILES neighbouring tiles.
+class WeightRing {
+    static constexpr int STAGE_BYTES = TILES * RECORD_BYTES;
+    const int stages, lane;
+    const u64 policy;
+    const Barrier filled;
+    RingCursor cursor;
+    const u8 *upcoming = nullptr;
+    int unrequested = 0;
+    bool is_used = false;
+
+    // By one lane where there are bulk copies, and else by all.
+    DEVICE void load(int stage, const u8 *from) const
+    {
+        const u32 to = shared_address(memory) + stage * STAGE_BYTES;
+        if constexpr (IS_HOPPER_OR_LATER) {
+            filled[stage].arrive_expecting(STAGE_BYTES);
+            copy_bulk(to, from, STAGE_BYTES, filled[stage], policy);
+        } else {
+            UNROLL
+            for (int at = 0; at < STAGE_BYTES; at += 32 * 16)
+                if (at + 32 * 16 <= STAGE_BYTES || at + lane * 16 < STAGE_BYTES)
+                    copy_16<false>(to + at + lane * 16, from + at + lane * 16);
+            filled[stage].arrive_after_copies();
+        }
+    }
+
+  public:
+    u8 *const memory;
+
+    DEVICE WeightRing(const gemm_tiling &tiling, const Warp &warp, u64 policy)
+        : stages(tiling.weight_stages), lane(warp.lane), policy(policy),
+          filled(Barrier{shared_address(shared_memory) + tiling.barriers_at}[warp.index * stages]),
+          memory(shared_memory + warp.index * tiling.warp_bytes)
+    {
+        if (elect_one()) {
+            NO_UNROLL
+            for (int stage = 0; stage < stages; stage++)
+                filled[stage].init(IS_HOPPER_OR_LATER ? 1 : 32);
+            publish_barriers();
+        }
+        __syncwarp();
+    }
+
+    // Begins to stream `steps` steps. The ring must be empty.
+    DEVICE void start(const u8 *records, int steps)
+    {
+        const int ahead = min(stages, steps);
+        if (is_used)
+            fence_before_refill();
+        is_used = true;
+        if (!IS_HOPPER_OR_LATER || elect_one()) {
+            RingCursor to = cursor;
+            NO_UNROLL
+            for (int step = 0; step < ahead; step++, to.advance(stages))
+                load(to.stage, records + step * BAND_STEP_BYTES);
+        }
+        upcoming = records + ahead * BAND_STEP_BYTES;
+        unrequested = steps - ahead;
+    }
+
+    DEVICE const u8 *wait() const
+    {
+        filled[cursor.stage].wait(cursor.parity);
+        return memory + cursor.stage * STAGE_BYTES;
+    }
+
+    // Once the whole warp has read the stage.
+    DEVICE void release()
+    {
+        if (unrequested-- > 0 && (!IS_HOPPER_OR_LATER || elect_one())) {
+            fence_before_refill();
+            load(cursor.stage, upcoming);
+        }
+        upcoming += BAND_STEP_BYTES;
+        cursor.advance(stages);
+    }
+};
+
+// A team's activations, as [stage][term][token][column], a step to a stage.
+class InputStages {
+  protected:
+    static constexpr int STAGES = SPEC_INPUT_STAGES, TERM_BYTES = TOKENS * INPUT_ROW_BYTES;
+    static constexpr int STAGE_BYTES = INPUT_TERMS * TERM_BYTES;
+    const gemm_input &input;
+    const Warp &warp;
+    const int tokens, at;
+
+    DEVICE InputStages(const gemm_args &args, const Warp &warp, int tokens)
+        : input(args.input), warp(warp), tokens(tokens),
+          at(args.tiling.input_at + warp.team * STAGES * STAGE_BYTES)
+    {
+    }
+
+  public:
+    // The address that this lane gives to load_matrices(), less the stage's. Rows past the last
+    // token hold anything, or repeat others; their sums are never used.
+    DEVICE u32 matrix_row(int octet, int pass) const
+    {
+        const int token = octet * OCTET + warp.lane % 8;
+        const int term = FOLDS_TERMS ? min((pass * OCTET + token) / FOLD_TOKENS, 2) : pass;
+        return shared_address(shared_memory) + at + term * TERM_BYTES +
+               token % TOKENS * INPUT_ROW_BYTES + warp.lane / 8 * 16;
+    }
+};
+
+// Input that needs no more than a copy runs ahead through a ring. Sixteen lanes copy one token.
+class CopiedInput : public InputStages {
+    static constexpr int COPIERS = 2 * ROW_WARPS;
+    // A team learns that all have left a stage only at the next step's barrier.
+    static constexpr int AHEAD = ROW_WARPS == 1 ? STAGES : STAGES - 1;
+    const int copier = 2 * warp.member + warp.lane / 16, term_columns;
+    u32 place = shared_address(shared_memory) + at + copier * INPUT_ROW_BYTES + warp.lane % 16 * 16;
+    const u8 *source;
+    int column, unrequested, stage = 0;
+
+    DEVICE void copy_next(int to_stage)
+    {
+        const bool present = (u32)column < (u32)input.width;
+        const u8 *from = source + (present ? 2 * (u32)column : 0);
+        if (unrequested-- > 0) {
+            UNROLL
+            for (int token = 0; token < TOKENS;
+                 token += COPIERS, from += COPIERS * input.stride * 2) {
+                UNROLL
+                for (int term = 0; term < INPUT_TERMS; term++)
+                    if (token + copier < tokens)
+                        copy_16<ROW_WARPS == 1>(place + to_stage * STAGE_BYTES + term * TERM_BYTES +
+                                                    token * INPUT_ROW_BYTES,
+                                                from + term * term_columns * 2, present);
+            }
+        }
+        column += RECORD_COLUMNS;
+        commit_copies();
+    }
+
+  public:
+    DEVICE CopiedInput(const gemm_args &args, const Warp &warp, StepRange range, i64 first_token,
+                       int tokens)
+        : InputStages(args, warp, tokens), term_columns(args.steps * RECORD_COLUMNS),
+          source((const u8 *)input.data + (first_token + copier) * input.stride * 2),
+          column(range.begin * RECORD_COLUMNS + warp.lane % 16 * 8 - input.lead),
+          unrequested(range.count)
+    {
+        settle(place);
+        // Harmless before the wait, and it has the address worked out by then.
+        if (copier < tokens && (u32)column < (u32)input.width)
+            prefetch_to_l2(source + 2 * (u32)column);
+    }
+
+    DEVICE void start()
+    {
+        UNROLL
+        for (int i = 0; i < AHEAD; i++)
+            copy_next(i);
+    }
+
+    // Returns the stage's offset.
+    DEVICE int wait()
+    {
+        wait_for_copies<AHEAD - 1>();
+        warp.sync_team();
+        if constexpr (ROW_WARPS > 1)
+            copy_next((stage ? stage : STAGES) - 1);
+        return stage * STAGE_BYTES;
+    }
+
+    // Once the whole warp has read the stage.
+    DEVICE void release()
+    {
+        if constexpr (ROW_WARPS == 1)
+            copy_next(stage);
+        stage = stage + 1 == STAGES ? 0 : stage + 1;
+    }
+};
+
+// Any other input is transformed by the warp that uses it, two steps at a time. The next two wait
+// in registers meanwhile.
+class TransformedInput : public InputStages {
+    using MyTransformer = Transformer<FUSED ? TOKENS : 1>;
+    MyTransformer transformer;
+    int column, unrequested, stage = 0;
+    Columns upcoming = find_columns();
+    MyTransformer::Fetched fetched;
+
+    DEVICE Columns find_columns() const
+    {
+        return warp.lane / 16 < unrequested ? transformer.columns(column) : Columns();
+    }
+
+    DEVICE void fetch()
+    {
+        fetched = transformer.fetch(upcoming);
+        column += 2 * RECORD_COLUMNS, unrequested -= 2;
+        upcoming = find_columns();
+    }
+
+  public:
+    // Reads only the map of columns, which is part of the packed weights.
+    DEVICE TransformedInput(const gemm_args &args, const Warp &warp, StepRange range,
+                            i64 first_token, int tokens)
+        : InputStages(args, warp, tokens),
+          transformer(input, (const u8 *)input.data + first_token * input.stride * INPUT_BYTES,
+                      tokens),
+          column(range.begin * RECORD_COLUMNS + warp.lane * 8), unrequested(range.count)
+    {
+        static_assert(!FUSED || (STAGES == 2 && ROW_WARPS == 1));
+    }
+
+    // With all threads of the block, if there is a norm.
+    DEVICE void start()
+    {
+        fetch();
+        transformer.measure<WARPS>();
+    }
+
+    DEVICE int wait()
+    {
+        if (stage == 0) {
+            u8 *place = shared_memory + at + warp.lane / 16 * STAGE_BYTES + warp.lane % 16 * 16;
+            transformer.transform(fetched, 1, [&](int token, const Eight &values) {
+                store_terms<FOLDS_TERMS>(place + token * INPUT_ROW_BYTES, TERM_BYTES, values);
+            });
+            fetch();
+            __syncwarp();
+        }
+        return stage * STAGE_BYTES;
+    }
+
+    DEVICE void release() { stage ^= 1; }
+};
+
+template <bool TRANSFORMED>
+struct InputFor {
+    using Type = CopiedInput;
+};
+template <>
+struct InputFor<true> {
+    using Type = TransformedInput;
+};
+using InputRing = InputFor<FUSED>::Type;

@@ -1,0 +1,70 @@
+// Outputs on their way to global memory. The multiplying warps leave a place's outputs in shared
+// memory and go on to the next place, while two spare warps copy them out in whole lines.
+#pragma once
+
+#include "gemm/epilogue.cuh"
+#include "gemm/wgmma/loaders.cuh"
+
+class Outbox {
+    static constexpr int BAND_COLUMNS = BAND_ROWS / (PAIRED_ROWS ? 2 : 1),
+                         COLUMNS = BLOCK_BANDS * BAND_COLUMNS;
+    static constexpr int ROW_BYTES = outbox_row_bytes(COLUMNS, OUTPUT_BYTES);
+    static constexpr int PIECES = COLUMNS * OUTPUT_BYTES / 16; // of a token
+    const gemm_tiling &tiling;
+    u8 *const memory;
+    const Barrier filled, emptied;
+    int parity = 0;
+
+  public:
+    static constexpr int CARRIERS = 64; // threads
+
+    DEVICE Outbox(const gemm_tiling &tiling, Barrier first)
+        : tiling(tiling), memory(shared_memory + tiling.inbox_at), filled(first), emptied(first[1])
+    {
+    }
+
+    DEVICE void init() const
+    {
+        filled.init(WARPGROUPS * WARPGROUP_THREADS), emptied.init(CARRIERS);
+    }
+
+    // Points the output here, once the last place has left.
+    DEVICE void open(gemm_output &output, Place place) const
+    {
+        output.stride = ROW_BYTES / OUTPUT_BYTES;
+        output.data = memory - (place.first_token * output.stride +
+                                first_band_of(tiling, place) * BAND_COLUMNS) *
+                                   OUTPUT_BYTES;
+        emptied.wait(parity ^ 1);
+    }
+
+    DEVICE void close() { filled.arrive(), parity ^= 1; }
+
+    // A carrier has the same 16 bytes of every few tokens.
+    DEVICE void carry(const gemm_output &output, Place place, u32 carrier)
+    {
+        constexpr int TOGETHER = CARRIERS / PIECES, PIECE_COLUMNS = 16 / OUTPUT_BYTES;
+        const int piece = carrier % PIECES, token = carrier / PIECES;
+        const int column = first_band_of(tiling, place) * BAND_COLUMNS + piece * PIECE_COLUMNS;
+        const int bytes =
+            min(output.rows / (PAIRED_ROWS ? 2 : 1) - column, PIECE_COLUMNS) * OUTPUT_BYTES;
+        const int tokens = token < TOGETHER ? min(place.token_end - place.first_token, TOKENS) : 0;
+        const i64 stride = output.stride * OUTPUT_BYTES;
+        u8 *to = (u8 *)output.data + (place.first_token + token) * stride + column * OUTPUT_BYTES;
+        u32 from = token * ROW_BYTES + piece * 16;
+        const u32 end = tokens * ROW_BYTES;
+        const bool whole = bytes == 16 && ((u64)to | stride) % 16 == 0;
+        filled.wait(parity);
+#pragma unroll 2
+        for (; whole && from < end; from += TOGETHER * ROW_BYTES, to += TOGETHER * stride)
+            *(uint4 *)to = *(const uint4 *)(memory + from);
+        NO_UNROLL
+        for (; from < end; from += TOGETHER * ROW_BYTES, to += TOGETHER * stride) {
+            NO_UNROLL
+            for (int at = 0; at < bytes; at += 2)
+                *(u16 *)(to + at) = *(const u16 *)(memory + from + at);
+        }
+        emptied.arrive();
+        parity ^= 1;
+    }
+};

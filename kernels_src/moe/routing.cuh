@@ -1,0 +1,263 @@
+// One warp chooses a token's experts and weighs them, by the steps in mircuda/router.h.
+#pragma once
+
+#include "common/numbers.cuh"
+#include "moe/args.h"
+
+constexpr int SLOTS = SPEC_SLOTS, WEIGHT_TYPE = SPEC_WEIGHT_TYPE;
+constexpr int EXPERTS = SPEC_EXPERTS; // 0 where the kernel is given the ids
+constexpr bool SELECTS = EXPERTS > 0;
+constexpr int LANE_SLOTS = (SLOTS + 31) / 32;
+
+DEVICE float sigmoid(float value)
+{
+    return __frcp_rn(1 + __expf(-value));
+}
+
+// The expert's number within the bank, or -1.
+DEVICE int in_bank(const route &route, int id)
+{
+    const u32 local = (u32)id - route.first_expert;
+    return local < (u32)route.experts ? (int)local : -1;
+}
+
+// Lane l has experts l, l + 32 and so on, and receives the slots with those numbers. Every block
+// reads the same few lines of scores, so each line must take only one request.
+class Selection {
+    static constexpr int EACH = SELECTS ? (EXPERTS + 31) / 32 : 1;
+    static constexpr int EXPERT_GROUPS = SPEC_EXPERT_GROUPS, BIAS_TYPE = SPEC_CHOICE_BIAS_TYPE;
+    static constexpr bool SIGMOID = SPEC_SIGMOID, RENORMALIZE = SPEC_RENORMALIZE;
+    // Otherwise the scores rank the experts just as well, and without rounding.
+    static constexpr bool RANKS_BY_SHARE = BIAS_TYPE != TYPE_NONE || SPEC_BEST_TWO;
+    // Keys order as the floats do. These two lie below -infinity.
+    static constexpr u32 TAKEN = 0, EXCLUDED = 1;
+
+    const route &from;
+    const int lane;
+    float scores[EACH] = {}, biases[EACH] = {};
+    u32 keys[EACH] = {};
+
+    DEVICE int expert(int index) const { return 32 * index + lane; }
+
+    static DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+
+    static DEVICE u32 key_of(float value)
+    {
+        const int bits = __float_as_int(fmaxf(value, -infinity()) + 0.0f); // no NaN, and no -0
+        return bits ^ (bits >> 31 | 0x80000000);
+    }
+
+    static DEVICE float value_of(u32 key)
+    {
+        return __uint_as_float(key ^ (~(int)key >> 31 | 0x80000000));
+    }
+
+    static DEVICE bool is_first(bool candidate, int lane)
+    {
+        return lane == __ffs(__ballot_sync(~0u, candidate)) - 1;
+    }
+
+    // A softmax over what the warp holds.
+    struct Softmax {
+        float top = -infinity(), sum = 0;
+
+        template <int COUNT>
+        DEVICE explicit Softmax(const float (&values)[COUNT])
+        {
+            UNROLL
+            for (int i = 0; i < COUNT; i++)
+                top = fmaxf(top, values[i]);
+            top = value_of(__reduce_max_sync(~0u, key_of(top)));
+            UNROLL
+            for (int i = 0; i < COUNT; i++)
+                sum += power(values[i]);
+            sum = fmaxf(warp_sum(sum), 1); // less only if all are -infinity
+        }
+        DEVICE float power(float value) const
+        {
+            return value == -infinity() ? 0 : value == top ? 1 : __expf(value - top);
+        }
+        DEVICE float share(float value) const { return power(value) / sum; }
+    };
+
+    DEVICE void exclude_groups()
+    {
+        constexpr int SIZE = EXPERT_GROUPS ? EXPERTS / EXPERT_GROUPS : 1;
+        u32 my_group = TAKEN; // lane g gets the key of group g
+        _Pragma("unroll (EXPERT_GROUPS * EACH <= 64 ? 32 : 1)") for (int group = 0;
+                                                                     group < EXPERT_GROUPS; group++)
+        {
+            u32 first = TAKEN, second = TAKEN;
+            UNROLL
+            for (int i = 0; i < EACH; i++) {
+                const u32 key = expert(i) / SIZE == group ? keys[i] : TAKEN;
+                second = max(second, min(first, key)), first = max(first, key);
+            }
+            u32 best = __reduce_max_sync(~0u, first);
+            if constexpr (SPEC_BEST_TWO && SIZE > 1) {
+                const u32 rest = is_first(first == best, lane) ? second : first;
+                best = key_of(value_of(best) + value_of(__reduce_max_sync(~0u, rest)));
+            }
+            my_group = lane == group ? best : my_group;
+        }
+        int rank = 0;
+        UNROLL
+        for (int group = 0; group < EXPERT_GROUPS; group++) {
+            const u32 other = __shfl_sync(~0u, my_group, group);
+            rank += other > my_group || (other == my_group && group < lane);
+        }
+        const u32 kept = __ballot_sync(~0u, rank < SPEC_TOP_GROUPS);
+        UNROLL
+        for (int i = 0; i < EACH; i++)
+            if (!(kept >> expert(i) / SIZE % 32 & 1))
+                keys[i] = min(keys[i], EXCLUDED);
+    }
+
+    DEVICE int take_best()
+    {
+        u32 mine = TAKEN;
+        int index = 0;
+        UNROLL
+        for (int i = 0; i < EACH; i++)
+            mine = max(mine, keys[i]);
+        const u32 best = __reduce_max_sync(~0u, mine);
+        UNROLL
+        for (int i = EACH - 1; i >= 0; i--)
+            index = keys[i] == mine ? i : index;
+        const int id = (int)__reduce_min_sync(~0u, mine == best ? expert(index) : ~0u);
+        UNROLL
+        for (int i = 0; i < EACH; i++)
+            keys[i] = expert(i) == id ? TAKEN : keys[i];
+        return id;
+    }
+
+    DEVICE float score_of(int id) const
+    {
+        float score = 0;
+        UNROLL
+        for (int i = 0; i < EACH; i++) {
+            const float offered = __shfl_sync(~0u, scores[i], id % 32);
+            score = id / 32 == i ? offered : score;
+        }
+        return SPEC_ROUNDS_SCORES ? rounded<TYPE_BF16>(score) : score;
+    }
+
+  public:
+    int ids[LANE_SLOTS] = {};
+    float weights[LANE_SLOTS] = {};
+
+    // A kernel can work this out before its wait.
+    DEVICE const u8 *first_score(i64 token) const
+    {
+        return (const u8 *)(from.scores + token * from.score_stride + lane);
+    }
+
+    DEVICE Selection(const route &from, int lane) : from(from), lane(lane)
+    {
+        __builtin_assume(lane >= 0 && lane < 32);
+    }
+
+    // Does not wait for the scores.
+    DEVICE void load(const u8 *first_score)
+    {
+        UNROLL
+        for (int i = 0; i < EACH; i++) {
+            const int at = min(expert(i), EXPERTS - 1);
+            scores[i] =
+                load_fresh<TYPE_F32>(first_score, 32 * i + 31 < EXPERTS ? 32 * i : at - lane);
+            if constexpr (BIAS_TYPE != TYPE_NONE)
+                biases[i] = load_fresh<BIAS_TYPE>(from.choice_bias, at);
+        }
+    }
+
+    // The first `count` slots.
+    DEVICE void choose(int count)
+    {
+        UNROLL
+        for (int i = 0; i < EACH; i++)
+            scores[i] = expert(i) < EXPERTS ? fmaxf(scores[i] * from.score_scale, -infinity())
+                                            : -infinity();
+        float ranked[EACH];
+        UNROLL
+        for (int i = 0; i < EACH; i++)
+            ranked[i] = RANKS_BY_SHARE && SIGMOID ? sigmoid(scores[i]) : scores[i];
+        if constexpr (RANKS_BY_SHARE && !SIGMOID) {
+            const Softmax all(scores);
+            UNROLL
+            for (int i = 0; i < EACH; i++)
+                ranked[i] = all.share(scores[i]);
+        }
+        UNROLL
+        for (int i = 0; i < EACH; i++)
+            keys[i] = expert(i) < EXPERTS ? key_of(ranked[i] + biases[i]) : TAKEN;
+        if constexpr (EXPERT_GROUPS > 1)
+            exclude_groups();
+        UNROLL
+        for (int i = 0; i < LANE_SLOTS; i++) {
+            NO_UNROLL
+            for (int slot = 0; slot < min(count - 32 * i, 32); slot++) {
+                const int id = take_best();
+                ids[i] = lane == slot ? id : ids[i];
+            }
+        }
+    }
+
+    // Needs all slots to have been chosen.
+    DEVICE void weigh()
+    {
+        float chosen[LANE_SLOTS], sum = 0;
+        UNROLL
+        for (int i = 0; i < LANE_SLOTS; i++) {
+            const float score = score_of(ids[i]);
+            chosen[i] = 32 * i + lane < SLOTS ? score : -infinity();
+            weights[i] = sigmoid(chosen[i]);
+            sum += weights[i];
+        }
+        if constexpr (!SIGMOID) {
+            const Softmax softmax = RENORMALIZE ? Softmax(chosen) : Softmax(scores);
+            UNROLL
+            for (int i = 0; i < LANE_SLOTS; i++)
+                weights[i] = softmax.share(chosen[i]);
+        }
+        const float divisor = SIGMOID && RENORMALIZE ? warp_sum(sum) + 1e-20f : 1;
+        UNROLL
+        for (int i = 0; i < LANE_SLOTS; i++) {
+            weights[i] = weights[i] / divisor * from.weight_scale;
+            if constexpr (SPEC_EXPERT_SCALE_TYPE != TYPE_NONE)
+                weights[i] *= load_fresh<SPEC_EXPERT_SCALE_TYPE>(from.expert_scale, ids[i]);
+        }
+    }
+
+    DEVICE void choose_and_weigh(i64 token)
+    {
+        load(first_score(token));
+        choose(SLOTS);
+        weigh();
+    }
+
+    DEVICE void store(i64 token) const
+    {
+        UNROLL
+        for (int i = 0; i < LANE_SLOTS; i++) {
+            if (32 * i + lane >= SLOTS)
+                break;
+            from.ids[token * SLOTS + 32 * i + lane] = ids[i];
+            store_number<WEIGHT_TYPE>(from.weights, token * SLOTS + 32 * i + lane, weights[i]);
+        }
+    }
+};
+
+// Of the shared expert.
+class SharedWeight {
+    Pending<TYPE_F32> score;
+
+  public:
+    DEVICE void load(const layer_output &to, i64 token)
+    {
+        score.load(to.gate_scores, to.gate_scores, token * to.gate_stride);
+    }
+    DEVICE float value(const layer_output &to) const
+    {
+        return to.gate_scores ? sigmoid(score.value()) : 1;
+    }
+};

@@ -1,0 +1,50 @@
+// The packed layout, as the host and the kernels both see it. record.cuh has the details.
+//
+// A record holds a tile of 16 rows by 128 columns. Four tiles make a band. Memory holds band after
+// band, and within a band the four records of one step along K lie together.
+#ifndef MC_RECORD_FORMAT_H
+#define MC_RECORD_FORMAT_H
+
+#include "common/types.h"
+
+enum { TILE_ROWS = 16, BAND_TILES = 4, BAND_ROWS = 64, RECORD_COLUMNS = 128 };
+
+// A weight is (code - zero) * scale + offset. A record omits the fields that its format lacks.
+struct record_format {
+    int code_type; // TYPE_INTEGER, TYPE_E4M3, or a plain float type
+    int bits;
+    int group;      // columns of the record that share a scale: 16, 32, 64 or 128
+    int scale_type; // TYPE_NONE where there is one scale per row, or none at all
+    int zero_bits;  // 4 or 8; 0 where every zero is `fixed_zero`
+    int fixed_zero;
+    int offset_type;
+    int shared_scales; // the even rows of a band have one scale, and so have the odd ones
+};
+
+SHARED_FUNCTION int record_scales_at(struct record_format format)
+{
+    return TILE_ROWS * RECORD_COLUMNS * format.bits / 8;
+}
+
+SHARED_FUNCTION int record_field_bytes(struct record_format format, int bits)
+{
+    return (format.shared_scales ? 2 : TILE_ROWS) * (RECORD_COLUMNS / format.group) * bits / 8;
+}
+
+SHARED_FUNCTION int record_offsets_at(struct record_format format)
+{
+    return record_scales_at(format) + record_field_bytes(format, type_bits(format.scale_type));
+}
+
+SHARED_FUNCTION int record_zeros_at(struct record_format format)
+{
+    return record_offsets_at(format) + record_field_bytes(format, type_bits(format.offset_type));
+}
+
+// A multiple of 16, as asynchronous copies need.
+SHARED_FUNCTION int record_bytes(struct record_format format)
+{
+    return (record_zeros_at(format) + record_field_bytes(format, format.zero_bits) + 15) / 16 * 16;
+}
+
+#endif

@@ -1,0 +1,32 @@
+// Compiling the matrix kernels and the input pass.
+#ifndef MC_GEMM_SPEC_H
+#define MC_GEMM_SPEC_H
+
+#include "gemm/plan.h"
+#include "jit/spec.h"
+#include "moe/args.h"
+
+MIRCUDA_EXPORT_STRUCT(gemm_mma, gemm_args, NULL)
+MIRCUDA_EXPORT_STRUCT(gemm_wgmma, wgmma_args, NULL)
+MIRCUDA_EXPORT_STRUCT(experts_up, experts_up_args, NULL)
+MIRCUDA_EXPORT_STRUCT(experts_down, experts_down_args, NULL)
+MIRCUDA_EXPORT_STRUCT(stage_input, stage_input_args, NULL)
+
+// One of these is set.
+struct mc_gemm_kernel {
+    struct gemm_mma_kernel mma;
+    struct gemm_wgmma_kernel wgmma;
+    struct experts_up_kernel up;
+    struct experts_down_kernel down;
+};
+
+// The constants of input.cuh and of routing.cuh.
+void mc_spec_input(struct mc_spec *spec, const struct mc_problem *problem, bool transforms);
+void mc_spec_selection(struct mc_spec *spec, const struct mc_selection *selection);
+
+mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_problem *problem,
+                                   const struct mc_variant *variant, struct mc_gemm_kernel *kernel);
+mircuda_status mc_input_pass_load(mircuda_device *device, const struct mc_problem *problem,
+                                  struct stage_input_kernel *kernel);
+
+#endif

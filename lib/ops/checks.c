@@ -1,0 +1,113 @@
+#include "ops/checks.h"
+
+#include "runtime/error.h"
+#include "runtime/numbers.h"
+
+mircuda_status mc_check_rows(struct mc_rows *rows)
+{
+    REQUIRE(rows->data, "%s: expected a device pointer, got NULL", rows->name);
+    REQUIRE(is_aligned(rows->data, rows->element_bytes),
+            "%s: expected alignment to %" PRId64 " bytes, got %p", rows->name, rows->element_bytes,
+            rows->data);
+    REQUIRE(!rows->stride || rows->stride >= rows->width,
+            "%s_stride: expected 0 or at least %" PRId64 ", got %" PRId64, rows->name, rows->width,
+            rows->stride);
+    if (!rows->stride || rows->count == 1)
+        rows->stride = rows->width;
+    int64_t elements;
+    REQUIRE(!__builtin_mul_overflow(rows->stride, rows->count, &elements) && elements < 1LL << 56,
+            "%s_stride: %" PRId64 " rows of %" PRId64 " elements overflow", rows->name, rows->count,
+            rows->stride);
+    return MIRCUDA_OK;
+}
+
+bool mc_rows_aligned(const struct mc_rows *rows, int64_t bytes)
+{
+    return is_aligned(rows->data, bytes) &&
+           (rows->count == 1 || !(rows->stride * rows->element_bytes & (bytes - 1)));
+}
+
+mircuda_status mc_require_apart(const struct mc_rows *a, const struct mc_rows *b)
+{
+    if (!a->data || !b->data)
+        return MIRCUDA_OK;
+    const bool a_first = (uintptr_t)a->data <= (uintptr_t)b->data;
+    const struct mc_rows *low = a_first ? a : b, *high = a_first ? b : a;
+    const uint64_t distance = (uintptr_t)high->data - (uintptr_t)low->data;
+    const uint64_t pitch = low->stride * low->element_bytes, row = low->width * low->element_bytes;
+    if (distance >= (low->count - 1) * pitch + row)
+        return MIRCUDA_OK;
+    REQUIRE(pitch == (uint64_t)(high->stride * high->element_bytes) && distance % pitch >= row &&
+                distance % pitch + high->width * high->element_bytes <= pitch,
+            "%s overlaps %s", a->name, b->name);
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_require_all_apart(const struct mc_rows *arrays, size_t written, size_t count)
+{
+    for (size_t i = 0; i < written; i++)
+        for (size_t j = i + 1; j < count; j++)
+            TRY(mc_require_apart(&arrays[i], &arrays[j]));
+    return MIRCUDA_OK;
+}
+
+struct mc_rows mc_unless_in_place(struct mc_rows residual, const struct mc_rows *output)
+{
+    if (residual.data == output->data && residual.stride == output->stride)
+        residual.data = NULL;
+    return residual;
+}
+
+mircuda_status mc_check_optional(struct mc_rows *rows, bool prepared)
+{
+    REQUIRE(prepared || !rows->data, "%s: expected NULL, as the operation was prepared without it",
+            rows->name);
+    return prepared ? mc_check_rows(rows) : MIRCUDA_OK;
+}
+
+mircuda_status mc_require_vector_rows(const struct mc_rows *rows)
+{
+    REQUIRE(rows->width % 8 || mc_rows_aligned(rows, 16),
+            "%s: expected rows aligned to 16 bytes, got %p and a stride of %" PRId64, rows->name,
+            rows->data, rows->stride);
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_check_scratch(struct mc_rows *scratch, void *data, size_t bytes, size_t needed)
+{
+    REQUIRE(bytes >= needed, "scratch_bytes: expected at least %zu, got %zu", needed, bytes);
+    *scratch = (struct mc_rows){"scratch", needed ? data : NULL,
+                                1,         ceil_div((int64_t)needed, MC_SCRATCH_ALIGNMENT),
+                                0,         MC_SCRATCH_ALIGNMENT};
+    return mc_check_optional(scratch, needed);
+}
+
+mircuda_status mc_check_max_tokens(int64_t *max_tokens, int rows_per_token)
+{
+    const int most = (1 << 30) / rows_per_token;
+    REQUIRE(*max_tokens >= 0 && *max_tokens <= most, "max_tokens: expected 0 to %d, got %" PRId64,
+            most, *max_tokens);
+    *max_tokens = *max_tokens ? *max_tokens : 8192;
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_check_tokens(int64_t tokens, int64_t max_tokens)
+{
+    REQUIRE(tokens >= 0 && tokens <= max_tokens,
+            "tokens: expected 0 to max_tokens, %" PRId64 ", got %" PRId64, max_tokens, tokens);
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_require_half_type(const char *name, mircuda_dtype dtype)
+{
+    REQUIRE(dtype == MIRCUDA_BF16 || dtype == MIRCUDA_F16, "%s: expected BF16 or F16, got %s", name,
+            mircuda_dtype_name(dtype));
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_require_float_type(const char *name, mircuda_dtype dtype)
+{
+    REQUIRE(dtype == MIRCUDA_BF16 || dtype == MIRCUDA_F16 || dtype == MIRCUDA_F32,
+            "%s: expected BF16, F16 or F32, got %s", name, mircuda_dtype_name(dtype));
+    return MIRCUDA_OK;
+}

@@ -1,0 +1,278 @@
+// Every kernel, and every structure of the matrix kernels, in few and small enough launches for
+// scripts/sanitize-gpu.
+//
+// Canaries and poison would hide faults from the sanitizers. So here each array is an allocation of
+// its exact size, and what a call writes starts out unwritten.
+#include <math.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+
+#include "gemm/wgmma/shape.h"
+#include "harness/kernel_cases.h"
+#include "jit/spec.h"
+#include "runtime/device.h"
+#include "tune/candidates.h"
+
+enum { MOST_KERNELS = 2048 };
+
+// The linker sends the library's loads and launches through the two functions below.
+static struct {
+    pthread_mutex_t lock;
+    int count, launches;
+    struct record {
+        const mircuda_kernel *kernel;
+        const mircuda_device *device;
+        char file[64];
+        bool launched;
+    } records[MOST_KERNELS];
+} seen = {PTHREAD_MUTEX_INITIALIZER};
+
+static struct record *record_of(const mircuda_kernel *kernel)
+{
+    for (int i = 0; i < seen.count; i++)
+        if (seen.records[i].kernel == kernel)
+            return &seen.records[i];
+    return NULL;
+}
+
+// NOLINTBEGIN(bugprone-reserved-identifier)
+__typeof__(mircuda_kernel_load) __real_mircuda_kernel_load;
+__typeof__(mircuda_kernel_launch) __real_mircuda_kernel_launch;
+
+mircuda_status __wrap_mircuda_kernel_load(mircuda_device *device,
+                                          const struct mircuda_export *entry,
+                                          const struct mircuda_kernel_params *params,
+                                          const mircuda_kernel **kernel)
+{
+    RETURN_IF_FAILED(__real_mircuda_kernel_load(device, entry, params, kernel));
+    pthread_mutex_lock(&seen.lock);
+    if (!record_of(*kernel) && seen.count < MOST_KERNELS) {
+        struct record *record = &seen.records[seen.count++];
+        *record = (struct record){*kernel, device};
+        const char *name = params->source.name;
+        snprintf(record->file, sizeof record->file, "%.*s", (int)strcspn(name, " "), name);
+    }
+    pthread_mutex_unlock(&seen.lock);
+    return MIRCUDA_OK;
+}
+
+mircuda_status __wrap_mircuda_kernel_launch(const mircuda_kernel *kernel,
+                                            const struct mircuda_launch *launch, const void *args)
+{
+    RETURN_IF_FAILED(__real_mircuda_kernel_launch(kernel, launch, args));
+    pthread_mutex_lock(&seen.lock);
+    struct record *record = record_of(kernel);
+    if (record)
+        record->launched = true;
+    seen.launches++;
+    pthread_mutex_unlock(&seen.lock);
+    return MIRCUDA_OK;
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
+// Hopper's copies fetch whole tiles, with rows of scratch that nothing wrote and whose sums are
+// dropped. So only the portable kernels get scratch that is unwritten.
+static bool starts_unwritten(const struct exercise *exercise, enum role role)
+{
+    return role == WRITTEN || (role == SCRATCH && exercise->device->features != 90);
+}
+
+static mircuda_status copy_out(const struct operand *operand, mircuda_buffer *bare)
+{
+    mircuda_buffer *view;
+    RETURN_IF_FAILED(mircuda_buffer_view(operand->array->buffer, operand->array->first_byte,
+                                         MIRCUDA_U8, operand_bytes(operand), &view));
+    const mircuda_status status = mircuda_buffer_copy(view, bare);
+    mircuda_buffer_release(view);
+    return status;
+}
+
+// A new seed each time, or recycled memory could hold the right result already.
+static bool check_bare(struct exercise *exercise)
+{
+    static atomic_int seeds;
+    struct job *job = exercise->job;
+    bool right = exercise_begin(exercise, exercise->asked.max_tokens, SPREADS * seeds++);
+    struct binding binding = exercise_binding(exercise);
+    mircuda_buffer *buffers[MOST_OPERANDS] = {0};
+    for (int i = 0; right && i < MOST_OPERANDS; i++) {
+        const struct operand *operand = &exercise->operands[i];
+        if (!operand->role)
+            continue;
+        const void *from =
+            starts_unwritten(exercise, operand->role) ? NULL : guarded_row(operand->array, 0);
+        right = job_ok(
+            job, mircuda_buffer_create(exercise->device,
+                                       mircuda_buffer_params(MIRCUDA_U8, operand_bytes(operand),
+                                                             binding.stream, from),
+                                       &buffers[i]));
+        binding.at[i] = mircuda_buffer_data(buffers[i]);
+    }
+    right = right && exercise_launch(exercise, &binding);
+    for (int i = 0; i < MOST_OPERANDS; i++) {
+        const struct operand *operand = &exercise->operands[i];
+        if (right && (operand->role == UPDATED || operand->role == WRITTEN))
+            right = job_ok(job, copy_out(operand, buffers[i]));
+        mircuda_buffer_release(buffers[i]);
+    }
+    return right && exercise_judge(exercise);
+}
+
+GPU_TEST(every_operation_is_right_on_bare_memory, REPERTOIRE)
+{
+    struct exercise exercise;
+    if (exercise_open(&exercise, job, repertoire(job->index)))
+        check_bare(&exercise);
+    exercise_close(&exercise);
+}
+
+// What changes who waits for whom within a kernel.
+enum trait {
+    WGMMA = 1 << 0,
+    MEMBERS = 1 << 1,
+    TEAMS = 1 << 2,
+    CLUSTER = 1 << 3,
+    LATE_INBOX = 1 << 4,
+    FUSED = 1 << 5,
+    WIDE = 1 << 6, // a stage of input holds half a step
+    TILES = 1 << 7,
+    SWAPPED = 1 << 8,
+    OUTBOX = 1 << 9,
+    STRUCTURES = 1 << 10
+};
+
+struct survey {
+    struct exercise *exercise;
+    unsigned varied; // one plan is run for each combination of these traits
+    bool taken[STRUCTURES];
+    int runs;
+};
+
+enum { FEWEST_STAGES = 2 };
+
+static unsigned traits_of(const struct mc_problem *problem, const struct mc_choice *choice)
+{
+    const struct mc_variant *variant = &choice->variant;
+    const bool wide =
+        variant->wgmma &&
+        wgmma_stage_columns(variant->tokens, mc_column_bytes(problem)) < RECORD_COLUMNS;
+    return variant->wgmma * WGMMA | (variant->members > 1) * MEMBERS |
+           (variant->teams > 1) * TEAMS | (choice->split > 1) * CLUSTER |
+           choice->late_inbox * LATE_INBOX | variant->fused * FUSED | wide * WIDE |
+           (variant->tiles > 1) * TILES | variant->swapped * SWAPPED | variant->outbox * OUTBOX;
+}
+
+// The shallowest rings go round even on a small matrix. The planner lays the inbox over them only
+// where memory is short, so here the larger clusters do.
+static bool admit(void *user, const struct mc_hardware *hardware, const struct mc_problem *problem,
+                  struct mc_plan *plan)
+{
+    struct survey *survey = user;
+    struct mc_choice choice = plan->choice;
+    if (choice.variant.wgmma) {
+        choice.weight_stages = choice.input_stages = FEWEST_STAGES * choice.variant.teams;
+        choice.late_inbox = choice.split > 2;
+    }
+    bool *taken = &survey->taken[traits_of(problem, &choice) & survey->varied];
+    // An expert's other product is only one step long.
+    if (*taken || problem->steps == 1 ||
+        !mc_fit_plan(hardware, problem, survey->exercise->asked.max_tokens, &choice, plan))
+        return false;
+    return *taken = true;
+}
+
+static mircuda_status check_plan(void *user, const struct mc_hardware *hardware,
+                                 const struct mc_token_range *installed)
+{
+    (void)hardware;
+    struct survey *survey = user;
+    const struct mc_choice *choice = &installed->plans->choice;
+    const struct mc_variant *variant = &choice->variant;
+    char text[128];
+    snprintf(text, sizeof text, "kind %d, wgmma %d, %d tokens, %d members, %d teams, split %d",
+             installed->problem.kind, variant->wgmma, variant->tokens, variant->members,
+             variant->teams, choice->split);
+    job_announce(survey->exercise->job, text);
+    if (!check_bare(survey->exercise))
+        job_fail(survey->exercise->job, "with %s", text);
+    survey->runs++;
+    return MIRCUDA_OK;
+}
+
+GPU_TEST(every_structure_of_a_matrix_kernel_is_right_on_bare_memory, 16)
+{
+    enum { LONG = 19 * RECORD_COLUMNS - 8, MEDIUM = 10 * RECORD_COLUMNS - 8, ROWS = 136 };
+    enum { SHARING = WGMMA | TEAMS | CLUSTER | FUSED };
+    const struct {
+        unsigned varied;
+        struct exercise_case asked;
+    } cases[] = {
+        {WGMMA, matrix_case(&linear_kind, 1, LONG, ROWS)},
+        {SHARING | MEMBERS | LATE_INBOX, matrix_case(&linear_kind, 20, LONG, ROWS)},
+        {WIDE, matrix_case(&linear_kind, 130, MEDIUM, ROWS)},
+        {TILES | WGMMA | MEMBERS | TEAMS, matrix_case(&linear_kind, 13, MEDIUM, ROWS)},
+        {TEAMS, matrix_case(&linear_kind, 20, 136, 20000)}, // blocks take several places
+        {FUSED, gathered(matrix_case(&linear_kind, 2, LONG, ROWS))},
+        {FUSED, with_norm(matrix_case(&linear_kind, 2, LONG, ROWS))},
+        {WIDE | TEAMS, of_type(MIRCUDA_F32, matrix_case(&linear_kind, 20, MEDIUM, ROWS))},
+        {SHARING, with_fp8(matrix_case(&linear_kind, 66, MEDIUM, ROWS))},
+        {SWAPPED | CLUSTER, with_fp8(matrix_case(&linear_kind, 70, MEDIUM, ROWS))},
+        {SWAPPED | OUTBOX, with_fp8(matrix_case(&linear_kind, 70, 136, 17160))},
+        {OUTBOX, matrix_case(&linear_kind, 100, 136, 17160)},
+        {TILES, mixture_case(&moe_kind, 1, LONG, 72, 4, 2)},
+        {TILES, mixture_case(&moe_kind, 1, 72, LONG, 4, 2)},
+        {SHARING | MEMBERS, mixture_case(&moe_kind, 24, MEDIUM, 72, 4, 2)},
+        {WGMMA, with_fp8(mixture_case(&moe_kind, 66, 128, MEDIUM, 4, 2))},
+    };
+    struct exercise exercise;
+    if (exercise_open(&exercise, job, cases[job->index].asked)) {
+        struct survey survey = {&exercise, cases[job->index].varied};
+        struct contest contests[MC_STAGES + MIRCUDA_MAX_JOINED];
+        const int count = list_contests(exercise.trial.linear, exercise.moe.moe,
+                                        exercise.asked.max_tokens, contests);
+        for (int i = 0; i < count; i++) {
+            contests[i].admit = admit;
+            job_ok(job, for_each_rival(&contests[i], INFINITY, check_plan, &survey));
+        }
+        if (!survey.runs)
+            job_fail(job, "no plan was admitted");
+    }
+    exercise_close(&exercise);
+}
+
+static bool was_launched(const char *file, const mircuda_device *device)
+{
+    for (const struct record *record = seen.records; record < seen.records + seen.count; record++)
+        if (record->launched && record->device == device && !strcmp(record->file, file))
+            return true;
+    return false;
+}
+
+GPU_TEST(every_kernel_was_launched, 1)
+{
+    int files = 0;
+    for (size_t i = 0; i < mc_source_count; i++) {
+        const char *file = mc_sources[i].name;
+        if (strcmp(strrchr(file, '.'), ".cu") != 0 ||
+            (!strcmp(file, "gemm/wgmma/gemm_wgmma.cu") && job->device->features != 90))
+            continue;
+        if (was_launched(file, job->device))
+            files++;
+        else
+            job_fail(job, "%s was never launched", file);
+    }
+    if (!job->portable)
+        printf("# launched %d kernel files; %d launches, %d kernels loaded\n", files, seen.launches,
+               seen.count);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_operation_is_right_on_bare_memory),
+        cmocka_unit_test(every_structure_of_a_matrix_kernel_is_right_on_bare_memory),
+        cmocka_unit_test(every_kernel_was_launched),
+    };
+    return cmocka_run_group_tests(tests, NULL, close_devices);
+}

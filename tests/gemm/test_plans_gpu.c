@@ -1,0 +1,159 @@
+// Any kernel on the menu may be chosen for some shape on some card, so each plan must be right.
+#include <math.h>
+
+#include "harness/jobs.h"
+#include "runtime/device.h"
+#include "tune/candidates.h"
+
+struct check {
+    struct job *job;
+    struct guarded *output;
+    struct guarded accepted[MAX_SPLIT]; // by split
+};
+
+// The reference is slow, and most plans give the bits of one before them.
+static bool is_right(struct check *check, struct guarded *accepted)
+{
+    struct job *job = check->job;
+    guarded_poison(check->output);
+    if (!job_ok(job, guarded_upload(check->output)) ||
+        !(job->moe.moe ? job_launch_moe : job_launch)(job) ||
+        !job_ok(job, guarded_download(check->output)))
+        return false;
+    if (accepted->mirror && !memcmp(accepted->mirror, check->output->mirror, accepted->bytes))
+        return true;
+    if (!(job->moe.moe ? job_judge_moe : job_judge)(job))
+        return false;
+    guarded_destroy(accepted);
+    *accepted = guarded_snapshot(check->output);
+    return true;
+}
+
+static mircuda_status check_rival(void *user, const struct mc_hardware *hardware,
+                                  const struct mc_token_range *installed)
+{
+    (void)hardware;
+    struct check *check = user;
+    const struct mc_choice *choice = &installed->plans->choice;
+    const struct mc_variant *variant = &choice->variant;
+    if (!is_right(check, &check->accepted[choice->split - 1]))
+        job_fail(check->job,
+                 "with kind %d, wgmma %d, %d tokens, %d tiles, %d members, %d teams, split %d",
+                 installed->problem.kind, variant->wgmma, variant->tokens, variant->tiles,
+                 variant->members, variant->teams, choice->split);
+    return MIRCUDA_OK;
+}
+
+static void check_rivals(struct job *job, int tokens)
+{
+    struct contest contests[MC_STAGES + MIRCUDA_MAX_JOINED];
+    const int count = list_contests(job->trial.linear, job->moe.moe, tokens, contests);
+    if (!count)
+        job_fail(job, "there is no product to plan");
+    struct check check = {job, job->moe.moe ? &job->moe_run.arrays[MOE_OUTPUT] : &job->run.output};
+    for (int i = 0; i < count; i++)
+        job_ok(job, for_each_rival(&contests[i], INFINITY, check_rival, &check));
+    for (int i = 0; i < MAX_SPLIT; i++)
+        guarded_destroy(&check.accepted[i]);
+}
+
+static void check_linear(struct job *job, struct trial_case layer, int tokens)
+{
+    if (job_open(job, layer, tokens) && job_begin(job, (struct trial_call){tokens}))
+        check_rivals(job, tokens);
+}
+
+// Eleven steps and an odd number of row blocks, with the last one cut short.
+enum { INPUTS = 1408, OUTPUTS = 328 };
+static const int counts[] = {1, 2, 3, 7, 13, 61, 301};
+
+GPU_TEST(every_integer_plan_is_right, LENGTH(counts))
+{
+    check_linear(job, common_layer(INPUTS, OUTPUTS), counts[job->index]);
+}
+
+static struct random_recipe fp8_matrix(int64_t inputs, int64_t outputs)
+{
+    return (struct random_recipe){MIRCUDA_FORMAT_FP8,
+                                  8,
+                                  inputs,
+                                  outputs,
+                                  128,
+                                  MIRCUDA_F32,
+                                  .block_rows = 128,
+                                  .fp8_input = MIRCUDA_FP8_INPUT_SCALED};
+}
+
+GPU_TEST(every_plan_with_fp8_input_is_right, 5)
+{
+    enum { SHARING_K, SEVERAL_PLACES, GATED, RESIDUAL, ROW_SCALES };
+    struct trial_case layer = {
+        .options = {.input_dtype = MIRCUDA_BF16, .residual = job->index == RESIDUAL}};
+    layer.recipes[0] =
+        job->index == SHARING_K ? fp8_matrix(INPUTS, OUTPUTS) : fp8_matrix(256, 2501);
+    layer.recipes[0].bias_dtype = MIRCUDA_F16;
+    if (job->index == GATED) {
+        layer.recipes[1] = layer.recipes[0];
+        layer.recipes[1].seed++;
+        layer.options.activation = MIRCUDA_ACTIVATION_SILU;
+    } else if (job->index == ROW_SCALES) {
+        layer.recipes[0].group_size = -1;
+        layer.recipes[0].block_rows = 1;
+    }
+    if (job->device->features == 90)
+        check_linear(job, layer, job->index == SHARING_K ? 301 : 1801);
+}
+
+GPU_TEST(every_plan_is_right_when_blocks_take_several_places, 1)
+{
+    check_linear(job, common_layer(256, 2504), 1801);
+}
+
+// Rows a little past a whole wave of blocks, with each fusion that is indexed by row.
+GPU_TEST(a_product_in_two_launches_is_right, 4)
+{
+    enum { PLAIN, RESIDUAL, GATED, FP8, TOKENS = 250 };
+    if (job->device->features != 90) // only wgmma kernels can start at a later row
+        return;
+    const int rows = (mircuda_device_get_info(job->device)->multiprocessors + 9) * 128 - 24;
+    struct trial_case layer = common_layer(4096, job->index == GATED ? rows / 2 : rows);
+    layer.options.residual = job->index == RESIDUAL;
+    if (job->index == GATED) {
+        layer.recipes[1] = layer.recipes[0];
+        layer.options.activation = MIRCUDA_ACTIVATION_SILU;
+        layer.options.rms_norm = true;
+    } else if (job->index == FP8) {
+        layer.recipes[0] = fp8_matrix(4096, rows);
+    }
+    if (!job_open(job, layer, TOKENS))
+        return;
+    if (mc_gemm_range(job->trial.linear->gemms, TOKENS)->launch_count != 2)
+        job_fail(job, "the plan has one launch");
+    job_check(job, (struct trial_call){TOKENS, .in_place = true});
+}
+
+GPU_TEST(every_plan_for_experts_is_right, 7)
+{
+    const int tokens = (int[]){1, 24, 300, 2000}[job->index / 2];
+    struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_SCORES);
+    layer.recipe.shared_width = layer.recipe.shared_gate = layer.options.residual = 0;
+    layer.recipe.hidden = 576;
+    layer.recipe.up.group_size = job->index % 2 ? 64 : 128;
+    if (tokens == 2000)
+        layer.recipe.up = fp8_matrix(0, 0);
+    if (job_open_moe(job, layer, tokens) &&
+        job_begin_moe(job, (struct moe_call){tokens, .spread = SPREAD_SKEWED}))
+        check_rivals(job, tokens);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_integer_plan_is_right),
+        cmocka_unit_test(every_plan_with_fp8_input_is_right),
+        cmocka_unit_test(every_plan_is_right_when_blocks_take_several_places),
+        cmocka_unit_test(a_product_in_two_launches_is_right),
+        cmocka_unit_test(every_plan_for_experts_is_right),
+    };
+    return cmocka_run_group_tests(tests, NULL, close_devices);
+}

@@ -1,0 +1,291 @@
+// A whole mixture-of-experts layer: hostile routing, independent tokens and shards.
+#include <math.h>
+#include <stdlib.h>
+
+#include "harness/jobs.h"
+
+// One token and a few read each slot's weights directly. More are sorted by expert, at first by the
+// block that also selects.
+enum { MAX_TOKENS = 50, STARTS = 3 };
+static const int64_t token_counts[] = {1, 7, 20, MAX_TOKENS};
+
+static struct guarded *array_of(struct job *job, enum moe_array which)
+{
+    return &job->moe_run.arrays[which];
+}
+
+// Runs on the mirrors as they now are.
+static bool relaunch(struct job *job)
+{
+    return job_ok(job, moe_upload(&job->moe, &job->moe_run)) && job_launch_moe(job);
+}
+
+GPU_TEST(every_start_matches_the_reference_at_every_spread, STARTS *SPREADS)
+{
+    static const int64_t counts[] = {1, 2, 9, 16, 17, 32, 33, MAX_TOKENS};
+    if (job_open_moe(job, common_mixture(job->index / SPREADS), MAX_TOKENS))
+        for (int i = 0; i < LENGTH(counts); i++)
+            job_check_moe(job,
+                          (struct moe_call){counts[i], i, job->index % SPREADS, .in_place = i % 2,
+                                            .router_input = i % 3 == 0, .skips = i % 3 == 1});
+}
+
+GPU_TEST(a_layer_with_its_norm_can_update_the_hidden_state_in_place, LENGTH(token_counts))
+{
+    struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_INPUT);
+    layer.recipe.input_norm = true;
+    if (job_open_moe(job, layer, MAX_TOKENS))
+        job_check_moe(
+            job, (struct moe_call){token_counts[job->index], .in_place = true, .over_input = true});
+}
+
+GPU_TEST(more_slots_than_a_grid_has_rows, 2)
+{
+    enum { TOKENS = 8192 };
+    struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_SCORES);
+    layer.recipe.hidden = layer.recipe.width = 136;
+    layer.recipe.shared_width = layer.recipe.shared_gate = 0;
+    if (job_open_moe(job, layer, TOKENS))
+        job_check_moe(job, (struct moe_call){TOKENS, .spread = job->index ? SPREAD_ALL_ON_ONE
+                                                                          : SPREAD_UNIFORM});
+}
+
+static void spoil(const struct guarded *rows, int64_t token, int kind)
+{
+    static const struct {
+        float value;
+        int count;
+    } kinds[] = {{NAN, INT32_MAX}, {NAN, 1}, {-INFINITY, INT32_MAX}, {INFINITY, 2}};
+    kind %= LENGTH(kinds);
+    for (int64_t i = 0; i < kinds[kind].count && i < rows->columns; i++)
+        element_store(guarded_row(rows, token), rows->dtype, (token + 5 * i) % rows->columns,
+                      kinds[kind].value);
+}
+
+static bool are_distinct_experts(const int32_t *ids, const struct mircuda_routing *routing)
+{
+    for (int slot = 0; slot < routing->top_k; slot++)
+        for (int earlier = -1; earlier < slot; earlier++)
+            if (earlier < 0 ? ids[slot] < 0 || ids[slot] >= routing->experts
+                            : ids[slot] == ids[earlier])
+                return false;
+    return true;
+}
+
+// Spoils the even tokens. Bad scores still give finite outputs, and a bad input none.
+static void check_spoiled(struct job *job, enum moe_array spoiled)
+{
+    struct guarded *output = array_of(job, MOE_OUTPUT), *ids = array_of(job, MOE_IDS);
+    struct guarded clean = guarded_snapshot(output);
+    for (int64_t token = 0; token < output->rows; token += 2)
+        spoil(array_of(job, spoiled), token, token / 2);
+    bool right = relaunch(job) && job_ok(job, guarded_download(output)) &&
+                 job_ok(job, guarded_download(ids)) &&
+                 (spoiled != MOE_SCORES || job_judge_moe(job));
+    for (int64_t token = 0; right && token < output->rows; token++) {
+        const bool finite = isfinite(element_load(guarded_row(output, token), output->dtype, 0));
+        const char *fault =
+            !are_distinct_experts(guarded_row(ids, token), job->moe.plan.params.routing)
+                ? "has ids that repeat or are out of range"
+            : token % 2 && !same_row(&clean, token, output, token) ? "changed with its neighbours"
+            : token % 2 == 0 && spoiled == MOE_INPUT && finite     ? "lost its NaN"
+                                                                   : NULL;
+        if (!(right = !fault))
+            job_fail(job, "with spoiled %s, token %d %s",
+                     spoiled == MOE_INPUT ? "inputs" : "scores", (int)token, fault);
+    }
+    guarded_destroy(&clean);
+}
+
+GPU_TEST(nan_and_infinity_stay_in_their_token, 3)
+{
+    const mircuda_moe_start start = job->index ? MIRCUDA_MOE_FROM_SCORES : MIRCUDA_MOE_FROM_INPUT;
+    if (job_open_moe(job, common_mixture(start), MAX_TOKENS))
+        for (int i = 0; i < LENGTH(token_counts); i++)
+            if (job_check_moe(job, (struct moe_call){token_counts[i]}))
+                check_spoiled(job, job->index == 2 ? MOE_SCORES : MOE_INPUT);
+}
+
+GPU_TEST(a_token_gives_the_same_bits_in_any_place, LENGTH(token_counts) - 1)
+{
+    const int64_t tokens = token_counts[job->index + 1];
+    if (!job_open_moe(job, common_mixture(MIRCUDA_MOE_FROM_INPUT), MAX_TOKENS) ||
+        !job_begin_moe(job, (struct moe_call){tokens}))
+        return;
+    for (enum moe_array i = MOE_INPUT; i <= MOE_RESIDUAL; i += MOE_RESIDUAL - MOE_INPUT)
+        memcpy(guarded_row(array_of(job, i), tokens - 1), guarded_row(array_of(job, i), 0),
+               guarded_row_bytes(array_of(job, i)));
+    const struct guarded *output = array_of(job, MOE_OUTPUT);
+    if (relaunch(job) && job_judge_moe(job) && !same_row(output, 0, output, tokens - 1))
+        job_fail(job, "the first token gave other bits as the last");
+}
+
+GPU_TEST(ids_and_weights_need_not_be_asked_for, 2 * LENGTH(token_counts))
+{
+    if (!job_open_moe(job, common_mixture(job->index % 2), MAX_TOKENS) ||
+        !job_check_moe(job, (struct moe_call){token_counts[job->index / 2]}))
+        return;
+    struct guarded *output = array_of(job, MOE_OUTPUT), asked = guarded_snapshot(output);
+    job->moe_run.call.ids = NULL;
+    job->moe_run.call.weights = NULL;
+    if (relaunch(job) && job_ok(job, guarded_download(output)) &&
+        memcmp(asked.mirror, output->mirror, asked.bytes) != 0)
+        job_fail(job, "the output changed without ids and weights");
+    guarded_destroy(&asked);
+}
+
+// Four experts with two slots, and nothing besides them.
+static struct moe_case bare_mixture(void)
+{
+    struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_IDS);
+    layer.recipe.routing = (struct mircuda_routing){.experts = 4, .top_k = 2};
+    layer.recipe.shared_width = layer.recipe.shared_gate = layer.options.residual = false;
+    return layer;
+}
+
+// On whole banks, and on ones that hold only the last two experts. The reference allows no error
+// in the zeros of a token that skips every slot.
+GPU_TEST(ids_outside_the_banks_are_skipped_and_repeats_count, 2)
+{
+    static const int32_t ids[][2] = {{0, -1}, {-1, -1}, {4, 2}, {0, 0}, {3, 3}};
+    struct moe_case layer = bare_mixture();
+    const int32_t first = layer.shard.experts.first = 2 * job->index;
+    if (!job_open_moe(job, layer, MAX_TOKENS))
+        return;
+    // The last call skips every slot of every token.
+    for (int i = 0; i <= LENGTH(token_counts); i++) {
+        const bool none = i == LENGTH(token_counts);
+        if (!job_begin_moe(job, (struct moe_call){none ? MAX_TOKENS : token_counts[i]}))
+            return;
+        for (int64_t pair = 0; pair < 2 * job->moe_run.call.tokens; pair++) {
+            const int32_t id = none ? -1 : ids[pair / 2 % LENGTH(ids)][pair % 2];
+            ((int32_t *)guarded_row(array_of(job, MOE_IDS), 0))[pair] = id;
+            if (id < first || id >= layer.recipe.routing.experts)
+                ((float *)guarded_row(array_of(job, MOE_WEIGHTS), 0))[pair] = NAN;
+        }
+        if (relaunch(job))
+            job_judge_moe(job);
+    }
+}
+
+GPU_TEST(unused_experts_never_reach_the_output, 1)
+{
+    enum { EXPERTS = 64, USED = EXPERTS - 1, TOKENS = 33 };
+    struct moe_case layer = bare_mixture();
+    layer.recipe.routing = (struct mircuda_routing){.experts = EXPERTS, .top_k = 1};
+    bool running = job_open_moe(job, layer, TOKENS);
+    for (int32_t e = 0; running && e < USED; e++) {
+        const struct mircuda_expert *expert = &job->moe.block.experts[e];
+        const struct mircuda_matrix *matrices[] = {&expert->gate, &expert->up, &expert->down};
+        for (int i = 0; i < LENGTH(matrices); i++) {
+            memset((void *)matrices[i]->scales.data, 0xff, matrices[i]->scales.bytes);
+            memset((void *)matrices[i]->bias.data, 0xff, matrices[i]->bias.bytes);
+        }
+        running = job_ok(job, block_fill(&job->moe.packed, &job->moe.block, e));
+    }
+    for (int64_t tokens = 1; running && tokens <= TOKENS; tokens += TOKENS - 1) {
+        running = job_begin_moe(job, (struct moe_call){tokens});
+        for (int64_t token = 0; running && token < tokens; token++)
+            *(int32_t *)guarded_row(array_of(job, MOE_IDS), token) = USED;
+        running = running && relaunch(job) && job_judge_moe(job);
+    }
+}
+
+enum { MOST_RANKS = 4 };
+enum weights { COMMON, ACT_ORDER, BLOCK_FP8 };
+
+static const struct split {
+    enum weights weights;
+    int ranks;
+    struct reference_shard shards[MOST_RANKS];
+} splits[] = {
+    {COMMON, 3, {{.experts = {0, 5}}, {.experts = {5, 1}}, {.experts = {6}}}},
+    {COMMON, 2, {{.width = {0, 256}}, {.width = {256}}}},
+    // Experts, width and the shared expert at once, with cuts inside groups.
+    {COMMON,
+     4,
+     {{{0, 8}, {0, 200}, {0, 160}},
+      {{0, 8}, {200}, {160, 160}},
+      {{8}, {0, 200}, {320, 160}},
+      {{8}, {200}, {480}}}},
+    {ACT_ORDER, 2, {{.width = {0, 192}}, {.width = {192}}}},
+    // The second half starts 64 columns into a block.
+    {BLOCK_FP8, 2, {{.width = {0, 192}}, {.width = {192}}}},
+};
+
+static struct moe_case split_layer(enum weights weights)
+{
+    struct moe_case layer =
+        weights == COMMON ? common_mixture(MIRCUDA_MOE_FROM_SCORES) : bare_mixture();
+    layer.recipe.hidden = 256;
+    layer.recipe.width = weights == COMMON ? 512 : 384;
+    layer.recipe.shared_width = weights == COMMON ? 640 : 0;
+    if (weights == ACT_ORDER)
+        layer.recipe.down = common_matrix(0, 0, ORDER_SHUFFLED);
+    if (weights == BLOCK_FP8)
+        layer.recipe.up = (struct random_recipe){MIRCUDA_FORMAT_FP8, .group_size = 128, MIRCUDA_F32,
+                                                 .block_rows = 128};
+    return layer;
+}
+
+// Adds each rank's output to `sums`, and its roundings to what the whole layer allows.
+static bool add_ranks(struct job *job, struct moe_call call, double *sums,
+                      struct reference_value *whole)
+{
+    const struct split *split = &splits[job->index / 2];
+    struct moe_case layer = job->mixture;
+    for (int rank = 0; rank < split->ranks; rank++) {
+        layer.shard = split->shards[rank];
+        if (!job_open_moe(job, layer, call.tokens) || !job_check_moe(job, call))
+            return false;
+        const struct guarded *output = array_of(job, MOE_OUTPUT);
+        for (int64_t at = 0; at < output->rows * output->columns; at++) {
+            const double part = element_load(guarded_row(output, 0), output->dtype, at);
+            sums[at] += part;
+            whole[at].allowed += 2 * element_rounding(output->dtype, part);
+        }
+    }
+    return true;
+}
+
+GPU_TEST(shards_add_up_with_biases_residual_and_shared_expert, 2 * LENGTH(splits))
+{
+    const struct moe_call call = {job->index % 2 ? 20 : 3};
+    if (!job_open_moe(job, split_layer(splits[job->index / 2].weights), call.tokens) ||
+        !job_check_moe(job, call))
+        return;
+    const struct mircuda_moe_params options = job->mixture.options;
+    const int64_t hidden = job->mixture.recipe.hidden;
+    void *rows[MOE_OUTPUT];
+    for (enum moe_array i = 0; i < MOE_OUTPUT; i++)
+        rows[i] = guarded_row(array_of(job, i), 0);
+    struct reference_moe whole = moe_expected(&job->moe, &options, rows, call.tokens);
+    double *sums = allocate(call.tokens * hidden, sizeof *sums);
+    if (add_ranks(job, call, sums, whole.output)) {
+        struct reference_tally tally = {0};
+        for (int64_t at = 0; at < call.tokens * hidden; at++)
+            reference_compare(&tally, at / hidden, at % hidden, sums[at], whole.output[at]);
+        const struct trial_verdict verdict = trial_summary(
+            &tally, reference_moe_l2_limit(&options, whole.output, call.tokens, hidden));
+        if (!verdict.passed)
+            job_fail(job, "the sum of all ranks: %s", verdict.text);
+    }
+    free(sums);
+    reference_moe_free(&whole);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_start_matches_the_reference_at_every_spread),
+        cmocka_unit_test(a_layer_with_its_norm_can_update_the_hidden_state_in_place),
+        cmocka_unit_test(more_slots_than_a_grid_has_rows),
+        cmocka_unit_test(nan_and_infinity_stay_in_their_token),
+        cmocka_unit_test(a_token_gives_the_same_bits_in_any_place),
+        cmocka_unit_test(ids_and_weights_need_not_be_asked_for),
+        cmocka_unit_test(ids_outside_the_banks_are_skipped_and_repeats_count),
+        cmocka_unit_test(unused_experts_never_reach_the_output),
+        cmocka_unit_test(shards_add_up_with_biases_residual_and_shared_expert),
+    };
+    return cmocka_run_group_tests(tests, NULL, close_devices);
+}

@@ -1,0 +1,190 @@
+// Random mixtures of experts against the reference. Each is tried on both kernel paths, with
+// uniform routing, skewed routing and all tokens on the same experts.
+//
+// MIRCUDA_TEST_CASES is the number of layers and MIRCUDA_TEST_SEED the seed of the first. A case's
+// number added to that seed gives the seed that repeats it alone.
+//
+// Seeds take the themes below in turn, so that a short run meets every feature. After the first
+// round the experts' format is drawn too.
+#include <sys/param.h>
+
+#include "harness/random_cases.h"
+
+enum { MAX_TOKENS = 300, DISTINCT_EXPERTS = 61, LARGEST_MULTIPLE = 512 };
+
+#define SIGMOID MIRCUDA_SCORING_SIGMOID
+#define THEME(start, format, activation)                                                           \
+    MIRCUDA_MOE_FROM_##start, MIRCUDA_FORMAT_##format, MIRCUDA_ACTIVATION_##activation
+
+enum trait {
+    NORM = 1 << 0,
+    WEIGHT_ON_INPUT = 1 << 1,
+    SHARED = 1 << 2,
+    SHARED_GATE = 1 << 3,
+    OWN_SHARED = 1 << 4, // these three have formats of their own
+    OWN_GATE = 1 << 5,
+    OWN_DOWN = 1 << 6,
+    ACT_ORDER = 1 << 7,
+    BIASES = 1 << 8,
+    MIXED = 1 << 9,
+    ODD = 1 << 10,
+    LARGE = 1 << 11,
+    HALF = 1 << 12,
+    PACKED_ROUTER = 1 << 13,
+    INPUT_NORM = 1 << 14,
+};
+
+static const struct theme {
+    mircuda_moe_start start;
+    mircuda_format format;
+    mircuda_activation activation;
+    int experts[2], top_k[2]; // least and most
+    unsigned traits;
+    struct mircuda_routing routing; // any `groups` stands for a drawn number
+} themes[] = {
+    {THEME(INPUT, GPTQ_V1, GELU_TANH),
+     {8, 16},
+     {2, 4},
+     NORM | INPUT_NORM | ACT_ORDER | BIASES | MIXED | PACKED_ROUTER,
+     {.score_scale = 0.7f, .expert_scale_dtype = MIRCUDA_BF16, .renormalize = true}},
+    {THEME(SCORES, FP8, SILU),
+     {64, 300},
+     {5, 12},
+     SHARED,
+     {.scoring = SIGMOID,
+      .groups = 1,
+      .weight_scale = 2.5f,
+      MIRCUDA_F32,
+      .renormalize = true,
+      .groups_by_best_two = true}},
+    {THEME(IDS, MLX_AFFINE, CLAMPED_SWIGLU), {4, 8}, {2, 8}, WEIGHT_ON_INPUT | BIASES | LARGE},
+    {THEME(INPUT, AWQ, RELU_SQUARED),
+     {1024, 1024},
+     {17, 32},
+     HALF,
+     {.groups = 1, .weight_scale = 16}},
+    {THEME(SCORES, PLAIN_TRANSPOSED, SILU),
+     {50, 100},
+     {33, 48},
+     ODD | BIASES,
+     {.renormalize = true}},
+    {THEME(INPUT, COMPRESSED_TENSORS, SILU),
+     {17, 60},
+     {3, 6},
+     ODD | INPUT_NORM | OWN_GATE | OWN_DOWN | SHARED | SHARED_GATE | OWN_SHARED,
+     {.choice_bias_dtype = MIRCUDA_F16}},
+    {THEME(SCORES, GPTQ_V2, SILU),
+     {4, 16},
+     {1, 2},
+     WEIGHT_ON_INPUT | INPUT_NORM | ACT_ORDER | SHARED | SHARED_GATE,
+     {.scoring = SIGMOID}},
+};
+
+static struct mircuda_routing draw_routing(struct dice *dice, const struct theme *theme)
+{
+    struct mircuda_routing routing = theme->routing;
+    routing.experts = between(dice, theme->experts[0], theme->experts[1]);
+    routing.top_k = between(dice, theme->top_k[0], MIN(theme->top_k[1], routing.experts));
+    if (routing.groups)
+        draw_groups(dice, &routing);
+    return routing;
+}
+
+// Every size is both the inputs of one matrix and the outputs of another, so all must be multiples
+// of `*multiple`. It draws until the matrix suits the traits, and a format of 0 too.
+static struct random_recipe draw_matrix(struct dice *dice, mircuda_format format, unsigned traits,
+                                        int64_t *multiple)
+{
+    for (;;) {
+        struct drawn_format drawn =
+            draw_format(dice, format ? format
+                                     : between(dice, MIRCUDA_FORMAT_AWQ,
+                                               MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS));
+        const struct random_recipe *recipe = &drawn.recipe;
+        const int64_t needed = common_multiple(common_multiple(*multiple, drawn.input_multiple),
+                                               drawn.output_multiple);
+        const bool shuffled =
+            recipe->order >= ORDER_SHUFFLED && recipe->group_size > 0 && recipe->group_size <= 64;
+        if (needed > (traits & ODD ? 1 : LARGEST_MULTIPLE) || (traits & ACT_ORDER && !shuffled))
+            continue;
+        *multiple = needed;
+        drawn.recipe.bias_dtype =
+            traits & BIASES || one_in(dice, 3) ? draw_type(dice) : MIRCUDA_DTYPE_NONE;
+        return drawn.recipe;
+    }
+}
+
+static int64_t draw_size(struct dice *dice, unsigned traits, int64_t multiple)
+{
+    const int64_t size = traits & LARGE ? between(dice, 700, 1300) : between(dice, 130, 300);
+    return traits & ODD ? size | 1 : roundup(size, common_multiple(multiple, 8));
+}
+
+static struct moe_case draw_layer(struct dice *dice, uint64_t seed)
+{
+    const struct theme *theme = &themes[seed % LENGTH(themes)];
+    const unsigned traits = theme->traits;
+    struct random_block_recipe recipe = {.routing = draw_routing(dice, theme),
+                                         theme->activation,
+                                         .shared_gate = traits & SHARED_GATE,
+                                         .weight_on_input = traits & WEIGHT_ON_INPUT,
+                                         .mixed = traits & MIXED,
+                                         .distinct = DISTINCT_EXPERTS,
+                                         .seed = seed};
+    int64_t multiple = 1;
+    recipe.up = draw_matrix(dice, seed < LENGTH(themes) ? theme->format : 0, traits, &multiple);
+    if (traits & OWN_GATE)
+        recipe.gate = draw_matrix(dice, 0, traits, &multiple);
+    if (traits & OWN_DOWN)
+        recipe.down = draw_matrix(dice, 0, traits, &multiple);
+    if (traits & OWN_SHARED)
+        recipe.shared = draw_matrix(dice, 0, traits, &multiple);
+    if (traits & PACKED_ROUTER)
+        recipe.router = common_matrix(0, 0, ORDER_NONE);
+    recipe.norm_dtype = traits & NORM ? draw_type(dice) : MIRCUDA_DTYPE_NONE;
+    recipe.input_norm = traits & INPUT_NORM;
+    recipe.hidden = draw_size(dice, traits, multiple);
+    recipe.width = draw_size(dice, traits, multiple);
+    if (traits & SHARED)
+        recipe.shared_width = draw_size(dice, traits, multiple) * PICK(dice, 1, 3);
+
+    struct moe_case layer = {
+        recipe,
+        .options = {.start = theme->start, .dtype = traits & HALF ? MIRCUDA_F16 : MIRCUDA_BF16}};
+    layer.options.residual = one_in(dice, 2);
+    layer.from_device = one_in(dice, 3);
+    if (theme->format == MIRCUDA_FORMAT_FP8)
+        layer.options.fp8_input =
+            PICK(dice, MIRCUDA_FP8_INPUT_SCALED, MIRCUDA_FP8_INPUT_POWERS_OF_TWO);
+    return layer;
+}
+
+GPU_TEST(random_mixtures_match_the_reference,
+         (int)MAX(test_setting("MIRCUDA_TEST_CASES", LENGTH(themes)), 1))
+{
+    static const int64_t stretches[][2] = {{1, 1}, {2, 8}, {9, 32}, {33, MAX_TOKENS}};
+    const uint64_t seed = test_setting("MIRCUDA_TEST_SEED", 0) + job->index;
+    struct dice *dice = &(struct dice){seed};
+    if (!job_open_moe(job, draw_layer(dice, seed), MAX_TOKENS))
+        return;
+    for (int i = 0; i < LENGTH(stretches) * SPREADS; i++) {
+        struct moe_call call = {between(dice, stretches[i / SPREADS][0], stretches[i / SPREADS][1]),
+                                .spread = i % SPREADS};
+        call.seed = throw_bits(dice);
+        call.input = draw_placement(dice, job->mixture.recipe.hidden % 8 == 0);
+        call.output = draw_placement(dice, false);
+        if (job->mixture.options.residual) {
+            call.residual = draw_placement(dice, false);
+            call.in_place = one_in(dice, 3);
+        }
+        call.router_input = one_in(dice, 3);
+        call.skips = job->mixture.options.start == MIRCUDA_MOE_FROM_IDS && one_in(dice, 2);
+        job_check_moe(job, call);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {cmocka_unit_test(random_mixtures_match_the_reference)};
+    return cmocka_run_group_tests(tests, NULL, report_and_close_devices);
+}

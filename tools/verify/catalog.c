@@ -1,0 +1,136 @@
+#include "verify/moe.h"
+
+#define BF16 MIRCUDA_BF16
+#define F16 MIRCUDA_F16
+#define F32 MIRCUDA_F32
+#define FORMAT(name) MIRCUDA_FORMAT_##name
+
+// Formats that pack alike mostly share their activation type too, and with it their kernels.
+static const struct {
+    mircuda_dtype activations;
+    struct random_recipe recipe; // format, bits, K, N, group size, scale type, bias type, order
+} entries[] = {
+    {BF16, {FORMAT(AWQ), 4, 1024, 264, 128, F16}},
+    {F16, {FORMAT(AWQ), 4, 96, 72, 32, F16, F16}},
+    {BF16, {FORMAT(AWQ), 4, 192, 64, 64, F16}},
+    {BF16, {FORMAT(GPTQ_V1), 4, 320, 136, 128, F16, F16, ORDER_ASCENDING}},
+    {BF16, {FORMAT(GPTQ_V1), 4, 1024, 96, 128, F16, .order = ORDER_SHUFFLED}},
+    {F16, {FORMAT(GPTQ_V2), 4, 1000, 77, -1, F16}},
+    {F16, {FORMAT(GPTQ_V1), 2, 416, 80, 32, F16}},
+    {BF16, {FORMAT(GPTQ_V1), 3, 384, 96, 128, F16}},
+    {BF16, {FORMAT(GPTQ_V1_GPTQMODEL_6), 3, 352, 160, 128, F16}},
+    {F16, {FORMAT(GPTQ_V1), 8, 384, 100, 128, F16}},
+    {F16, {FORMAT(MARLIN), 4, 384, 256, 128, F16}},
+    {BF16, {FORMAT(MARLIN), 4, 256, 512, -1, F16}},
+    {BF16, {FORMAT(COMPRESSED_TENSORS), 4, 333, 51, 37, BF16, BF16}},
+    {BF16, {FORMAT(COMPRESSED_TENSORS), 8, 512, 72, -1, BF16, .symmetric = true}},
+    {F16, {FORMAT(COMPRESSED_TENSORS), 5, 256, 45, 32, F32, F32, ORDER_UNEVEN}},
+    {BF16, {FORMAT(MLX_AFFINE), 4, 576, 130, 64, BF16, BF16}},
+    {BF16, {FORMAT(MLX_AFFINE), 6, 384, 72, 128, BF16}},
+    {BF16, {FORMAT(PLAIN), 0, 520, 130, 0, BF16, BF16}},
+    {BF16, {FORMAT(PLAIN_TRANSPOSED), 0, 264, 67, 0, BF16}},
+    {F16, {FORMAT(PLAIN), 0, 200, 60, 0, F16}},
+    {BF16, {FORMAT(FP8), 0, 320, 200, 128, F32, .block_rows = 128}},
+    {BF16, {FORMAT(FP8), 0, 256, 136, 128, MIRCUDA_F8_E8M0, .block_rows = 128}},
+    {F32, {FORMAT(BOOSTR_AWQ_FLOAT_ZEROS), 4, 1024, 136, 128, F32}},
+    {F32, {FORMAT(BOOSTR_GPTQ_UNWRAPPED_ZEROS), 4, 512, 72, 64, F32, .order = ORDER_SHUFFLED}},
+    {F32, {FORMAT(BOOSTR_SEQUENTIAL_OFFSETS), 4, 2048, 99, 128, F32}},
+};
+
+const int trial_catalog_count = sizeof entries / sizeof *entries;
+
+struct trial_case trial_catalog(int index)
+{
+    struct trial_case layer = {.recipes = {entries[index].recipe},
+                               .options.input_dtype = entries[index].activations};
+    layer.recipes[0].seed = index;
+    return layer;
+}
+
+#define SIGMOID MIRCUDA_SCORING_SIGMOID
+#define ACTIVATION(name) MIRCUDA_ACTIVATION_##name
+
+static const struct {
+    mircuda_dtype activations;
+    struct random_block_recipe recipe; // hidden, width, routing, activation, then the formats
+} blocks[] = {
+    // Mixtral, with act-order.
+    {F16,
+     {256,
+      384,
+      {.experts = 8, .top_k = 2, .renormalize = true},
+      ACTIVATION(SILU),
+      {FORMAT(GPTQ_V1), 4, .group_size = 128, F16, .order = ORDER_SHUFFLED}}},
+    // Qwen.
+    {BF16,
+     {256,
+      128,
+      {.experts = 60, .top_k = 4},
+      ACTIVATION(SILU),
+      {FORMAT(AWQ), 4, .group_size = 128, F16},
+      .shared_width = 384,
+      .shared_gate = true}},
+    // DeepSeek-V3.
+    {BF16,
+     {256,
+      192,
+      {.experts = 32,
+       .top_k = 6,
+       SIGMOID,
+       8,
+       3,
+       .weight_scale = 2.5f,
+       F32,
+       .renormalize = true,
+       .groups_by_best_two = true},
+      ACTIVATION(SILU),
+      {FORMAT(FP8), .group_size = 128, F32, .block_rows = 128},
+      .shared_width = 192}},
+    // Gemma-4.
+    {BF16,
+     {320,
+      192,
+      {.experts = 24,
+       .top_k = 8,
+       .score_scale = 0.75f,
+       .expert_scale_dtype = BF16,
+       .renormalize = true},
+      ACTIVATION(GELU_TANH),
+      {FORMAT(MLX_AFFINE), 4, .group_size = 64, BF16},
+      .router = {FORMAT(MLX_AFFINE), 8, .group_size = 64, BF16},
+      .norm_dtype = BF16}},
+    // gpt-oss.
+    {BF16,
+     {160,
+      160,
+      {.experts = 16, .top_k = 4, .renormalize = true},
+      ACTIVATION(CLAMPED_SWIGLU),
+      {FORMAT(MLX_AFFINE), 6, .group_size = 32, BF16, BF16},
+      .router = {FORMAT(PLAIN), .scale_dtype = BF16, BF16}}},
+    // Llama-4.
+    {BF16,
+     {200,
+      136,
+      {.experts = 16, .top_k = 1, SIGMOID},
+      ACTIVATION(SILU),
+      {FORMAT(COMPRESSED_TENSORS), 8, .group_size = -1, BF16, .symmetric = true},
+      .shared = {FORMAT(PLAIN), .scale_dtype = BF16},
+      .shared_width = 136,
+      .weight_on_input = true}},
+    // Nemotron-H.
+    {F16,
+     {192,
+      100,
+      {.experts = 20, .top_k = 3, SIGMOID, .choice_bias_dtype = F32, .renormalize = true},
+      ACTIVATION(RELU_SQUARED),
+      {FORMAT(COMPRESSED_TENSORS), 3, .group_size = 64, F16}}},
+};
+
+const int moe_catalog_count = sizeof blocks / sizeof *blocks;
+
+struct moe_case moe_catalog(int index)
+{
+    struct moe_case layer = {blocks[index].recipe, .options.dtype = blocks[index].activations};
+    layer.recipe.seed = index;
+    return layer;
+}
