@@ -257,10 +257,8 @@ GPU_TEST(every_kernel_was_launched, 1)
         if (strcmp(strrchr(file, '.'), ".cu") != 0 ||
             (!strcmp(file, "gemm/wgmma/gemm_wgmma.cu") && job->device->features != 90))
             continue;
-        if (was_launched(file, job->device))
-            files++;
-        else
-            job_fail(job, "%s was never launched", file);
+        job_expect(job, was_launched(file, job->device), "%s was never launched", file);
+        files++;
     }
     if (!job->portable)
         printf("# launched %d kernel files; %d launches, %d kernels loaded\n", files, seen.launches,

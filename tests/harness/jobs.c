@@ -31,8 +31,11 @@ void job_announce(const struct job *job, const char *step)
         print_line(job, "case", step);
 }
 
-void job_fail(const struct job *job, const char *format, ...)
+void job_expect(const struct job *job, bool holds, const char *format, ...)
 {
+    checks++;
+    if (holds)
+        return;
     char text[1024];
     va_list values;
     va_start(values, format);
@@ -103,9 +106,7 @@ int report_and_close_devices(void **state)
 
 bool job_passed(const struct job *job, struct trial_verdict verdict)
 {
-    checks++;
-    if (!verdict.passed)
-        job_fail(job, "%s", verdict.text);
+    job_expect(job, verdict.passed, "%s", verdict.text);
     passed_verdicts += verdict.passed;
     return verdict.passed;
 }

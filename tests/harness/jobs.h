@@ -48,7 +48,9 @@ int report_and_close_devices(void **state);
     }                                                                                              \
     static void name##_job(struct job *job)
 
-__attribute__((format(printf, 2, 3))) void job_fail(const struct job *job, const char *format, ...);
+__attribute__((format(printf, 3, 4))) void job_expect(const struct job *job, bool holds,
+                                                      const char *format, ...);
+#define job_fail(job, ...) job_expect(job, false, __VA_ARGS__)
 void job_announce(const struct job *job, const char *step);
 
 // These report a failure and return false. A new layer or call replaces the job's earlier one.
