@@ -54,6 +54,8 @@ class StageRing {
     DEVICE void fill(int bytes, Copy copy)
     {
         emptied[cursor.stage].wait(cursor.parity ^ 1); // passes at once on the first lap
+        if constexpr (IS_LOADED_TO_REGISTERS)
+            fence_before_refill();
         filled[cursor.stage].arrive_expecting(bytes);
         copy(shared_address(shared_memory) + at + cursor.stage * STAGE_BYTES, filled[cursor.stage]);
         cursor.advance(stages);
@@ -68,12 +70,7 @@ class StageRing {
         return stage;
     }
     DEVICE const u8 *memory(int stage) const { return shared_memory + at + stage * STAGE_BYTES; }
-    DEVICE void release(int stage) const
-    {
-        if constexpr (IS_LOADED_TO_REGISTERS)
-            fence_before_refill();
-        emptied[stage].arrive();
-    }
+    DEVICE void release(int stage) const { emptied[stage].arrive(); }
 };
 
 using WeightRing = StageRing<BLOCK_BANDS * BAND_STEP_BYTES, true>;
