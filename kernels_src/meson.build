@@ -7,6 +7,7 @@ kernel_sources = files(
   'gemm/epilogue.cuh',
   'gemm/input.cuh',
   'gemm/input_pass.cu',
+  'gemm/mma_sync/block_reduce.cuh',
   'gemm/mma_sync/gemm_mma.cu',
   'gemm/mma_sync/loaders.cuh',
   'gemm/mma_sync/mainloop.cuh',

@@ -55,7 +55,7 @@
 #define SPEC_SORTS 1
 #define WGMMA_FUNCTIONS                                                                            \
     template <int WIDTH>                                                                           \
-    DEVICE void wgmma(Unit(&)[WIDTH], const u32(&)[4], u64, bool)                                  \
+    DEVICE void wgmma(AccumFragment(&)[WIDTH], const u32(&)[4], u64, bool)                         \
     {                                                                                              \
     }
 

@@ -18,8 +18,7 @@ struct mircuda_dequantize_call {
     uint32_t struct_size;
     const mircuda_weights *weights;
 
-    // Row numbers in device memory; one out of range gives zeros. NULL means rows 0, 1, 2 and so
-    // on.
+    // Row numbers in device memory; one out of range gives zeros. NULL means 0, 1, 2 and so on.
     const void *ids;
     mircuda_dtype id_dtype; // I32 or I64
     int64_t rows;           // to write; 0 succeeds and launches nothing

@@ -35,24 +35,26 @@ DEVICE bool elect_one()
     return elected;
 }
 
-// Has a value computed by here, and not later, where it would lengthen the critical path.
-DEVICE void settle(u32 &value)
+// Makes the compiler compute a value here. It would otherwise sink it into the critical path.
+DEVICE void materialize(u32 &value)
 {
     asm volatile("" : "+r"(value));
 }
 
-DEVICE void settle(u32 (&values)[4])
+DEVICE void materialize(u32 (&values)[4])
 {
     asm volatile("" : "+r"(values[0]), "+r"(values[1]), "+r"(values[2]), "+r"(values[3]));
 }
 
-DEVICE void settle(const u8 *&value)
+DEVICE void materialize(const u8 *&value)
 {
     asm volatile("" : "+l"(value));
 }
 
-// Dependent launch. Before the wait a kernel may read nothing but packed weights and write nothing.
-// It lets the next kernel start only afterwards, so that no more than two are ever in flight.
+// Programmatic dependent launch. Each of our kernels lets the next one start only after its own
+// wait, so at most two are in flight. Hence the rule: before its wait a kernel writes nothing, and
+// reads only packed weights or, if the kernel before it is ours, what earlier kernels wrote. The
+// host checks that order wherever a kernel relies on it.
 DEVICE void wait_for_previous_kernel()
 {
     if constexpr (IS_HOPPER_OR_LATER)

@@ -3,13 +3,13 @@
 #define MC_GEMM_ARGS_H
 
 enum {
-    OCTET = 8,             // tokens that one mma.sync multiplies
-    UNIT_BYTES = 512,      // a tile's f32 sums for an octet
-    INPUT_ROW_BYTES = 272, // a step of a token, padded so that tokens fall into different banks
+    MMA_TOKENS = 8,        // tokens that one mma.sync multiplies
+    ACCUM_BYTES = 512,     // an accumulator fragment: 16 rows by 8 tokens in f32
+    INPUT_ROW_BYTES = 272, // a token's K tile, padded against bank conflicts
 
-    MAX_SPLIT = 8,
+    MAX_SPLIT_K = 8,
     PREFETCH_CHUNK_BYTES = 8192,
-    STAGE_INPUT_THREADS = 256,
+    INPUT_PASS_THREADS = 256,
 };
 
 enum {
@@ -27,7 +27,7 @@ enum {
 };
 
 // Packed column c multiplies column columns[c] of the input, or c - lead without that map. Columns
-// outside 0 to width - 1 count as zero. Staged input has its terms side by side in each row.
+// outside 0 to width - 1 count as zero. The input pass puts a token's terms side by side.
 struct gemm_input {
     const void *data;
     long long stride;
@@ -53,18 +53,18 @@ struct gemm_output {
 struct gemm_tiling {
     // What the first load of weights needs comes first, in one line of the constant cache.
     int rows;
-    // All who share K get this many steps, and the first few one more.
-    int share_steps, longer_shares;
+    // Split-K: every slice has `slice_k_tiles`, and the first `longer_slices` one more.
+    int slice_k_tiles, longer_slices;
     int weight_stages;
     int barriers_at; // the weights are at 0
     int warp_bytes;  // mma.sync alone
 
     int row_blocks, token_blocks;
-    int streams; // each weight is read about once
+    int streams; // each weight is read about once, so L2 need not keep it
     int input_at;
-    int inbox_at;            // where sums meet; for wgmma, 0 lies over the rings
-    int input_stages, split; // wgmma alone; `split` is the blocks of a cluster
-    int first_band;          // wgmma alone; the rows before it belong to another launch
+    int reduce_at; // the split-K or output buffer; for wgmma, 0 reuses the rings' memory
+    int input_stages, split_k; // wgmma alone; `split_k` is the blocks of a cluster
+    int first_band;            // wgmma alone; the rows before it belong to another launch
 };
 
 // Sorted rows of one expert.
@@ -80,7 +80,7 @@ struct gemm_prefetch {
 
 struct gemm_args {
     const unsigned char *records;
-    int steps, tokens;
+    int k_tiles, tokens;
     struct gemm_tiling tiling;
     struct gemm_prefetch prefetch;
     struct gemm_input input;
@@ -88,7 +88,7 @@ struct gemm_args {
 
     // For a bank. Its first expert's arrays are above.
     long long expert_bytes;
-    const struct token_tile *tiles; // take the place of the token blocks, where there was a sort
+    const struct token_tile *tiles; // a grouped GEMM's token blocks, from the sort
 };
 
 // TMA is slow to fill in rows past the input's end, so a short last tile has a box of its own.
@@ -117,14 +117,14 @@ struct normalize_args {
     float multiplier;
 };
 
-struct stage_input_args {
+struct input_pass_args {
     struct gemm_input input;
     struct pair_source pairs;
     int block_pairs; // that receive the same values
     int power_of_two_scales;
-    int steps;
+    int k_tiles;
     int cached; // the token fits in shared memory
-    void *staged;
+    void *operands;
     float *token_factors;
     long long factor_stride;
 };

@@ -1,7 +1,7 @@
 // From sums to outputs: row scale, bias, gated activation, residual, rounding and the store.
 //
-// Sums come in units of a tile by an octet of tokens, as the tensor cores leave them: lane 4q + t
-// has rows 2q and 2q + 1 of tokens 2t and 2t + 1, in the order [row][token].
+// An accumulator fragment is 16 rows by 8 tokens, as the tensor cores leave them: lane 4q + t has
+// rows 2q and 2q + 1 of tokens 2t and 2t + 1, in the order [row][token].
 #pragma once
 
 #include "gemm/args.h"
@@ -12,14 +12,15 @@ constexpr int OUTPUT_BYTES = type_bits(OUTPUT_TYPE) / 8;
 constexpr bool RESIDUAL = SPEC_RESIDUAL,
                PAIRED_ROWS = GATING == GATING_PAIRED || GATING == GATING_APART;
 
-constexpr bool OUTBOX = SPEC_OUTBOX; // outputs go to shared memory first
+constexpr bool STAGED_STORE = SPEC_OUTBOX; // outputs go to shared memory first
 
 using Weights = Converter<SPEC_OPERAND_TYPE>;
-using Unit = float[4];
+using AccumFragment = float[4];
 
 // A group's exact sums join the totals. `factors` are the two tokens': their scales for FP8 input,
 // and else their sums over the group.
-DEVICE void add_group(Unit &total, const Unit &partial, float2 scale, float2 offset, float2 factors)
+DEVICE void add_group(AccumFragment &total, const AccumFragment &partial, float2 scale,
+                      float2 offset, float2 factors)
 {
     UNROLL
     for (int i = 0; i < 4; i++) {
@@ -31,18 +32,18 @@ DEVICE void add_group(Unit &total, const Unit &partial, float2 scale, float2 off
     }
 }
 
-DEVICE void store_to_shared(u8 *to, const Unit &sums)
+DEVICE void store_to_shared(u8 *to, const AccumFragment &sums)
 {
     *(float4 *)to = {sums[0], sums[1], sums[2], sums[3]};
 }
 
-DEVICE void add_from_shared(Unit &sums, const u8 *from)
+DEVICE void add_from_shared(AccumFragment &sums, const u8 *from)
 {
     const float4 part = *(const float4 *)from;
     sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
 }
 
-// The separate expert operations round between their steps.
+// The separate expert operations round gate and up before the activation.
 DEVICE float inner(float value)
 {
     return SPEC_ROUNDS_INNER ? rounded<OUTPUT_TYPE>(value) : value;
@@ -78,7 +79,7 @@ DEVICE gemm_output of_expert(gemm_output output, i64 offset)
 
 // One lane's outputs in one tile. Making it reads only packed weights, so may precede the wait.
 class Epilogue {
-    static constexpr int LANE_TOKENS = SPEC_TOKENS == 1 ? 1 : 2; // of an octet
+    static constexpr int LANE_TOKENS = SPEC_TOKENS == 1 ? 1 : 2; // of a fragment
     const gemm_output &output;
     const int row, first_token;
     int tokens; // from this lane's first on; none if its rows do not exist
@@ -123,7 +124,7 @@ class Epilogue {
     {
         const u8 *to = first_output + (u32)token * (u64)(output.stride * OUTPUT_BYTES);
         const bool wanted = token < tokens;
-        if constexpr (OUTBOX) { // it has room for all
+        if constexpr (STAGED_STORE) { // it has room for all
             __builtin_assume(__isShared(to));
             PAIRED_ROWS ? store_number<OUTPUT_TYPE>((void *)to, 0, low)
                         : store_two<OUTPUT_TYPE>((void *)to, 0, low, high);
@@ -141,33 +142,34 @@ class Epilogue {
     }
 
     // The output may be the residual, so no load can pass a store. Batches keep many in flight.
-    template <bool IN_PAIRS, int OCTETS>
-    DEVICE void finish_all(const Unit (&sums)[OCTETS]) const
+    template <bool IN_PAIRS, int TOKEN_FRAGMENTS>
+    DEVICE void finish_all(const AccumFragment (&sums)[TOKEN_FRAGMENTS]) const
     {
         constexpr int BATCH = IN_PAIRS && OUTPUT_BYTES == 2 && GATING == GATING_NONE ? 8 : 4;
         UNROLL
-        for (int first = 0; first < OCTETS; first += BATCH) {
+        for (int first = 0; first < TOKEN_FRAGMENTS; first += BATCH) {
             Extras<IN_PAIRS> extras[BATCH];
             UNROLL
-            for (int i = 0; i < BATCH && first + i < OCTETS; i++)
+            for (int i = 0; i < BATCH && first + i < TOKEN_FRAGMENTS; i++)
                 extras[i] = fetch<IN_PAIRS>(first + i);
             UNROLL
-            for (int i = 0; i < BATCH && first + i < OCTETS; i++)
-                finish_octet(sums[first + i], extras[i], first + i);
+            for (int i = 0; i < BATCH && first + i < TOKEN_FRAGMENTS; i++)
+                finish_fragment(sums[first + i], extras[i], first + i);
         }
     }
 
   public:
-    // What an octet needs from earlier kernels, for the lane's two tokens.
+    // What a fragment needs from earlier kernels, for the lane's two tokens.
     template <bool IN_PAIRS = false>
     struct Extras {
         Two<OUTPUT_TYPE, IN_PAIRS> added[2];
         Two<TYPE_F32, false> gates[2];
     };
 
-    DEVICE Epilogue(const gemm_output &output, int tile, int octet_token, int token_end, int lane)
+    DEVICE Epilogue(const gemm_output &output, int tile, int fragment_token, int token_end,
+                    int lane)
         : output(output), row(tile * TILE_ROWS + lane / 4 * 2),
-          first_token(octet_token + lane % 4 * 2),
+          first_token(fragment_token + lane % 4 * 2),
           tokens(row < output.rows ? token_end - first_token : 0),
           first_output((const u8 *)output.data +
                        (first_token * output.stride + column_of(row)) * OUTPUT_BYTES)
@@ -180,7 +182,7 @@ class Epilogue {
             bias = load_two<TYPE_F32>(output.biases, row);
     }
 
-    DEVICE void settle_addresses() { settle(first_output), settle((u32 &)tokens); }
+    DEVICE void materialize_addresses() { materialize(first_output), materialize((u32 &)tokens); }
 
     // For a kernel that cannot spare the registers to make its epilogue early.
     static DEVICE void prefetch_tile(const gemm_output &output, int tile)
@@ -192,12 +194,12 @@ class Epilogue {
     }
 
     template <bool IN_PAIRS = false>
-    DEVICE Extras<IN_PAIRS> fetch(int octet) const
+    DEVICE Extras<IN_PAIRS> fetch(int token_fragment) const
     {
         Extras<IN_PAIRS> extras;
         UNROLL
         for (int i = 0; i < LANE_TOKENS; i++) {
-            const int token = octet * OCTET + i;
+            const int token = token_fragment * MMA_TOKENS + i;
             if constexpr (RESIDUAL)
                 extras.added[i].load(*this, output.residual, output.residual_stride, token);
             if constexpr (GATING == GATING_STORED)
@@ -207,13 +209,14 @@ class Epilogue {
     }
 
     // The two rows' products for the lane's first or second token.
-    DEVICE float2 values(const Unit &sums, int token) const
+    DEVICE float2 values(const AccumFragment &sums, int token) const
     {
         return {fmaf(sums[token], scale.x, bias.x), fmaf(sums[2 + token], scale.y, bias.y)};
     }
 
     template <bool IN_PAIRS>
-    DEVICE void finish_octet(const Unit &sums, const Extras<IN_PAIRS> &extras, int octet) const
+    DEVICE void finish_fragment(const AccumFragment &sums, const Extras<IN_PAIRS> &extras,
+                                int token_fragment) const
     {
         UNROLL
         for (int i = 0; i < LANE_TOKENS; i++) {
@@ -228,14 +231,14 @@ class Epilogue {
                 low = activate(low, 0, limit), high = activate(high, 0, limit);
             if constexpr (RESIDUAL)
                 low += added.x, high += added.y;
-            store<IN_PAIRS>(octet * OCTET + i, low, high);
+            store<IN_PAIRS>(token_fragment * MMA_TOKENS + i, low, high);
         }
     }
 
-    template <int OCTETS>
-    DEVICE void finish(const Unit (&sums)[OCTETS]) const
+    template <int TOKEN_FRAGMENTS>
+    DEVICE void finish(const AccumFragment (&sums)[TOKEN_FRAGMENTS]) const
     {
-        if (!OUTBOX && output.in_pairs && has_second())
+        if (!STAGED_STORE && output.in_pairs && has_second())
             finish_all<true>(sums);
         else
             finish_all<false>(sums);

@@ -1,6 +1,5 @@
-// All that can happen to activations on their way to the tensor cores: gathering, padding, RMS
-// norm, the split into bf16 terms and rounding to FP8. The decode kernel and the input pass share
-// it.
+// Everything done to activations before the tensor cores: gather, padding, RMS norm and the split
+// into bf16 terms. The decode kernel and the input pass share it.
 #pragma once
 
 #include "common/numbers.cuh"
@@ -87,7 +86,7 @@ class Columns {
 
 // Transforms up to MAX tokens.
 template <int MAX>
-class Transformer {
+class InputTransform {
     const gemm_input &input;
     const u8 *first_token;
     const int tokens;
@@ -99,7 +98,7 @@ class Transformer {
         Loaded values[MAX], weights;
     };
 
-    DEVICE Transformer(const gemm_input &input, const void *first_token, int tokens)
+    DEVICE InputTransform(const gemm_input &input, const void *first_token, int tokens)
         : input(input), first_token((const u8 *)first_token), tokens(tokens)
     {
     }
@@ -133,7 +132,7 @@ class Transformer {
             __shared__ __align__(16) float room[MAX * WARPS];
             const float share = __frcp_rn(input.width);
             float squares[MAX] = {};
-            // Each turn costs a trip to L2, so it covers a usual token where registers allow.
+            // Each iteration waits for L2, so one covers a typical token where registers allow.
             constexpr int BATCH = GATHER || MAX > 1 || WARPS >= 16 ? 1 : WARPS >= 8 ? 2 : 4;
             NO_UNROLL
             for (int first = 8 * thread; first < input.width; first += 8 * threads * BATCH) {

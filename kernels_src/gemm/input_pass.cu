@@ -1,5 +1,5 @@
 // Writes activations into scratch as the matrix kernels want them. The grid's x is the token, or
-// for sorted experts a run of pairs, and its y shares the columns.
+// for a grouped GEMM a run of pairs, and its y splits the columns.
 #include "gemm/input.cuh"
 #include "record/format.h"
 
@@ -10,10 +10,10 @@ DEVICE const void *cache_token(const u8 *token, int width)
 {
     const int bytes = width * INPUT_BYTES;
     const int whole = (u64)token % 16 ? 0 : bytes / 16 * 16;
-    for (int at = threadIdx.x * 16; at < whole; at += STAGE_INPUT_THREADS * 16)
+    for (int at = threadIdx.x * 16; at < whole; at += INPUT_PASS_THREADS * 16)
         copy_16<false>(shared_address(shared_memory + at), token + at);
     commit_copies();
-    for (int at = whole + threadIdx.x * 2; at < bytes; at += STAGE_INPUT_THREADS * 2)
+    for (int at = whole + threadIdx.x * 2; at < bytes; at += INPUT_PASS_THREADS * 2)
         *(u16 *)(shared_memory + at) = *(const u16 *)(token + at);
     wait_for_copies<0>();
     __syncthreads();
@@ -39,7 +39,7 @@ DEVICE float group_sum(const Eight &values)
     return across_columns<FACTOR_GROUP>(sum, [](float a, float b) { return a + b; });
 }
 
-// Rounds a step to E4M3, and returns its scale. Every 16 columns are stored in the order that a
+// Rounds a K tile to E4M3, and returns its scale. Every 16 columns are stored in the order that a
 // record has them, 0, 8, 1, 9 and so on, so that its words are operands as they are.
 DEVICE float store_fp8(u8 *to, const Eight &values, bool power_of_two)
 {
@@ -70,11 +70,11 @@ DEVICE float store_fp8(u8 *to, const Eight &values, bool power_of_two)
 }
 
 // Stores the eight columns from `first` on into one row.
-DEVICE void store_row(const stage_input_args &args, i64 row, int first, const Eight &values)
+DEVICE void store_row(const input_pass_args &args, i64 row, int first, const Eight &values)
 {
     constexpr int BYTES = type_bits(OPERAND_TYPE) / 8;
-    const i64 columns = (i64)args.steps * RECORD_COLUMNS;
-    u8 *to = (u8 *)args.staged + (row * INPUT_TERMS * columns + first) * BYTES;
+    const i64 columns = (i64)args.k_tiles * RECORD_COLUMNS;
+    u8 *to = (u8 *)args.operands + (row * INPUT_TERMS * columns + first) * BYTES;
     float factor;
     if constexpr (FP8_INPUT) {
         factor = store_fp8(to, values, args.power_of_two_scales);
@@ -87,13 +87,13 @@ DEVICE void store_row(const stage_input_args &args, i64 row, int first, const Ei
             args.token_factors[first / FACTOR_GROUP * args.factor_stride + row] = factor;
 }
 
-extern "C" __global__ void __launch_bounds__(STAGE_INPUT_THREADS) stage_input(stage_input_args args)
+extern "C" __global__ void __launch_bounds__(INPUT_PASS_THREADS) input_pass(input_pass_args args)
 {
-    const int start = (blockIdx.y * STAGE_INPUT_THREADS + threadIdx.x) * 8,
-              columns = args.steps * RECORD_COLUMNS;
+    const int start = (blockIdx.y * INPUT_PASS_THREADS + threadIdx.x) * 8,
+              columns = args.k_tiles * RECORD_COLUMNS;
     if (GATHER && args.input.columns && start < columns)
         prefetch(args.input.columns + start);
-    prefetch_norm_weight<STAGE_INPUT_THREADS / 32>(args.input);
+    prefetch_norm_weight<INPUT_PASS_THREADS / 32>(args.input);
     wait_for_previous_kernel();
     let_next_kernel_start();
 
@@ -114,10 +114,10 @@ extern "C" __global__ void __launch_bounds__(STAGE_INPUT_THREADS) stage_input(st
     const void *token = (const u8 *)input.data + from * input.stride * INPUT_BYTES;
     if (GATHER && args.cached)
         token = cache_token((const u8 *)token, input.width);
-    Transformer<1> transformer(input, token, 1);
-    transformer.measure<STAGE_INPUT_THREADS / 32>();
-    for (int first = start; first < columns; first += gridDim.y * STAGE_INPUT_THREADS * 8)
-        transformer.transform(first, multiplier, [&](int, const Eight &values) {
+    InputTransform<1> transform(input, token, 1);
+    transform.measure<INPUT_PASS_THREADS / 32>();
+    for (int first = start; first < columns; first += gridDim.y * INPUT_PASS_THREADS * 8)
+        transform.transform(first, multiplier, [&](int, const Eight &values) {
             if constexpr (!SPEC_GROUPED)
                 return store_row(args, from, first, values);
             NO_UNROLL

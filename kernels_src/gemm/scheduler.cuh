@@ -4,7 +4,7 @@
 #include "common/ptx.cuh"
 #include "gemm/args.h"
 
-// A place in a ring of stages, and the parity of the barrier phase that belongs to this lap.
+// A stage of a ring, and the parity of its barrier's phase in this round.
 struct RingCursor {
     int stage = 0, parity = 0;
 
@@ -15,27 +15,26 @@ struct RingCursor {
     }
 };
 
-// The steps along K that fall to one of those who share it: a warp, or a block of a cluster.
-struct StepRange {
+// The K tiles of one slice of split-K: a warp's, or a block's in a cluster.
+struct KRange {
     int begin, count;
 
-    DEVICE StepRange(const gemm_tiling &tiling, int share)
-        : begin(share * tiling.share_steps + min(share, tiling.longer_shares)),
-          count(tiling.share_steps + (share < tiling.longer_shares))
+    DEVICE KRange(const gemm_tiling &tiling, int slice)
+        : begin(slice * tiling.slice_k_tiles + min(slice, tiling.longer_slices)),
+          count(tiling.slice_k_tiles + (slice < tiling.longer_slices))
     {
     }
 };
 
-// What a block multiplies. There is nothing more to do once a place has no tokens.
-struct Place {
+// The rows and tokens that a block multiplies. One without tokens ends the work.
+struct WorkTile {
     int row_block, first_token, token_end;
     i64 expert_offset;
 };
 
-// With GROUPED tokens the tiles are read before the wait. That is safe because another of these
-// kernels always runs between the sort and the product, and lets this one start only after its own.
+// A grouped GEMM reads the sort's tiles before its wait, so it is never launched right after it.
 template <bool GROUPED, int TOKENS>
-DEVICE Place place_of(const gemm_args &args, u32 index)
+DEVICE WorkTile tile_at(const gemm_args &args, u32 index)
 {
     const gemm_tiling &tiling = args.tiling;
     if (index >= (u32)(tiling.row_blocks * tiling.token_blocks))

@@ -1,8 +1,7 @@
 // The output head, after its first pass over the quantized weights:
 //
 // 1. head_leaders splits the rows into groups, and computes the exact logit of each group's leader.
-// 2. The k-th best of these is a threshold that the top k must reach. head_candidates computes
-// every
+// 2. The k-th best of these is a threshold that the top k must reach. head_candidates computes each
 //    other row whose upper bound reaches it, and lists those that survive.
 // 3. head_top_k picks from the leaders and the survivors.
 //

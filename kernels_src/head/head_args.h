@@ -41,7 +41,7 @@ struct head_measure_args {
     const unsigned char *records;
     const float *row_scales;
     const int *columns; // as in pack_args
-    int steps, lead, inputs, rows;
+    int k_tiles, lead, inputs, rows;
     const void *original;
     float *error_norms;
     float rounding;

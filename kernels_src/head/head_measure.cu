@@ -11,8 +11,8 @@ extern "C" __global__ void __launch_bounds__(HEAD_MEASURE_THREADS, 1)
     const int row = min(wanted, args.rows - 1);
     const u16 *original = (const u16 *)args.original + (i64)row * args.inputs;
     double errors = 0, sizes = 0;
-    for (int step = 0; step < args.steps; step++)
-        decode_step(args, row, step, [&](int column, double weight, double size) {
+    for (int k_tile = 0; k_tile < args.k_tiles; k_tile++)
+        decode_k_tile(args, row, k_tile, [&](int column, double weight, double size) {
             const double error = load_number<INPUT_TYPE>(original, column) - weight;
             errors += error * error;
             sizes += size * size;

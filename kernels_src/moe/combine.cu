@@ -30,8 +30,7 @@ struct Batch {
     }
 };
 
-// A product runs between the sort and this kernel, so the rows and weights are known before the
-// wait.
+// A GEMM runs between the sort and this kernel, so rows and weights may be read before the wait.
 extern "C" __global__ void __launch_bounds__(COMBINE_THREADS) combine(combine_args args)
 {
     const layer_output &to = args.to;

@@ -11,9 +11,8 @@ struct Slots {
     float weights[SLOTS + 1];
 };
 
-// One warp. A kernel that SELECTS runs behind experts_up, which lets it start only after its own
-// wait. The scores are complete by then, so it may select, and fetch weights, before waiting
-// itself.
+// By one warp. A kernel that SELECTS follows experts_up, so by the rule in ptx.cuh the scores are
+// complete: it may select, and fetch weights, before its wait.
 DEVICE void find_slots(Slots &slots, const experts_down_args &all, bool selects, int token,
                        int lane)
 {
@@ -100,9 +99,9 @@ extern "C" __global__ void experts_down(const __grid_constant__ experts_down_arg
     const int token = blockIdx.y, tile = blockIdx.x * TILES, row = tile * TILE_ROWS + threadIdx.x;
     const bool finishes = threadIdx.x < BLOCK_ROWS && row < all.to.width;
     const int items = SLOTS * all.parts[ROUTED] + all.parts[SHARED];
-    float *sums = (float *)(shared_memory + all.products[ROUTED].tiling.inbox_at); // [item][row]
-    WeightRing weights(all.products[ROUTED].tiling, warp,
-                       weight_policy(all.products[ROUTED].tiling));
+    float *sums = (float *)(shared_memory + all.products[ROUTED].tiling.reduce_at); // [item][row]
+    WarpWeightRing weights(all.products[ROUTED].tiling, warp,
+                           weight_policy(all.products[ROUTED].tiling));
     // Later blocks start when the route has been recorded, and reading it is quicker.
     const bool selects = SELECTS && blockIdx.y * gridDim.x + blockIdx.x < all.first_wave;
     if (!selects)
@@ -111,8 +110,8 @@ extern "C" __global__ void experts_down(const __grid_constant__ experts_down_arg
         find_slots(slots, all, selects, token, warp.lane);
     __syncthreads();
 
-    // The wait lies within the first turn, so that little but loading the input comes after it.
-    // A warp without an item takes that turn too. Its sums, like those of a skipped slot, are zero.
+    // The wait lies within the first iteration, so that little but loading the input follows it. A
+    // warp without an item runs that iteration too. Its sums, like a skipped slot's, are zero.
     Addends addends;
     int index = warp.index;
     NO_UNROLL
@@ -121,9 +120,9 @@ extern "C" __global__ void experts_down(const __grid_constant__ experts_down_arg
         const int expert = index < items ? uniform(slots.experts[item.slot]) : -1;
         gemm_args args = all.products[item.shared];
         const i64 offset = max(expert, 0) * args.expert_bytes;
-        StepRange range(args.tiling, item.part);
+        KRange range(args.tiling, item.part);
         range.count = expert < 0 ? 0 : range.count;
-        weights.start(args.records + offset + record_offset(tile, range.begin, args.steps),
+        weights.start(args.records + offset + record_offset(tile, range.begin, args.k_tiles),
                       range.count);
         args.input = of_expert(args.input, offset), args.output = of_expert(args.output, offset);
         args.output.biases = item.part ? nullptr : args.output.biases;
@@ -133,18 +132,18 @@ extern "C" __global__ void experts_down(const __grid_constant__ experts_down_arg
         const Epilogue first = epilogue_of(0);
         if (TILES > 1 && warp.lane < TILES)
             Epilogue::prefetch_tile(args.output, tile + warp.lane);
-        InputRing input(args, warp, range, item.shared ? token : token * SLOTS + item.slot, 1);
+        SliceInputRing input(args, warp, range, item.shared ? token : token * SLOTS + item.slot, 1);
 
         wait_for_previous_kernel();
         input.start();
         let_next_kernel_start();
         if (index < (BLOCK_ROWS + 31) / 32)
             addends.load(all.to, token, row, finishes);
-        MmaMultiplier multiplier;
-        multiplier.multiply(weights, input, range.count, warp.lane);
+        MmaMainloop mainloop;
+        mainloop.multiply(weights, input, range.count, warp.lane);
         UNROLL
         for (int i = 0; i < TILES; i++) {
-            const float2 values = (i ? epilogue_of(i) : first).values(multiplier.totals[i][0], 0);
+            const float2 values = (i ? epilogue_of(i) : first).values(mainloop.totals[i][0], 0);
             if (warp.lane % 4 == 0 && index < items)
                 *(float2 *)&sums[index * BLOCK_ROWS + i * TILE_ROWS + warp.lane / 2] = values;
         }

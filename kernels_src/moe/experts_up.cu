@@ -1,5 +1,6 @@
 // The first product of a few tokens' experts, without a sort: every slot reads its own weights.
 // The grid is (block of rows, slot, token), and further slots hold the shared expert's rows.
+#include "gemm/mma_sync/block_reduce.cuh"
 #include "gemm/mma_sync/mainloop.cuh"
 #include "moe/routing.cuh"
 
@@ -43,10 +44,10 @@ extern "C" __global__ void experts_up(const __grid_constant__ experts_up_args al
     gemm_args args = all.products[shared];
     const int row_block = (shared ? (slot - SLOTS) * gridDim.x : 0) + blockIdx.x;
     const int tile = row_block * TILES;
-    StepRange range(args.tiling, warp.team);
+    KRange range(args.tiling, warp.k_slice);
     const u8 *records = args.records + record_offset(tile * TILE_ROWS < args.output.rows ? tile : 0,
-                                                     range.begin, args.steps);
-    WeightRing weights(args.tiling, warp, weight_policy(args.tiling));
+                                                     range.begin, args.k_tiles);
+    WarpWeightRing weights(args.tiling, warp, weight_policy(args.tiling));
     if (row_block >= args.tiling.row_blocks)
         range.count = 0;
     if (shared)
@@ -80,7 +81,7 @@ extern "C" __global__ void experts_up(const __grid_constant__ experts_up_args al
         wait_and_load_scores();
         input_weight = shared ? 1 : start_expert();
     }
-    InputRing input(args, warp, range, token, 1);
+    SliceInputRing input(args, warp, range, token, 1);
     if constexpr (!GATHER)
         wait_and_load_scores();
     input.start();
@@ -88,20 +89,20 @@ extern "C" __global__ void experts_up(const __grid_constant__ experts_up_args al
         input_weight = shared ? 1 : start_expert();
 
     const int row = shared ? token : token * SLOTS + slot;
-    const Epilogue epilogue(args.output, tile + warp.team, row, warp.team < TILES ? row + 1 : 0,
-                            warp.lane);
+    const Epilogue epilogue(args.output, tile + warp.k_slice, row,
+                            warp.k_slice < TILES ? row + 1 : 0, warp.lane);
     const auto extras = epilogue.fetch(0);
-    MmaMultiplier multiplier;
-    multiplier.multiply(weights, input, range.count, warp.lane);
+    MmaMainloop mainloop;
+    mainloop.multiply(weights, input, range.count, warp.lane);
 
-    static_assert(TILES <= TEAMS && ROW_WARPS == 1);
+    static_assert(TILES <= K_SLICES && ROW_WARPS == 1);
     const bool live = warp.lane % 4 == 0;
-    const TeamSum team_sum(multiplier.totals, args.tiling, warp, live);
-    if (!live || warp.team >= TILES)
+    const BlockReduce reduce(mainloop.totals, args.tiling, warp, live);
+    if (!live || warp.k_slice >= TILES)
         return;
-    Unit sums = {};
-    team_sum.add(sums, warp.team);
+    AccumFragment sums = {};
+    reduce.add(sums, warp.k_slice);
     if constexpr (WEIGHS_INPUT)
         sums[0] *= input_weight, sums[2] *= input_weight;
-    epilogue.finish_octet(sums, extras, 0);
+    epilogue.finish_fragment(sums, extras, 0);
 }

@@ -1,5 +1,4 @@
-// Selects experts, a warp for each token; or, in a single block, sorts the pairs by expert; or
-// both.
+// Selects experts with a warp for each token, sorts the pairs by expert in one block, or both.
 #include "moe/routing.cuh"
 
 constexpr bool SORTS = SPEC_SORTS;
@@ -45,8 +44,7 @@ DEVICE Extent add_up(const Extent &mine, Extent &total, int busy, int warp, int 
     return before;
 }
 
-// With all threads. Each cuts one expert's rows into tiles, and replaces its count by its first
-// row.
+// With all threads. Each cuts an expert's rows into tiles, and turns its count into its first row.
 DEVICE void list_tiles(const route_args &args, int *counts, int warp, int lane)
 {
     Extent total = {};
@@ -123,15 +121,15 @@ DEVICE void sort(const route_args &args, const Selection &chosen, int *counts, i
     const auto count = [&](int, bool exists, int id) {
         atomicAdd(&counts[counter(exists, id)], 1);
     };
-    const auto place = [&](int pair, bool exists, int id) {
+    const auto assign_row = [&](int pair, bool exists, int id) {
         const int row = atomicAdd(&counts[counter(exists, id)], 1);
         store_if<4>(exists, args.pair_rows + pair, counter(exists, id) == MAX_EXPERTS ? -1 : row);
     };
     SELECTS ? for_each_chosen(route, chosen, warp, lane, count)
             : for_each_given(route, warp, lane, count);
     list_tiles(args, counts, warp, lane);
-    SELECTS ? for_each_chosen(route, chosen, warp, lane, place)
-            : for_each_given(route, warp, lane, place);
+    SELECTS ? for_each_chosen(route, chosen, warp, lane, assign_row)
+            : for_each_given(route, warp, lane, assign_row);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -36,7 +36,7 @@ class Converter {
                               pair_constant<TYPE>(BF16 ? 0 : (1024 >> at) - host));
     }
 
-    DEVICE u32 unit_word(int index) const
+    DEVICE u32 quad_word(int index) const
     {
         if (index < LANE_WORDS)
             return words[index];
@@ -51,7 +51,7 @@ class Converter {
 
     DEVICE u32 exact_register(int fragment, int i, int term) const
     {
-        const int unit = 2 * fragment + i % 2;
+        const int quad = 2 * fragment + i % 2;
         if constexpr (CODE_TYPE == TYPE) { // for FP8 operands a fragment has 32 columns
             return words[4 * fragment + i];
         } else if constexpr (PLAIN) {
@@ -62,14 +62,14 @@ class Converter {
                 taken = take_bf16_term(rest);
             return taken;
         } else if constexpr (INTEGER) {
-            const int position = unit % WORD_UNITS * BITS;
-            const u32 codes = field(unit_word(unit / WORD_UNITS) >> i / 2 * 8, position, BITS);
+            const int position = quad % WORD_QUADS * BITS;
+            const u32 codes = field(quad_word(quad / WORD_QUADS) >> i / 2 * 8, position, BITS);
             return pair_fma<TYPE>(codes, pair_constant<TYPE>(1, LIFT - position),
                                   minus_zero(fragment * 16 / GROUP, i % 2, position));
         } else {
             // E4M3's bits in a wider float's place differ only by the exponent's bias. Packing has
             // moved any NaN into a scale.
-            const u32 extended = pick_bytes(words[unit], i / 2 ? 0xb391 : 0xa280);
+            const u32 extended = pick_bytes(words[quad], i / 2 ? 0xb391 : 0xa280);
             const u32 placed = BF16 ? extended << 4 & 0x87f087f0 : extended << 7 & 0xbf80bf80;
             return pair_multiply<TYPE>(placed, pair_constant<TYPE>(1, BF16 ? 120 : 8));
         }

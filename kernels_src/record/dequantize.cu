@@ -7,8 +7,8 @@ extern "C" __global__ void __launch_bounds__(DEQUANTIZE_THREADS) dequantize(dequ
     wait_for_previous_kernel();
     let_next_kernel_start();
     const i64 piece = ((i64)blockIdx.x * DEQUANTIZE_THREADS + threadIdx.x) / 4;
-    const i64 slot = piece / args.steps;
-    const int step = (int)(piece % args.steps);
+    const i64 slot = piece / args.k_tiles;
+    const int k_tile = (int)(piece % args.k_tiles);
     if (slot >= args.count)
         return;
     const i64 id = !args.ids       ? slot
@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(DEQUANTIZE_THREADS) dequantize(dequ
     if (args.interleaved)
         row = row < args.rows / 2 ? 2 * row : 2 * row - args.rows + 1;
 
-    decode_step(args, row, step, [&](int column, float weight, float) {
+    decode_k_tile(args, row, k_tile, [&](int column, float weight, float) {
         store_number<SPEC_OUTPUT_TYPE>(args.output, slot * args.stride + column,
                                        outside ? 0 : weight);
     });

@@ -9,11 +9,11 @@ struct dequantize_args {
     const unsigned char *records;
     const float *row_scales;
     const int *columns; // as in pack_args
-    int steps, lead, inputs;
+    int k_tiles, lead, inputs;
 
     int first_row, rows; // of this part, among all
     int all_rows;        // the part that starts at 0 zeroes the ids outside these
-    int interleaved;     // the first half of the rows is packed at even places
+    int interleaved;     // the first half of the rows is packed into the even ones
 
     const void *ids;
     int wide_ids;

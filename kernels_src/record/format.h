@@ -1,7 +1,7 @@
 // The packed layout, as the host and the kernels both see it. record.cuh has the details.
 //
-// A record holds a tile of 16 rows by 128 columns. Four tiles make a band. Memory holds band after
-// band, and within a band the four records of one step along K lie together.
+// A record holds a tile of 16 rows by one K tile of 128 columns. Four tiles of rows make a band.
+// Memory holds band after band, and within a band the four records of one K tile lie together.
 #ifndef MC_RECORD_FORMAT_H
 #define MC_RECORD_FORMAT_H
 

@@ -82,17 +82,17 @@ DEVICE u32 gather_codes(const pack_args &args, u32 *words, int row, int half, in
     int columns[4 * FRAGMENTS];
     UNROLL
     for (int i = 0; i < 4 * FRAGMENTS; i++)
-        columns[i] = source_column(args, first_column + i / 4 * 16 + unit_column(i % 4));
+        columns[i] = source_column(args, first_column + i / 4 * 16 + quad_column(i % 4));
     UNROLL
     for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
         UNROLL
         for (int byte = 0; byte < 4; byte++) {
             const int column = columns[4 * fragment + byte];
             const u32 code = read_code(args.source.codes, row, max(column, 0)) & ~(column >> 31);
-            const int unit = 2 * fragment + half;
+            const int quad = 2 * fragment + half;
             [[maybe_unused]] const int pair = 4 * fragment + byte % 2 * 2 + half;
             const int bit = PLAIN ? (2 * pair + byte / 2) * BITS
-                                  : unit / WORD_UNITS * 32 + 8 * byte + unit % WORD_UNITS * BITS;
+                                  : quad / WORD_QUADS * 32 + 8 * byte + quad % WORD_QUADS * BITS;
             words[bit / 32] |= code << bit % 32;
             nans |= (CODE_TYPE == TYPE_E4M3 && code % 128 == 127) << fragment;
         }
@@ -128,16 +128,16 @@ DEVICE void write_group(const pack_args &args, u8 *record, int index, int row, i
     }
 }
 
-// A block takes one step of a band, and the grid's x runs over the steps first.
+// A block takes one K tile of a band, and the grid's x runs over the K tiles first.
 extern "C" __global__ void __launch_bounds__(BAND_TILES * 32, PLAIN || MIRCUDA_ARCH > 90 ? 2 : 4)
     pack(pack_args args)
 {
-    const int lane = threadIdx.x % 32, step = blockIdx.x % args.steps;
-    const int band = args.first_packed_row / BAND_ROWS + blockIdx.x / args.steps;
+    const int lane = threadIdx.x % 32, k_tile = blockIdx.x % args.k_tiles;
+    const int band = args.first_packed_row / BAND_ROWS + blockIdx.x / args.k_tiles;
     const int tile = band * BAND_TILES + threadIdx.x / 32;
-    u8 *record = args.records + record_offset(tile, step, args.steps);
+    u8 *record = args.records + record_offset(tile, k_tile, args.k_tiles);
 
-    u32 words[PLAIN ? LANE_WORDS : UNIT_WORDS] = {};
+    u32 words[PLAIN ? LANE_WORDS : QUAD_WORDS] = {};
     UNROLL
     for (int half = 0; half < 2; half++) {
         const int packed_row = tile * TILE_ROWS + lane / 4 * 2 + half;
@@ -147,27 +147,27 @@ extern "C" __global__ void __launch_bounds__(BAND_TILES * 32, PLAIN || MIRCUDA_A
         const bool mine =
             distance >= 0 && distance % args.packed_row_step == 0 && index < args.rows;
         u32 nans =
-            mine ? gather_codes(args, words, row, half, step * RECORD_COLUMNS + lane % 4 * 2) : 0;
+            mine ? gather_codes(args, words, row, half, k_tile * RECORD_COLUMNS + lane % 4 * 2) : 0;
         nans |= __shfl_xor_sync(~0u, nans, 1);
         nans |= __shfl_xor_sync(~0u, nans, 2);
         if (!mine)
             continue;
         for (int group = lane % 4; group < GROUPS; group += 4) {
-            const int source_group = args.groups[step * GROUPS + group];
+            const int source_group = args.groups[k_tile * GROUPS + group];
             if (source_group >= 0)
                 write_group(args, record, field_index(lane / 4, group) + half, row, packed_row,
                             source_group, nans >> group * (GROUP / 16) & ((1 << GROUP / 16) - 1));
         }
-        if (args.source.bias.data && step == 0 && lane % 4 == 0)
+        if (args.source.bias.data && k_tile == 0 && lane % 4 == 0)
             args.biases[packed_row] = read_float(args.source.bias, row, 0);
     }
 
     UNROLL
     for (int word = 0; word < LANE_WORDS; word++) {
         UNROLL
-        for (int unit_word = LANE_WORDS; unit_word < UNIT_WORDS; unit_word++) {
-            const SparePiece piece(unit_word, word);
-            words[word] |= (words[unit_word] & piece.mask) << piece.shift;
+        for (int quad_word = LANE_WORDS; quad_word < QUAD_WORDS; quad_word++) {
+            const SparePiece piece(quad_word, word);
+            words[word] |= (words[quad_word] & piece.mask) << piece.shift;
         }
         // The other row of this word may come from another matrix.
         *(u32 *)(record + word_offset(lane, word)) |= words[word];

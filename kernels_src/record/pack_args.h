@@ -24,8 +24,8 @@ struct pack_source {
     struct pack_field codes, scales, zeros, offsets, bias;
     int scale_rows; // that share one scale
 
-    // A stored zero becomes the real one by adding to word i of its stream zero_word_addends[i %
-    // 3], then to the field zero_addend, and keeping zero_mask.
+    // A stored zero becomes the real one in three steps: add zero_word_addends[i % 3] to word i of
+    // its stream, add zero_addend to the field, and keep zero_mask.
     unsigned zero_word_addends[3];
     unsigned zero_addend, zero_mask;
 };
@@ -41,7 +41,7 @@ struct pack_args {
     const int *columns;
     int first_column, lead, inputs;
     const int *groups; // the source's group for each group of a record; -1 is padding
-    int steps;         // records along K
+    int k_tiles;       // records along K
 
     unsigned char *records;
     float *row_scales, *biases; // by packed row; NULL where the layout has none

@@ -5,10 +5,10 @@
 // gate and its up. Of fragment f it holds columns 16f + 2t + {0, 1, 8, 9}. Register i of a fragment
 // has row i % 2 and the pair of columns i / 2.
 //
-// Plain weights are stored as those registers. For codes, the four of one row and fragment form a
-// unit, numbered 2f + row, with a code in each byte of a word: columns 0, 8, 1, 9 in this order. A
-// mask then gives one register, and a shift by 8 the other. A word carries as many units as fit in
-// a byte. At 3, 5 and 6 bits that leaves bits spare, and these, joined up, hold the last words.
+// Plain weights are stored as those registers. The four codes of one row and fragment form a quad,
+// numbered 2f + row, with a code in each byte of a word: columns 0, 8, 1, 9 in this order. A mask
+// then gives one register, and a shift by 8 the other. A word carries as many quads as fit in a
+// byte. At 3, 5 and 6 bits that leaves bits spare, and these, joined up, hold the last words.
 //
 // The lanes' words alternate in runs of four, so that a warp's 16-byte loads are contiguous. Those
 // of FP8 alternate singly: each word of a warp is then a block of 8 rows by 16 bytes, for wgmma.
@@ -25,24 +25,24 @@ constexpr int CODE_TYPE = SPEC_CODE_TYPE, BITS = SPEC_BITS, GROUP = SPEC_GROUP;
 constexpr int SCALE_TYPE = SPEC_SCALE_TYPE, OFFSET_TYPE = SPEC_OFFSET_TYPE;
 constexpr int ZERO_BITS = SPEC_ZERO_BITS, FIXED_ZERO = SPEC_FIXED_ZERO;
 
-constexpr int RECORD_BYTES = record_bytes(FORMAT), BAND_STEP_BYTES = BAND_TILES * RECORD_BYTES;
+constexpr int RECORD_BYTES = record_bytes(FORMAT), BAND_RECORDS_BYTES = BAND_TILES * RECORD_BYTES;
 constexpr int SCALES_AT = record_scales_at(FORMAT), OFFSETS_AT = record_offsets_at(FORMAT);
 constexpr int ZEROS_AT = record_zeros_at(FORMAT);
 
 constexpr bool PLAIN = BITS > 8, SHARED_SCALES = SPEC_SHARED_SCALES;
 constexpr int FRAGMENTS = RECORD_COLUMNS / 16, GROUPS = RECORD_COLUMNS / GROUP;
 constexpr int LANE_WORDS = 2 * BITS;
-constexpr int WORD_UNITS = PLAIN ? 1 : 8 / BITS, UNIT_WORDS = 2 * FRAGMENTS / WORD_UNITS;
-constexpr int USED_BITS = PLAIN ? 8 : WORD_UNITS * BITS, SPARE_BITS = 8 - USED_BITS;
+constexpr int WORD_QUADS = PLAIN ? 1 : 8 / BITS, QUAD_WORDS = 2 * FRAGMENTS / WORD_QUADS;
+constexpr int USED_BITS = PLAIN ? 8 : WORD_QUADS * BITS, SPARE_BITS = 8 - USED_BITS;
 
-DEVICE u64 record_offset(u32 tile, u32 step, u32 steps)
+DEVICE u64 record_offset(u32 tile, u32 k_tile, u32 k_tiles)
 {
-    return ((u64)(tile / BAND_TILES) * steps + step) * BAND_STEP_BYTES +
+    return ((u64)(tile / BAND_TILES) * k_tiles + k_tile) * BAND_RECORDS_BYTES +
            tile % BAND_TILES * RECORD_BYTES;
 }
 
-// The column of byte `byte` of a unit, for lane % 4 == 0 of fragment 0.
-DEVICE constexpr int unit_column(int byte)
+// The column of byte `byte` of a quad, for lane % 4 == 0 of fragment 0.
+DEVICE constexpr int quad_column(int byte)
 {
     return byte % 2 * 8 + byte / 2;
 }
@@ -55,15 +55,15 @@ DEVICE int word_offset(int lane, int word)
     return word / 4 * 512 + (lane * run_words + word % 4) * 4;
 }
 
-// The part of unit word `unit_word`, one past the stored ones, that lies in stored word `word`:
+// The part of word `quad_word`, which is past the stored ones, that lies in stored word `word`:
 // (stored >> shift) & mask.
 struct SparePiece {
     u32 mask;
     int shift;
 
-    DEVICE SparePiece(int unit_word, int word)
+    DEVICE SparePiece(int quad_word, int word)
     {
-        const int wanted = (unit_word - LANE_WORDS) * USED_BITS, offered = word * SPARE_BITS;
+        const int wanted = (quad_word - LANE_WORDS) * USED_BITS, offered = word * SPARE_BITS;
         const int begin = max(wanted, offered), end = min(wanted + USED_BITS, offered + SPARE_BITS);
         mask = begin < end ? (((1u << (end - begin)) - 1) << (begin - wanted)) * 0x01010101 : 0;
         shift = begin < end ? USED_BITS + wanted - offered : 0;

@@ -3,16 +3,15 @@
 
 #include "record/converter.cuh"
 
-// Calls use(column, weight, size) for this lane's weights of one step. `size` is what a sum handles
-// in the weight's place, |code * scale| + |offset|. `part` names its fields as dequantize_args
-// does.
+// Calls use(column, weight, size) for this lane's weights of one K tile. `size` bounds what a sum
+// handles for that weight: |code * scale| + |offset|. `part` has the fields of dequantize_args.
 template <class Part, class Use>
-DEVICE void decode_step(const Part &part, int row, int step, Use use)
+DEVICE void decode_k_tile(const Part &part, int row, int k_tile, Use use)
 {
     using Weights = Converter<TYPE_BF16>;
     const int t = threadIdx.x % 4, half = row % 2;
     Weights weights;
-    weights.load<false>(part.records + record_offset(row / TILE_ROWS, step, part.steps),
+    weights.load<false>(part.records + record_offset(row / TILE_ROWS, k_tile, part.k_tiles),
                         row % TILE_ROWS / 2 * 4 + t);
     const float row_scale = part.row_scales ? part.row_scales[row] : 1;
     UNROLL
@@ -30,7 +29,7 @@ DEVICE void decode_step(const Part &part, int row, int step, Use use)
         const float2 offsets = weights.offset(fragment * 16 / GROUP);
         const float scale = half ? scales.y : scales.x;
         const float offset = (half ? offsets.y : offsets.x) * Weights::FACTOR;
-        const int packed = step * RECORD_COLUMNS + 16 * fragment + 8 * pair + 2 * t + i % 2;
+        const int packed = k_tile * RECORD_COLUMNS + 16 * fragment + 8 * pair + 2 * t + i % 2;
         const int column = part.columns ? part.columns[packed] : packed - part.lead;
         if (column >= 0 && column < part.inputs)
             use(column, fmaf(code, scale, offset) * row_scale,

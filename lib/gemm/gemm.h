@@ -13,7 +13,7 @@ struct mc_token_range {
     int launch_count;
     struct mc_plan plans[MC_MOST_LAUNCHES];
     struct mc_gemm_kernel kernels[MC_MOST_LAUNCHES];
-    struct stage_input_kernel input_pass;
+    struct input_pass_kernel input_pass;
 };
 
 struct mc_gemm {

@@ -26,7 +26,7 @@ mircuda_status mc_hardware_of(mircuda_device *device, struct mc_hardware *hardwa
         mircuda_kernel_params(.source = {"empty.cu",
                                          "extern \"C\" __global__ void empty(empty_args) {}"}),
         &empty));
-    for (uint32_t size = 2; device->context && size <= MAX_SPLIT; size++)
+    for (uint32_t size = 2; device->context && size <= MAX_SPLIT_K; size++)
         TRY(mc_resident_clusters(empty.kernel,
                                  mircuda_launch(.grid = {size}, .block = {32}, .cluster = size,
                                                 .shared_bytes = hardware->block_bytes),

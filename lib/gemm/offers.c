@@ -11,25 +11,26 @@
 static const double launch_us = 2, least_gain = 0.04;
 
 struct search {
-    struct mc_demand demand;
+    struct mc_plan_query demand;
     bool later_rows; // which only the wgmma kernel can start at
-    struct mc_offer best;
+    struct mc_launch_set best;
 };
 
 bool mc_same_kernel(const struct mc_plan *a, const struct mc_plan *b)
 {
-    return !memcmp(&a->choice.variant, &b->choice.variant, sizeof a->choice.variant);
+    return !memcmp(&a->config.kernel_config, &b->config.kernel_config,
+                   sizeof a->config.kernel_config);
 }
 
 // Two sums add up the same in either order, so it does not matter which block owns them.
-static bool keeps_order(const struct mc_demand *demand, const struct mc_plan *plan)
+static bool keeps_order(const struct mc_plan_query *demand, const struct mc_plan *plan)
 {
     const struct mc_plan *like = demand->like;
-    return !like || (plan->choice.split == like->choice.split &&
-                     plan->choice.variant.teams == like->choice.variant.teams);
+    return !like || (plan->config.split_k == like->config.split_k &&
+                     plan->config.kernel_config.k_slices == like->config.kernel_config.k_slices);
 }
 
-static double cost_of(const struct mc_demand *demand, const struct mc_plan *plan)
+static double cost_of(const struct mc_plan_query *demand, const struct mc_plan *plan)
 {
     return mc_plan_cost(mc_fitted_rates, demand->hardware, &demand->problem, demand->tokens, plan);
 }
@@ -37,16 +38,17 @@ static double cost_of(const struct mc_demand *demand, const struct mc_plan *plan
 static void try_one_launch(void *context, const struct mc_plan *plan)
 {
     struct search *search = context;
-    if (!keeps_order(&search->demand, plan) || (search->later_rows && !plan->choice.variant.wgmma))
+    if (!keeps_order(&search->demand, plan) ||
+        (search->later_rows && !plan->config.kernel_config.wgmma))
         return;
     const double us = cost_of(&search->demand, plan);
     if (us < search->best.us)
-        search->best = (struct mc_offer){us, 1, {*plan}};
+        search->best = (struct mc_launch_set){us, 1, {*plan}};
 }
 
 static void run_search(struct search *search, mc_plan_visitor *visit)
 {
-    const struct mc_demand *demand = &search->demand;
+    const struct mc_plan_query *demand = &search->demand;
     mc_for_each_plan(demand->hardware, &demand->problem, demand->tokens, visit, search);
 }
 
@@ -54,20 +56,20 @@ static void run_search(struct search *search, mc_plan_visitor *visit)
 static void try_two_launches(void *context, const struct mc_plan *whole)
 {
     struct search *search = context;
-    const struct mc_demand *demand = &search->demand;
-    const struct mc_variant *variant = &whole->choice.variant;
-    const int64_t token_blocks = ceil_div(demand->tokens, variant->tokens);
-    const int64_t wave = (int64_t)demand->hardware->multiprocessors * whole->choice.residents;
+    const struct mc_plan_query *demand = &search->demand;
+    const struct mc_kernel_config *kernel_config = &whole->config.kernel_config;
+    const int64_t token_blocks = ceil_div(demand->tokens, kernel_config->tokens);
+    const int64_t wave = (int64_t)demand->hardware->multiprocessors * whole->config.blocks_per_sm;
     const int64_t waves = whole->tiling.row_blocks * token_blocks / wave;
     struct mc_plan plan = *whole;
     plan.tiling.row_blocks = (int)(waves * wave / token_blocks);
-    if (!variant->wgmma || variant->splits || !keeps_order(demand, whole) ||
-        waves < 1 + variant->outbox || !plan.tiling.row_blocks ||
+    if (!kernel_config->wgmma || kernel_config->is_split_k || !keeps_order(demand, whole) ||
+        waves < 1 + kernel_config->staged_store || !plan.tiling.row_blocks ||
         plan.tiling.row_blocks == whole->tiling.row_blocks)
         return;
-    struct mc_demand first = *demand;
+    struct mc_plan_query first = *demand;
     struct search rest = {*demand, .later_rows = true, .best.us = INFINITY};
-    first.problem.rows = plan.tiling.row_blocks * mc_block_tiles(variant) * TILE_ROWS;
+    first.problem.rows = plan.tiling.row_blocks * mc_block_tiles(kernel_config) * TILE_ROWS;
     rest.demand.problem.rows -= first.problem.rows;
     const double first_us = cost_of(&first, &plan);
     const double limit_us = search->best.us / (search->best.launch_count == 1 ? 1 + least_gain : 1);
@@ -78,10 +80,10 @@ static void try_two_launches(void *context, const struct mc_plan *whole)
         return;
     rest.best.plans->tiling.rows = demand->problem.rows;
     rest.best.plans->tiling.first_band = first.problem.rows / BAND_ROWS;
-    search->best = (struct mc_offer){first_us + rest.best.us, 2, {plan, *rest.best.plans}};
+    search->best = (struct mc_launch_set){first_us + rest.best.us, 2, {plan, *rest.best.plans}};
 }
 
-mircuda_status mc_best_offer(const struct mc_demand *demand, struct mc_offer *best)
+mircuda_status mc_best_launches(const struct mc_plan_query *demand, struct mc_launch_set *best)
 {
     struct search search = {*demand, .best.us = INFINITY};
     run_search(&search, try_one_launch);

@@ -14,7 +14,7 @@ struct mc_hardware {
     int multiprocessors;
     int block_bytes, multiprocessor_bytes; // of shared memory
     double bytes_per_us;
-    int clusters[MAX_SPLIT + 1]; // by size: how many fit, at one block per multiprocessor
+    int clusters[MAX_SPLIT_K + 1]; // by size: how many fit, at one block per multiprocessor
 };
 
 // The constants of routing.cuh.
@@ -27,7 +27,7 @@ struct mc_selection {
 
 enum mc_kind {
     MC_DENSE,
-    MC_SORTED,      // experts, each on its own run of rows
+    MC_GROUPED,     // experts, each on its own run of rows
     MC_DIRECT_UP,   // experts_up.cu
     MC_DIRECT_DOWN, // experts_down.cu
 };
@@ -35,7 +35,7 @@ enum mc_kind {
 struct mc_problem {
     enum mc_kind kind;
     struct record_format format;
-    int steps, rows;
+    int k_tiles, rows;
     int features; // as in mircuda_device
     int input_type, output_type, gating, activation;
     int fp8_input; // a mircuda_fp8_input from SCALED on, or 0
@@ -66,51 +66,54 @@ bool mc_must_scale_sums(const struct mc_problem *problem);
 int mc_factor_group(const struct mc_problem *problem);
 
 // What a kernel is compiled for, besides the problem's types.
-struct mc_variant {
+struct mc_kernel_config {
     int wgmma;
     int tokens, tiles; // per warp
-    int members;       // warps, or with wgmma warpgroups, that share the activations: a team
-    int teams;         // that share K
+    int row_warps;     // warps, or with wgmma warpgroups, that share the activations: a team
+    int k_slices;      // that share K
     int scale_sums;
     int fused, input_stages; // mma.sync alone
     int blocks;              // wgmma: how many fit in a multiprocessor's registers
-    int splits;              // wgmma: the blocks of a cluster share K
+    int is_split_k;          // wgmma: the blocks of a cluster share K
     int swapped;             // wgmma: each warpgroup has 64 of the tokens, and all of the bands
-    int outbox;              // wgmma: spare warps store the outputs
+    int staged_store;        // wgmma: spare warps store the outputs
 };
 
-int mc_block_tiles(const struct mc_variant *variant); // of rows
-int mc_warp_units(const struct mc_variant *variant);  // of sums
+int mc_block_tiles(const struct mc_kernel_config *kernel_config); // of rows
+int mc_warp_accums(const struct mc_kernel_config *kernel_config); // of sums
 
-bool mc_needs_input_pass(const struct mc_problem *problem, const struct mc_variant *variant);
-int mc_wgmma_widths(const struct mc_problem *problem, const struct mc_variant *variant);
-int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_variant *variant);
+bool mc_needs_input_pass(const struct mc_problem *problem,
+                         const struct mc_kernel_config *kernel_config);
+int mc_wgmma_widths(const struct mc_problem *problem, const struct mc_kernel_config *kernel_config);
+int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_kernel_config *kernel_config);
 
 // The registers that a multiplying thread is given, or 0 if the variant would spill or cannot be
 // built.
-int mc_variant_registers(const struct mc_problem *problem, const struct mc_variant *variant);
-int mc_blocks_in_registers(const struct mc_problem *problem, const struct mc_variant *variant);
+int mc_kernel_registers(const struct mc_problem *problem,
+                        const struct mc_kernel_config *kernel_config);
+int mc_blocks_in_registers(const struct mc_problem *problem,
+                           const struct mc_kernel_config *kernel_config);
 
-struct mc_choice {
-    struct mc_variant variant;
-    int split;
-    int residents;                   // blocks that share a multiprocessor's shared memory
+struct mc_launch_config {
+    struct mc_kernel_config kernel_config;
+    int split_k;
+    int blocks_per_sm;               // blocks that share a multiprocessor's shared memory
     int weight_stages, input_stages; // at most
-    bool late_inbox;                 // over the rings
+    bool reduce_over_rings;          // over the rings
 };
 
 struct mc_plan {
-    struct mc_choice choice;
+    struct mc_launch_config config;
     struct gemm_tiling tiling; // token_blocks is set for each call
     int shared_bytes;
-    int parts;   // MC_DIRECT_DOWN: into which each slot's K is cut
-    bool staged; // the input pass runs first
+    int parts;           // MC_DIRECT_DOWN: into which each slot's K is cut
+    bool has_input_pass; // the input pass runs first
 };
 
-void mc_share_steps(struct gemm_tiling *tiling, int steps, int shares);
+void mc_slice_k(struct gemm_tiling *tiling, int k_tiles, int shares);
 
 // Lays out shared memory for calls of up to `tokens` tokens. False if the choice cannot run.
 bool mc_fit_plan(const struct mc_hardware *hardware, const struct mc_problem *problem, int tokens,
-                 const struct mc_choice *choice, struct mc_plan *plan);
+                 const struct mc_launch_config *config, struct mc_plan *plan);
 
 #endif

@@ -27,9 +27,9 @@ struct mc_problem mc_problem_at(const struct mc_gemm *gemm, int64_t tokens)
 static mircuda_status load_kernels(mircuda_device *device, struct mc_token_range *range, int launch)
 {
     const struct mc_plan *plan = &range->plans[launch];
-    TRY(mc_gemm_kernel_load(device, &range->problem, &plan->choice.variant,
+    TRY(mc_gemm_kernel_load(device, &range->problem, &plan->config.kernel_config,
                             &range->kernels[launch]));
-    return plan->staged && launch == 0
+    return plan->has_input_pass && launch == 0
                ? mc_input_pass_load(device, &range->problem, &range->input_pass)
                : MIRCUDA_OK;
 }
@@ -67,7 +67,7 @@ mircuda_status mc_gemm_prepare(struct mc_gemm *gemm, mircuda_device *device, int
     if (device->context)
         TRY(mc_plan_ranges(gemm, &hardware, max_tokens));
     else
-        mc_list_menu(gemm, max_tokens);
+        mc_list_all_kernels(gemm, max_tokens);
     return mc_gemm_load(gemm, device);
 }
 

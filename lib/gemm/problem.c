@@ -58,7 +58,7 @@ struct mc_problem mc_problem_of_part(const mircuda_device *device, const mircuda
     struct mc_problem problem = wanted;
     problem.features = device->features;
     problem.format = from->format;
-    problem.steps = from->steps;
+    problem.k_tiles = from->k_tiles;
     problem.rows = from->rows;
     problem.gather |= from->columns_at || from->lead % 8 || layout->inputs % 8;
 
@@ -87,7 +87,7 @@ struct gemm_args mc_args_of_part(const mircuda_weights *weights, int part, const
     const struct mc_part *from = &weights->layout.parts[part];
     return (struct gemm_args){
         .records = weights->memory + from->records_at,
-        .steps = from->steps,
+        .k_tiles = from->k_tiles,
         .input = {input, stride, mc_weights_array(weights, from->columns_at),
                   .width = weights->layout.inputs, .lead = from->lead},
         .output = {.row_scales = mc_weights_array(weights, from->row_scales_at),

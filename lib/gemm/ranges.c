@@ -12,12 +12,12 @@ enum { LAST_PLANNED = 16384 };
 // Every count at which a plan's cost can jump ends a range, as far as the jump matters.
 static int next_planned(int tokens)
 {
-    return tokens < OCTET ? 2 * tokens
-                          : tokens + (tokens < 32     ? OCTET
-                                      : tokens < 640  ? 16
-                                      : tokens < 2048 ? 32
-                                      : tokens < 4096 ? 128
-                                                      : 512);
+    return tokens < MMA_TOKENS ? 2 * tokens
+                               : tokens + (tokens < 32     ? MMA_TOKENS
+                                           : tokens < 640  ? 16
+                                           : tokens < 2048 ? 32
+                                           : tokens < 4096 ? 128
+                                                           : 512);
 }
 
 static int planned_for(int tokens)
@@ -58,7 +58,7 @@ static bool launch_alike(const struct mc_token_range *a, const struct mc_token_r
 
 // Neighbours with the same plans become one range.
 static void add_range(struct mc_gemm *gemm, const struct mc_problem *problem, int max_tokens,
-                      const struct mc_offer *offer)
+                      const struct mc_launch_set *offer)
 {
     struct mc_token_range *range = &gemm->ranges[gemm->range_count];
     *range = (struct mc_token_range){max_tokens, *problem, offer->launch_count};
@@ -73,34 +73,34 @@ mircuda_status mc_plan_ranges(struct mc_gemm *gemm, const struct mc_hardware *ha
                               int max_tokens)
 {
     // Under batch invariance, this one's plan sets the order of the sums.
-    struct mc_offer pinned, offer;
+    struct mc_launch_set pinned, offer;
     const bool invariant = gemm->problem.invariant;
     if (invariant)
-        TRY(mc_best_offer(&(struct mc_demand){hardware, NULL, gemm->problem, MC_INVARIANT_TOKENS},
-                          &pinned));
+        TRY(mc_best_launches(
+            &(struct mc_plan_query){hardware, NULL, gemm->problem, MC_INVARIANT_TOKENS}, &pinned));
     for (int tokens = planned_for(gemm->min_tokens); tokens <= planned_for(max_tokens);
          tokens = next_planned(tokens)) {
-        const struct mc_demand demand = {hardware, invariant ? pinned.plans : NULL,
-                                         mc_problem_at(gemm, tokens), tokens};
-        TRY(mc_best_offer(&demand, &offer));
+        const struct mc_plan_query demand = {hardware, invariant ? pinned.plans : NULL,
+                                             mc_problem_at(gemm, tokens), tokens};
+        TRY(mc_best_launches(&demand, &offer));
         add_range(gemm, &demand.problem, tokens < LAST_PLANNED ? tokens : max_tokens, &offer);
     }
     return MIRCUDA_OK;
 }
 
-void mc_list_menu(struct mc_gemm *gemm, int max_tokens)
+void mc_list_all_kernels(struct mc_gemm *gemm, int max_tokens)
 {
     for (int tokens = planned_for(gemm->min_tokens);; tokens = next_planned(tokens)) {
         const struct mc_problem problem = mc_problem_at(gemm, tokens);
-        struct mc_variant variants[MC_MAX_VARIANTS];
-        const int count = mc_list_variants(&problem, tokens, variants);
+        struct mc_kernel_config configs[MC_MAX_KERNELS];
+        const int count = mc_list_kernels(&problem, tokens, configs);
         for (int i = 0; i < count; i++) {
             struct mc_token_range *range = &gemm->ranges[gemm->range_count];
             *range = (struct mc_token_range){
                 0,
                 problem,
                 1,
-                {{{variants[i]}, .staged = mc_needs_input_pass(&problem, &variants[i])}}};
+                {{{configs[i]}, .has_input_pass = mc_needs_input_pass(&problem, &configs[i])}}};
             gemm->range_count += !mc_kernel_used_before(gemm->ranges, range, 0);
         }
         if (tokens >= planned_for(max_tokens))

@@ -11,7 +11,7 @@ mircuda_status mc_plan_ranges(struct mc_gemm *gemm, const struct mc_hardware *ha
                               int max_tokens);
 
 // A described device gets a range, which never runs, for every kernel on the menu.
-void mc_list_menu(struct mc_gemm *gemm, int max_tokens);
+void mc_list_all_kernels(struct mc_gemm *gemm, int max_tokens);
 
 // Whether a range from `first` on, but before `range`, has the kernel of that one's launch.
 bool mc_kernel_used_before(const struct mc_token_range *first, const struct mc_token_range *range,

@@ -11,14 +11,14 @@ struct survey {
     void *context;
 };
 
-static void visit_mma(const struct survey *survey, struct mc_variant variant)
+static void visit_mma(const struct survey *survey, struct mc_kernel_config kernel_config)
 {
-    const int most = mc_blocks_in_registers(survey->problem, &variant);
-    for (int residents = 1; residents <= MAX(most, 2); residents++)
+    const int most = mc_blocks_in_registers(survey->problem, &kernel_config);
+    for (int blocks_per_sm = 1; blocks_per_sm <= MAX(most, 2); blocks_per_sm++)
         for (int stages = 2; stages <= 4; stages++) {
             struct mc_plan plan;
-            const struct mc_choice choice = {variant, 1, residents, stages};
-            if (mc_fit_plan(survey->hardware, survey->problem, survey->tokens, &choice, &plan) &&
+            const struct mc_launch_config config = {kernel_config, 1, blocks_per_sm, stages};
+            if (mc_fit_plan(survey->hardware, survey->problem, survey->tokens, &config, &plan) &&
                 (stages == 2 || plan.tiling.weight_stages == stages))
                 survey->visit(survey->context, &plan);
         }
@@ -26,55 +26,58 @@ static void visit_mma(const struct survey *survey, struct mc_variant variant)
 
 // Shared memory goes to the input ring first, then to an inbox of its own, and what is left to the
 // weights. A ring of weights much deeper than this only delays the kernel before.
-static bool fit_wgmma(const struct survey *survey, struct mc_variant variant, int split,
-                      int residents, struct mc_plan *plan)
+static bool fit_wgmma(const struct survey *survey, struct mc_kernel_config kernel_config,
+                      int split_k, int blocks_per_sm, struct mc_plan *plan)
 {
     static const struct {
         int input_stages, weight_turns;
-        bool late_inbox;
+        bool reduce_over_rings;
     } ladder[] = {{12, 4},      {8, 4},       {6, 4},       {4, 3},      {3, 3},
                   {6, 3, true}, {4, 3, true}, {3, 2, true}, {2, 2, true}};
-    const int teams = variant.teams, deepest_input = variant.tokens > 32 ? 6 : MAX(8, 4 * teams);
-    const int stage_bytes = mc_block_tiles(&variant) * record_bytes(survey->problem->format);
-    const int weight_stages =
-        variant.tokens > 32 ? 32 : MIN(32, MAX(MAX(8, 4 * teams), (34 << 10) / stage_bytes));
-    const int turns = (int)ceil_div(survey->problem->steps, split * teams);
+    const int k_slices = kernel_config.k_slices,
+              deepest_input = kernel_config.tokens > 32 ? 6 : MAX(8, 4 * k_slices);
+    const int stage_bytes = mc_block_tiles(&kernel_config) * record_bytes(survey->problem->format);
+    const int weight_stages = kernel_config.tokens > 32
+                                  ? 32
+                                  : MIN(32, MAX(MAX(8, 4 * k_slices), (34 << 10) / stage_bytes));
+    const int turns = (int)ceil_div(survey->problem->k_tiles, split_k * k_slices);
     for (size_t i = 0; i < COUNT_OF(ladder); i++) {
-        const struct mc_choice choice = {variant,
-                                         split,
-                                         residents,
-                                         weight_stages,
-                                         ladder[i].input_stages,
-                                         ladder[i].late_inbox && split * teams > 1};
-        if (choice.input_stages <= deepest_input &&
-            mc_fit_plan(survey->hardware, survey->problem, survey->tokens, &choice, plan) &&
-            plan->tiling.weight_stages >= MIN(ladder[i].weight_turns, turns) * teams)
+        const struct mc_launch_config config = {
+            kernel_config,          split_k,
+            blocks_per_sm,          weight_stages,
+            ladder[i].input_stages, ladder[i].reduce_over_rings && split_k * k_slices > 1};
+        if (config.input_stages <= deepest_input &&
+            mc_fit_plan(survey->hardware, survey->problem, survey->tokens, &config, plan) &&
+            plan->tiling.weight_stages >= MIN(ladder[i].weight_turns, turns) * k_slices)
             return true;
     }
     return false;
 }
 
-static void visit_wgmma(const struct survey *survey, struct mc_variant variant)
+static void visit_wgmma(const struct survey *survey, struct mc_kernel_config kernel_config)
 {
     const struct mc_problem *problem = survey->problem;
-    const double places = (double)ceil_div(problem->rows, mc_block_tiles(&variant) * TILE_ROWS) *
-                          mc_token_tiles(problem, &variant, survey->tokens);
-    if (variant.outbox && places <= survey->hardware->multiprocessors) // there is no next place
+    const double places =
+        (double)ceil_div(problem->rows, mc_block_tiles(&kernel_config) * TILE_ROWS) *
+        mc_token_tiles(problem, &kernel_config, survey->tokens);
+    if (kernel_config.staged_store &&
+        places <= survey->hardware->multiprocessors) // there is no next place
         return;
-    for (int split = 1 + variant.splits; split <= (variant.splits ? MAX_SPLIT : 1); split++) {
+    for (int split_k = 1 + kernel_config.is_split_k;
+         split_k <= (kernel_config.is_split_k ? MAX_SPLIT_K : 1); split_k++) {
         // Sharing K pays only where blocks are too few. Batch invariance has no choice, and needs
         // an order that the widest tiles have too.
-        const bool crowded =
-            split * variant.teams > 1 &&
-            places > survey->hardware->clusters[split] * variant.blocks * (split > 2 ? 1 : 2);
-        if (problem->invariant ? split > 2 || variant.teams > 1 : crowded)
+        const bool crowded = split_k * kernel_config.k_slices > 1 &&
+                             places > survey->hardware->clusters[split_k] * kernel_config.blocks *
+                                          (split_k > 2 ? 1 : 2);
+        if (problem->invariant ? split_k > 2 || kernel_config.k_slices > 1 : crowded)
             continue;
         struct mc_plan plan;
-        if (fit_wgmma(survey, variant, split, variant.blocks, &plan))
+        if (fit_wgmma(survey, kernel_config, split_k, kernel_config.blocks, &plan))
             survey->visit(survey->context, &plan);
         // Blocks that have a multiprocessor each can have deeper rings, and cannot pile up.
-        if (variant.blocks > 1 && places <= survey->hardware->clusters[split] &&
-            fit_wgmma(survey, variant, split, 1, &plan))
+        if (kernel_config.blocks > 1 && places <= survey->hardware->clusters[split_k] &&
+            fit_wgmma(survey, kernel_config, split_k, 1, &plan))
             survey->visit(survey->context, &plan);
     }
 }
@@ -83,8 +86,8 @@ void mc_for_each_plan(const struct mc_hardware *hardware, const struct mc_proble
                       int tokens, mc_plan_visitor *visit, void *context)
 {
     const struct survey survey = {hardware, problem, tokens, visit, context};
-    struct mc_variant variants[MC_MAX_VARIANTS];
-    const int count = mc_list_variants(problem, tokens, variants);
+    struct mc_kernel_config configs[MC_MAX_KERNELS];
+    const int count = mc_list_kernels(problem, tokens, configs);
     for (int i = 0; i < count; i++)
-        (variants[i].wgmma ? visit_wgmma : visit_mma)(&survey, variants[i]);
+        (configs[i].wgmma ? visit_wgmma : visit_mma)(&survey, configs[i]);
 }

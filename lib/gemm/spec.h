@@ -10,7 +10,7 @@ MIRCUDA_EXPORT_STRUCT(gemm_mma, gemm_args, NULL)
 MIRCUDA_EXPORT_STRUCT(gemm_wgmma, wgmma_args, NULL)
 MIRCUDA_EXPORT_STRUCT(experts_up, experts_up_args, NULL)
 MIRCUDA_EXPORT_STRUCT(experts_down, experts_down_args, NULL)
-MIRCUDA_EXPORT_STRUCT(stage_input, stage_input_args, NULL)
+MIRCUDA_EXPORT_STRUCT(input_pass, input_pass_args, NULL)
 
 // One of these is set.
 struct mc_gemm_kernel {
@@ -25,8 +25,9 @@ void mc_spec_input(struct mc_spec *spec, const struct mc_problem *problem, bool 
 void mc_spec_selection(struct mc_spec *spec, const struct mc_selection *selection);
 
 mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_problem *problem,
-                                   const struct mc_variant *variant, struct mc_gemm_kernel *kernel);
+                                   const struct mc_kernel_config *kernel_config,
+                                   struct mc_gemm_kernel *kernel);
 mircuda_status mc_input_pass_load(mircuda_device *device, const struct mc_problem *problem,
-                                  struct stage_input_kernel *kernel);
+                                  struct input_pass_kernel *kernel);
 
 #endif

@@ -13,129 +13,130 @@ enum { MOST_DIRECT_TOKENS = 16, ROUTING_KERNELS = 4 };
 // What the sort, the pass before the products and the sum after them add to a call.
 static const double sorting_us = 9;
 
-static double hit_rate(const struct mc_mixture *mixture)
+static double hit_rate(const struct mc_expert_gemms *gemms)
 {
-    return fmin((double)mixture->selection.slots / mixture->all_experts, 1);
+    return fmin((double)gemms->selection.slots / gemms->all_experts, 1);
 }
 
 // The direct path reads an expert again for each token that shares it.
-static int count_direct_tokens(const struct mc_mixture *mixture, const struct mc_hardware *hardware)
+static int count_direct_tokens(const struct mc_expert_gemms *gemms,
+                               const struct mc_hardware *hardware)
 {
-    if (mixture->selection.slots > MAX_DIRECT_SLOTS)
+    if (gemms->selection.slots > MAX_DIRECT_SLOTS)
         return 0;
     if (!hardware->multiprocessors) // any card of this architecture may
         return MOST_DIRECT_TOKENS;
-    const double rate = hit_rate(mixture);
-    const double bank_us = (double)(mixture->up.bytes + mixture->down.bytes) * mixture->experts /
-                           hardware->bytes_per_us;
+    const double rate = hit_rate(gemms);
+    const double bank_us =
+        (double)(gemms->up.bytes + gemms->down.bytes) * gemms->experts / hardware->bytes_per_us;
     int tokens = MOST_DIRECT_TOKENS;
     while (tokens > 1 && (tokens * rate - (1 - pow(1 - rate, tokens))) * bank_us > sorting_us)
         tokens--;
     return tokens;
 }
 
-static struct mc_problem problem_of(const struct mc_mixture *mixture, enum mc_stage stage,
-                                    bool sorted)
+static struct mc_problem problem_of(const struct mc_expert_gemms *gemms,
+                                    enum mc_projection projection, bool grouped)
 {
-    const bool down = stage == MC_DOWN, whole = mixture->up.part_count && mixture->down.part_count;
+    const bool down = projection == MC_DOWN, whole = gemms->up.part_count && gemms->down.part_count;
     struct mc_problem wanted = {
-        .kind = sorted ? MC_SORTED
-                : down ? MC_DIRECT_DOWN
-                       : MC_DIRECT_UP,
-        .input_type = mixture->dtype,
-        .output_type = mixture->dtype,
-        .activation = down ? ACTIVATION_NONE : mixture->activation,
-        .fp8_input = mixture->fp8_input,
-        .norm = mixture->norm && !down,
-        .selection = mixture->selection,
-        .experts = mixture->experts,
-        .hit_rate = hit_rate(mixture),
-        .unsorted_input = sorted && !(down && whole),
-        .weighs_input = mixture->weighs_input && !down,
+        .kind = grouped ? MC_GROUPED
+                : down  ? MC_DIRECT_DOWN
+                        : MC_DIRECT_UP,
+        .input_type = gemms->dtype,
+        .output_type = gemms->dtype,
+        .activation = down ? ACTIVATION_NONE : gemms->activation,
+        .fp8_input = gemms->fp8_input,
+        .norm = gemms->norm && !down,
+        .selection = gemms->selection,
+        .experts = gemms->experts,
+        .hit_rate = hit_rate(gemms),
+        .unsorted_input = grouped && !(down && whole),
+        .weighs_input = gemms->weighs_input && !down,
         .rounds_inner = !whole && !down,
     };
     // Selecting again only pays while the kernel before still runs.
-    if (down && !mixture->device->chaining)
+    if (down && !gemms->device->chaining)
         wanted.selection.experts = 0;
-    return mc_problem_of_part(mixture->device, down ? &mixture->down : &mixture->up,
-                              down ? 0 : stage, wanted);
+    return mc_problem_of_part(gemms->device, down ? &gemms->down : &gemms->up,
+                              down ? 0 : projection, wanted);
 }
 
-static mircuda_status load_routing(struct mc_mixture *mixture, int index)
+static mircuda_status load_routing(struct mc_expert_gemms *gemms, int index)
 {
-    mircuda_device *device = mixture->device;
-    const struct mc_selection *selection = &mixture->selection;
+    mircuda_device *device = gemms->device;
+    const struct mc_selection *selection = &gemms->selection;
     const struct mc_selection given = {selection->slots, selection->weight_type};
     if (index == 0)
-        return mc_combine_load(device, mixture->down.part_count ? given.slots : 1,
-                               given.weight_type, mixture->dtype, &mixture->combine);
+        return mc_combine_load(device, gemms->down.part_count ? given.slots : 1, given.weight_type,
+                               gemms->dtype, &gemms->combine);
     if (index == 1)
-        return mc_route_load(device, &given, true, &mixture->sort);
+        return mc_route_load(device, &given, true, &gemms->sort);
     if (!selection->experts)
         return MIRCUDA_OK;
     return mc_route_load(device, selection, index == 2,
-                         index == 2 ? &mixture->select_and_sort : &mixture->select);
+                         index == 2 ? &gemms->select_and_sort : &gemms->select);
 }
 
 // For a described device, the sorted path may start at any count past the first.
-static int first_sorted(const struct mc_mixture *mixture)
+static int first_sorted(const struct mc_expert_gemms *gemms)
 {
-    return 1 + (mixture->device->context ? mixture->direct_tokens : MIN(mixture->direct_tokens, 1));
+    return 1 + (gemms->device->context ? gemms->direct_tokens : MIN(gemms->direct_tokens, 1));
 }
 
 static mircuda_status prepare_job(void *context, int index)
 {
-    struct mc_mixture *mixture = context;
-    const bool sorted = index >= MC_STAGES;
-    if (sorted ? mixture->max_tokens < first_sorted(mixture) : !mixture->direct_tokens)
+    struct mc_expert_gemms *gemms = context;
+    const bool grouped = index >= MC_PROJECTIONS;
+    if (grouped ? gemms->max_tokens < first_sorted(gemms) : !gemms->direct_tokens)
         return MIRCUDA_OK;
-    if (index >= 2 * MC_STAGES)
-        return load_routing(mixture, index - 2 * MC_STAGES);
-    const enum mc_stage stage = index % MC_STAGES;
-    if (!mc_has_stage(mixture, stage))
+    if (index >= 2 * MC_PROJECTIONS)
+        return load_routing(gemms, index - 2 * MC_PROJECTIONS);
+    const enum mc_projection projection = index % MC_PROJECTIONS;
+    if (!mc_has_projection(gemms, projection))
         return MIRCUDA_OK;
 
-    return sorted ? mc_gemm_prepare(&mixture->sorted[stage], mixture->device, mixture->max_tokens)
-                  : mc_gemm_prepare(&mixture->direct[stage], mixture->device,
-                                    MIN(mixture->direct_tokens, mixture->max_tokens));
+    return grouped ? mc_gemm_prepare(&gemms->grouped[projection], gemms->device, gemms->max_tokens)
+                   : mc_gemm_prepare(&gemms->direct[projection], gemms->device,
+                                     MIN(gemms->direct_tokens, gemms->max_tokens));
 }
 
-mircuda_status mc_mixture_prepare(struct mc_mixture *mixture)
+mircuda_status mc_expert_gemms_prepare(struct mc_expert_gemms *gemms)
 {
     struct mc_hardware hardware;
-    TRY(mc_hardware_of(mixture->device, &hardware));
-    mixture->direct_tokens = count_direct_tokens(mixture, &hardware);
-    for (enum mc_stage stage = 0; stage < MC_STAGES; stage++) {
-        if (!mc_has_stage(mixture, stage))
+    TRY(mc_hardware_of(gemms->device, &hardware));
+    gemms->direct_tokens = count_direct_tokens(gemms, &hardware);
+    for (enum mc_projection projection = 0; projection < MC_PROJECTIONS; projection++) {
+        if (!mc_has_projection(gemms, projection))
             continue;
-        mixture->direct[stage].problem = problem_of(mixture, stage, false);
-        mixture->sorted[stage].problem = problem_of(mixture, stage, true);
-        mixture->sorted[stage].min_tokens = first_sorted(mixture);
+        gemms->direct[projection].problem = problem_of(gemms, projection, false);
+        gemms->grouped[projection].problem = problem_of(gemms, projection, true);
+        gemms->grouped[projection].min_tokens = first_sorted(gemms);
     }
-    return mc_parallel_for(2 * MC_STAGES + ROUTING_KERNELS, prepare_job, mixture);
+    return mc_parallel_for(2 * MC_PROJECTIONS + ROUTING_KERNELS, prepare_job, gemms);
 }
 
-void mc_mixture_free(struct mc_mixture *mixture)
+void mc_expert_gemms_free(struct mc_expert_gemms *gemms)
 {
-    for (enum mc_stage stage = 0; stage < MC_STAGES; stage++) {
-        mc_gemm_free(&mixture->direct[stage]);
-        mc_gemm_free(&mixture->sorted[stage]);
+    for (enum mc_projection projection = 0; projection < MC_PROJECTIONS; projection++) {
+        mc_gemm_free(&gemms->direct[projection]);
+        mc_gemm_free(&gemms->grouped[projection]);
     }
 }
 
-static bool runs_in(const struct mc_mixture *mixture, enum mc_stage stage,
+static bool runs_in(const struct mc_expert_gemms *gemms, enum mc_projection projection,
                     const mircuda_layout *layout)
 {
-    const struct mc_problem *kernel = &mixture->direct[stage].problem;
-    const struct mc_problem needed = mc_problem_of_part(mixture->device, layout, 0, *kernel);
+    const struct mc_problem *kernel = &gemms->direct[projection].problem;
+    const struct mc_problem needed = mc_problem_of_part(gemms->device, layout, 0, *kernel);
     return layout->part_count == 1 && needed.gather == kernel->gather &&
            !memcmp(&needed.format, &kernel->format, sizeof needed.format);
 }
 
-bool mc_mixture_can_share(const struct mc_mixture *mixture, const mircuda_layout *up,
-                          const mircuda_layout *down)
+bool mc_expert_gemms_can_share(const struct mc_expert_gemms *gemms, const mircuda_layout *up,
+                               const mircuda_layout *down)
 {
     // The grid has room for this many further slots.
-    return mixture->up.part_count == 1 && up->rows / 1024 < mixture->up.rows &&
-           runs_in(mixture, MC_FIRST_UP, up) && runs_in(mixture, MC_DOWN, down);
+    return gemms->up.part_count == 1 && up->rows / 1024 < gemms->up.rows &&
+           runs_in(gemms, MC_FIRST_UP, up) && runs_in(gemms, MC_DOWN, down);
 }

@@ -11,9 +11,9 @@
 #include "moe/routing.h"
 
 // Up is one part or, if its gate has a format or column order of its own, two.
-enum mc_stage { MC_FIRST_UP, MC_SECOND_UP, MC_DOWN, MC_STAGES };
+enum mc_projection { MC_FIRST_UP, MC_SECOND_UP, MC_DOWN, MC_PROJECTIONS };
 
-struct mc_mixture {
+struct mc_expert_gemms {
     // The caller sets these. A layout with no parts is absent.
     mircuda_device *device;
     struct mircuda_layout up, down;
@@ -24,27 +24,28 @@ struct mc_mixture {
     bool norm, weighs_input;
 
     int direct_tokens; // the most that take the direct path
-    struct mc_gemm direct[MC_STAGES], sorted[MC_STAGES];
+    struct mc_gemm direct[MC_PROJECTIONS], grouped[MC_PROJECTIONS];
     struct route_tokens_kernel select, sort, select_and_sort;
     struct combine_kernel combine;
 };
 
 // Free the mixture even after a failure.
-mircuda_status mc_mixture_prepare(struct mc_mixture *mixture);
-void mc_mixture_free(struct mc_mixture *mixture);
+mircuda_status mc_expert_gemms_prepare(struct mc_expert_gemms *gemms);
+void mc_expert_gemms_free(struct mc_expert_gemms *gemms);
 
-static inline bool mc_has_stage(const struct mc_mixture *mixture, enum mc_stage stage)
+static inline bool mc_has_projection(const struct mc_expert_gemms *gemms,
+                                     enum mc_projection projection)
 {
-    return stage == MC_DOWN ? mixture->down.part_count : (int)stage < mixture->up.part_count;
+    return projection == MC_DOWN ? gemms->down.part_count : (int)projection < gemms->up.part_count;
 }
 
 // Whether the direct kernels can take a shared expert along, as further slots.
-bool mc_mixture_can_share(const struct mc_mixture *mixture, const mircuda_layout *up,
-                          const mircuda_layout *down);
+bool mc_expert_gemms_can_share(const struct mc_expert_gemms *gemms, const mircuda_layout *up,
+                               const mircuda_layout *down);
 
-size_t mc_mixture_scratch_bytes(const struct mc_mixture *mixture, int64_t tokens);
+size_t mc_expert_gemms_scratch_bytes(const struct mc_expert_gemms *gemms, int64_t tokens);
 
-struct mc_mixture_call {
+struct mc_expert_call {
     const mircuda_bank *up, *down;
     struct route route;
     const void *input; // by token for up; by pair for a down on its own
@@ -61,7 +62,8 @@ struct mc_mixture_call {
 };
 
 // Checks nothing.
-mircuda_status mc_mixture_run(const struct mc_mixture *mixture, const struct mc_mixture_call *call);
+mircuda_status mc_expert_gemms_run(const struct mc_expert_gemms *gemms,
+                                   const struct mc_expert_call *call);
 
 // Hands out scratch piece by piece. With a NULL base it only counts.
 struct mc_arena {

@@ -5,7 +5,7 @@
 // Rows are sorted ones or, on the direct path, pairs.
 struct buffers {
     int *pair_rows;
-    struct token_tile *tiles[MC_STAGES];
+    struct token_tile *tiles[MC_PROJECTIONS];
     void *gates;     // f32, where gate and up run separately
     void *hidden[2]; // up's results; the second only where gate and up stay apart
     void *results;   // down's
@@ -19,37 +19,37 @@ void *mc_arena_take(struct mc_arena *arena, int64_t bytes)
     return piece;
 }
 
-static size_t lay_out(const struct mc_mixture *mixture, int64_t tokens, void *scratch,
+static size_t lay_out(const struct mc_expert_gemms *gemms, int64_t tokens, void *scratch,
                       struct buffers *buffers)
 {
     struct mc_arena arena = {scratch};
-    const int slots = mixture->selection.slots;
-    const int64_t rows = mc_sorted_rows(mixture->experts, slots, tokens);
-    const int64_t width = mircuda_layout_outputs(&mixture->up),
+    const int slots = gemms->selection.slots;
+    const int64_t rows = mc_sorted_rows(gemms->experts, slots, tokens);
+    const int64_t width = mircuda_layout_outputs(&gemms->up),
                   hidden_bytes = rows * mc_padded_width(width) * 2;
     size_t staged_bytes = 0;
-    for (enum mc_stage stage = 0; stage < MC_STAGES; stage++) {
-        if (!mc_has_stage(mixture, stage))
+    for (enum mc_projection projection = 0; projection < MC_PROJECTIONS; projection++) {
+        if (!mc_has_projection(gemms, projection))
             continue;
-        buffers->tiles[stage] =
-            mc_arena_take(&arena, mc_tile_room(mixture->experts, slots, tokens, OCTET) *
+        buffers->tiles[projection] =
+            mc_arena_take(&arena, mc_tile_room(gemms->experts, slots, tokens, MMA_TOKENS) *
                                       (int)sizeof(struct token_tile));
-        const size_t bytes = mc_gemm_scratch_bytes(&mixture->sorted[stage], tokens);
+        const size_t bytes = mc_gemm_scratch_bytes(&gemms->grouped[projection], tokens);
         staged_bytes = MAX(staged_bytes, bytes);
     }
     buffers->pair_rows = mc_arena_take(&arena, tokens * slots * 4);
-    buffers->gates = mc_arena_take(&arena, mc_stores_gate(&mixture->up) ? rows * width * 4 : 0);
+    buffers->gates = mc_arena_take(&arena, mc_stores_gate(&gemms->up) ? rows * width * 4 : 0);
     buffers->hidden[0] = mc_arena_take(&arena, hidden_bytes);
-    buffers->hidden[1] = mc_arena_take(&arena, mixture->activation ? 0 : hidden_bytes);
-    buffers->results = mc_arena_take(&arena, rows * mc_padded_width(mixture->down.rows) * 2);
+    buffers->hidden[1] = mc_arena_take(&arena, gemms->activation ? 0 : hidden_bytes);
+    buffers->results = mc_arena_take(&arena, rows * mc_padded_width(gemms->down.rows) * 2);
     buffers->staged = mc_arena_take(&arena, (int64_t)staged_bytes);
     return arena.used;
 }
 
-size_t mc_mixture_scratch_bytes(const struct mc_mixture *mixture, int64_t tokens)
+size_t mc_expert_gemms_scratch_bytes(const struct mc_expert_gemms *gemms, int64_t tokens)
 {
     struct buffers buffers;
-    return tokens > 0 ? lay_out(mixture, MIN(tokens, mixture->max_tokens), NULL, &buffers) : 0;
+    return tokens > 0 ? lay_out(gemms, MIN(tokens, gemms->max_tokens), NULL, &buffers) : 0;
 }
 
 // Where up's results go.
@@ -58,20 +58,20 @@ struct hidden {
     int64_t stride;
 };
 
-static struct gemm_args up_args(const struct mc_mixture *mixture,
-                                const struct mc_mixture_call *call, const mircuda_weights *weights,
-                                enum mc_stage stage, struct hidden hidden, void *gates)
+static struct gemm_args up_args(const struct mc_expert_gemms *gemms,
+                                const struct mc_expert_call *call, const mircuda_weights *weights,
+                                enum mc_projection projection, struct hidden hidden, void *gates)
 {
-    struct gemm_args args = mc_args_of_part(weights, stage, call->input, call->input_stride);
+    struct gemm_args args = mc_args_of_part(weights, projection, call->input, call->input_stride);
     args.input.norm_weight = call->norm_weight;
-    args.input.norm_epsilon = mixture->norm_epsilon;
+    args.input.norm_epsilon = gemms->norm_epsilon;
     struct gemm_output *output = &args.output;
-    const bool activates = mixture->activation;
-    output->data = hidden.data[activates ? 0 : stage];
+    const bool activates = gemms->activation;
+    output->data = hidden.data[activates ? 0 : projection];
     output->stride = hidden.stride;
     output->other = activates ? gates : hidden.data[1];
-    output->activation_limit = mixture->activation_limit;
-    if (activates && mc_stores_gate(&weights->layout) && stage == MC_FIRST_UP) {
+    output->activation_limit = gemms->activation_limit;
+    if (activates && mc_stores_gate(&weights->layout) && projection == MC_FIRST_UP) {
         output->data = gates;
         output->stride = output->rows;
     }
@@ -79,7 +79,7 @@ static struct gemm_args up_args(const struct mc_mixture *mixture,
     return args;
 }
 
-static struct gemm_args down_args(const struct mc_mixture_call *call, const void *hidden)
+static struct gemm_args down_args(const struct mc_expert_call *call, const void *hidden)
 {
     const mircuda_weights *weights = &call->down->weights;
     return call->up ? mc_args_of_part(weights, 0, hidden, mc_padded_width(weights->layout.inputs))
@@ -89,33 +89,34 @@ static struct gemm_args down_args(const struct mc_mixture_call *call, const void
 static struct mircuda_launch direct_launch(const struct mc_token_range *range, void *stream,
                                            uint32_t y, uint32_t z)
 {
-    const struct mc_variant *variant = &range->plans->choice.variant;
+    const struct mc_kernel_config *kernel_config = &range->plans->config.kernel_config;
     return *mircuda_launch(.grid = {range->plans->tiling.row_blocks, y, z},
-                           .block = {32 * variant->members * variant->teams},
+                           .block = {32 * kernel_config->row_warps * kernel_config->k_slices},
                            .shared_bytes = range->plans->shared_bytes, .stream = stream,
                            .chained = true);
 }
 
-static mircuda_status direct_up(const struct mc_mixture *mixture,
-                                const struct mc_mixture_call *call, enum mc_stage stage,
+static mircuda_status direct_up(const struct mc_expert_gemms *gemms,
+                                const struct mc_expert_call *call, enum mc_projection projection,
                                 struct hidden hidden, void *gates)
 {
-    const struct mc_token_range *range = mc_gemm_range(&mixture->direct[stage], call->route.tokens);
-    const struct mc_variant *variant = &range->plans->choice.variant;
+    const struct mc_token_range *range =
+        mc_gemm_range(&gemms->direct[projection], call->route.tokens);
+    const struct mc_kernel_config *kernel_config = &range->plans->config.kernel_config;
     struct experts_up_args args = {
-        {up_args(mixture, call, &call->up->weights, stage, hidden, gates)}, call->route};
+        {up_args(gemms, call, &call->up->weights, projection, hidden, gates)}, call->route};
     args.products[ROUTED].tiling = range->plans->tiling;
-    uint32_t slots = mixture->selection.slots;
+    uint32_t slots = gemms->selection.slots;
     if (call->shared_up) {
         const struct hidden own = {
             {call->shared_hidden},
             mc_padded_width(mircuda_layout_outputs(&call->shared_up->layout))};
         struct gemm_args *shared = &args.products[SHARED];
-        *shared = up_args(mixture, call, call->shared_up, stage, own, NULL);
+        *shared = up_args(gemms, call, call->shared_up, projection, own, NULL);
         shared->tiling = range->plans->tiling;
         shared->tiling.row_blocks =
-            (int)ceil_div(shared->output.rows, mc_block_tiles(variant) * TILE_ROWS);
-        mc_share_steps(&shared->tiling, shared->steps, variant->teams);
+            (int)ceil_div(shared->output.rows, mc_block_tiles(kernel_config) * TILE_ROWS);
+        mc_slice_k(&shared->tiling, shared->k_tiles, kernel_config->k_slices);
         slots += ceil_div(shared->tiling.row_blocks, range->plans->tiling.row_blocks);
     }
     const struct mircuda_launch launch =
@@ -123,17 +124,17 @@ static mircuda_status direct_up(const struct mc_mixture *mixture,
     return experts_up_launch(range->kernels->up, &launch, args);
 }
 
-static mircuda_status direct_down(const struct mc_mixture *mixture,
-                                  const struct mc_mixture_call *call, const void *hidden)
+static mircuda_status direct_down(const struct mc_expert_gemms *gemms,
+                                  const struct mc_expert_call *call, const void *hidden)
 {
-    const struct mc_token_range *range =
-        mc_gemm_range(&mixture->direct[MC_DOWN], call->route.tokens);
+    const struct mc_token_range *range = mc_gemm_range(&gemms->direct[MC_DOWN], call->route.tokens);
     const struct mc_plan *plan = range->plans;
     struct experts_down_args args = {{down_args(call, hidden)},
                                      call->route,
                                      {plan->parts},
-                                     plan->choice.residents * mixture->device->info.multiprocessors,
-                                     !mixture->weighs_input,
+                                     plan->config.blocks_per_sm *
+                                         gemms->device->info.multiprocessors,
+                                     !gemms->weighs_input,
                                      call->to};
     args.products[ROUTED].tiling = plan->tiling;
     if (call->shared_down) {
@@ -143,101 +144,103 @@ static mircuda_status direct_down(const struct mc_mixture *mixture,
         shared->tiling = plan->tiling;
         // Idle warps take it if there are enough of them. Otherwise all share it, after their
         // slots.
-        const int warps = plan->choice.variant.teams,
-                  idle = warps - mixture->selection.slots * plan->parts;
-        const int64_t wanted = ceil_div(shared->steps, ceil_div(range->problem.steps, plan->parts));
-        args.parts[SHARED] = (int)(wanted <= idle ? wanted : MIN(warps, shared->steps));
-        mc_share_steps(&shared->tiling, shared->steps, args.parts[SHARED]);
+        const int warps = plan->config.kernel_config.k_slices,
+                  idle = warps - gemms->selection.slots * plan->parts;
+        const int64_t wanted =
+            ceil_div(shared->k_tiles, ceil_div(range->problem.k_tiles, plan->parts));
+        args.parts[SHARED] = (int)(wanted <= idle ? wanted : MIN(warps, shared->k_tiles));
+        mc_slice_k(&shared->tiling, shared->k_tiles, args.parts[SHARED]);
     }
     const struct mircuda_launch launch = direct_launch(range, call->stream, call->route.tokens, 1);
     return experts_down_launch(range->kernels->down, &launch, args);
 }
 
-static mircuda_status run_direct(const struct mc_mixture *mixture,
-                                 const struct mc_mixture_call *call, const struct buffers *buffers)
+static mircuda_status run_direct(const struct mc_expert_gemms *gemms,
+                                 const struct mc_expert_call *call, const struct buffers *buffers)
 {
     const struct hidden hidden =
-        call->down ? (struct hidden){{buffers->hidden[0]}, mc_padded_width(mixture->down.inputs)}
+        call->down ? (struct hidden){{buffers->hidden[0]}, mc_padded_width(gemms->down.inputs)}
                    : (struct hidden){{call->to.output, call->up_output}, call->to.output_stride};
-    for (int stage = 0; stage < mixture->up.part_count; stage++)
-        TRY(direct_up(mixture, call, stage, hidden, buffers->gates));
-    return call->down ? direct_down(mixture, call, hidden.data[0]) : MIRCUDA_OK;
+    for (int projection = 0; projection < gemms->up.part_count; projection++)
+        TRY(direct_up(gemms, call, projection, hidden, buffers->gates));
+    return call->down ? direct_down(gemms, call, hidden.data[0]) : MIRCUDA_OK;
 }
 
-static mircuda_status sort(const struct mc_mixture *mixture, const struct mc_mixture_call *call,
+static mircuda_status sort(const struct mc_expert_gemms *gemms, const struct mc_expert_call *call,
                            const struct buffers *buffers)
 {
     const int tokens = call->route.tokens;
     struct route_args args = {call->route, buffers->pair_rows};
-    for (enum mc_stage stage = 0; stage < MC_STAGES; stage++) {
-        if (!mc_has_stage(mixture, stage))
+    for (enum mc_projection projection = 0; projection < MC_PROJECTIONS; projection++) {
+        if (!mc_has_projection(gemms, projection))
             continue;
         const int tile =
-            mc_gemm_range(&mixture->sorted[stage], tokens)->plans->choice.variant.tokens;
+            mc_gemm_range(&gemms->grouped[projection], tokens)->plans->config.kernel_config.tokens;
         args.tables[args.table_count++] = (struct tile_table){
-            buffers->tiles[stage], tile,
-            (int)mc_tile_room(mixture->experts, mixture->selection.slots, tokens, tile)};
+            buffers->tiles[projection], tile,
+            (int)mc_tile_room(gemms->experts, gemms->selection.slots, tokens, tile)};
     }
-    if (mixture->selection.experts && tokens <= route_warps(true, true))
-        return mc_route_launch(mixture->select_and_sort, true, true, &args, call->stream);
-    if (mixture->selection.experts)
-        TRY(mc_route_launch(mixture->select, true, false, &args, call->stream));
-    return mc_route_launch(mixture->sort, false, true, &args, call->stream);
+    if (gemms->selection.experts && tokens <= route_warps(true, true))
+        return mc_route_launch(gemms->select_and_sort, true, true, &args, call->stream);
+    if (gemms->selection.experts)
+        TRY(mc_route_launch(gemms->select, true, false, &args, call->stream));
+    return mc_route_launch(gemms->sort, false, true, &args, call->stream);
 }
 
-static mircuda_status sorted_product(const struct mc_mixture *mixture,
-                                     const struct mc_mixture_call *call,
-                                     const struct buffers *buffers, enum mc_stage stage,
+static mircuda_status sorted_product(const struct mc_expert_gemms *gemms,
+                                     const struct mc_expert_call *call,
+                                     const struct buffers *buffers, enum mc_projection projection,
                                      struct gemm_args args)
 {
-    const bool down = stage == MC_DOWN;
-    args.tiles = buffers->tiles[stage];
+    const bool down = projection == MC_DOWN;
+    args.tiles = buffers->tiles[projection];
     const struct pair_source pairs = {
         .rows = buffers->pair_rows,
         .ids = call->route.ids,
-        .weights = mixture->weighs_input && !down ? call->route.weights : NULL,
-        .per_source = down ? !call->up : mixture->selection.slots,
+        .weights = gemms->weighs_input && !down ? call->route.weights : NULL,
+        .per_source = down ? !call->up : gemms->selection.slots,
         .first_expert = call->route.first_expert,
         .expert_bytes = args.expert_bytes,
     };
     return mc_gemm_run(
-        &mixture->sorted[stage], mixture->device,
+        &gemms->grouped[projection], gemms->device,
         &(struct mc_gemm_call){args, pairs, call->route.tokens, buffers->staged, call->stream});
 }
 
-static mircuda_status run_sorted(const struct mc_mixture *mixture,
-                                 const struct mc_mixture_call *call, const struct buffers *buffers)
+static mircuda_status run_sorted(const struct mc_expert_gemms *gemms,
+                                 const struct mc_expert_call *call, const struct buffers *buffers)
 {
-    TRY(sort(mixture, call, buffers));
+    TRY(sort(gemms, call, buffers));
     const struct hidden hidden = {{buffers->hidden[0], buffers->hidden[1]},
-                                  mc_padded_width(mircuda_layout_outputs(&mixture->up))};
-    for (int stage = 0; stage < mixture->up.part_count; stage++)
+                                  mc_padded_width(mircuda_layout_outputs(&gemms->up))};
+    for (int projection = 0; projection < gemms->up.part_count; projection++)
         TRY(sorted_product(
-            mixture, call, buffers, stage,
-            up_args(mixture, call, &call->up->weights, stage, hidden, buffers->gates)));
+            gemms, call, buffers, projection,
+            up_args(gemms, call, &call->up->weights, projection, hidden, buffers->gates)));
 
     struct combine_args sum = {hidden.data[0], hidden.stride, buffers->pair_rows, .to = call->to};
     if (!call->down) { // a sum of one row each puts them back in the order of the pairs
-        const int64_t pairs = (int64_t)call->route.tokens * mixture->selection.slots;
-        TRY(mc_combine_launch(mixture->combine, pairs, sum, call->stream));
+        const int64_t pairs = (int64_t)call->route.tokens * gemms->selection.slots;
+        TRY(mc_combine_launch(gemms->combine, pairs, sum, call->stream));
         sum.rows = hidden.data[1];
         sum.to.output = call->up_output;
-        return call->up_output ? mc_combine_launch(mixture->combine, pairs, sum, call->stream)
+        return call->up_output ? mc_combine_launch(gemms->combine, pairs, sum, call->stream)
                                : MIRCUDA_OK;
     }
     struct gemm_args args = down_args(call, hidden.data[0]);
     sum.rows = args.output.data = buffers->results;
-    sum.row_stride = args.output.stride = mc_padded_width(mixture->down.rows);
+    sum.row_stride = args.output.stride = mc_padded_width(gemms->down.rows);
     args.output.in_pairs = true;
-    TRY(sorted_product(mixture, call, buffers, MC_DOWN, args));
-    sum.weights = mixture->weighs_input ? NULL : call->route.weights;
-    return mc_combine_launch(mixture->combine, call->route.tokens, sum, call->stream);
+    TRY(sorted_product(gemms, call, buffers, MC_DOWN, args));
+    sum.weights = gemms->weighs_input ? NULL : call->route.weights;
+    return mc_combine_launch(gemms->combine, call->route.tokens, sum, call->stream);
 }
 
-mircuda_status mc_mixture_run(const struct mc_mixture *mixture, const struct mc_mixture_call *call)
+mircuda_status mc_expert_gemms_run(const struct mc_expert_gemms *gemms,
+                                   const struct mc_expert_call *call)
 {
     struct buffers buffers = {0};
-    lay_out(mixture, call->route.tokens, call->scratch, &buffers);
-    return (call->route.tokens <= mixture->direct_tokens ? run_direct : run_sorted)(mixture, call,
-                                                                                    &buffers);
+    lay_out(gemms, call->route.tokens, call->scratch, &buffers);
+    return (call->route.tokens <= gemms->direct_tokens ? run_direct : run_sorted)(gemms, call,
+                                                                                  &buffers);
 }

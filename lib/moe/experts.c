@@ -8,7 +8,7 @@
 
 struct mircuda_experts {
     mircuda_experts_kind kind;
-    struct mc_mixture mixture;
+    struct mc_expert_gemms gemms;
 };
 
 static mircuda_status check_params(struct mircuda_experts_params *params)
@@ -47,7 +47,7 @@ mircuda_status mircuda_experts_create(mircuda_device *device,
     if (!made)
         return OUT_OF_MEMORY;
     made->kind = options.kind;
-    made->mixture = (struct mc_mixture){
+    made->gemms = (struct mc_expert_gemms){
         .device = mc_device_retain(device),
         .selection = {options.slots, options.dtype},
         .experts = options.experts,
@@ -58,9 +58,9 @@ mircuda_status mircuda_experts_create(mircuda_device *device,
         .max_tokens = (int)options.max_tokens,
         .activation_limit = options.activation_limit,
     };
-    *(options.kind == MIRCUDA_EXPERTS_REDUCE ? &made->mixture.down : &made->mixture.up) =
+    *(options.kind == MIRCUDA_EXPERTS_REDUCE ? &made->gemms.down : &made->gemms.up) =
         *options.layout;
-    const mircuda_status status = mc_mixture_prepare(&made->mixture);
+    const mircuda_status status = mc_expert_gemms_prepare(&made->gemms);
     if (status)
         mircuda_experts_destroy(made);
     else
@@ -72,14 +72,14 @@ void mircuda_experts_destroy(mircuda_experts *experts)
 {
     if (!experts)
         return;
-    mc_mixture_free(&experts->mixture);
-    mircuda_device_close(experts->mixture.device);
+    mc_expert_gemms_free(&experts->gemms);
+    mircuda_device_close(experts->gemms.device);
     free(experts);
 }
 
 size_t mircuda_experts_scratch_bytes(const mircuda_experts *experts, int64_t tokens)
 {
-    return experts ? mc_mixture_scratch_bytes(&experts->mixture, tokens) : 0;
+    return experts ? mc_expert_gemms_scratch_bytes(&experts->gemms, tokens) : 0;
 }
 
 mircuda_status mircuda_experts_run(const mircuda_experts *experts,
@@ -90,13 +90,13 @@ mircuda_status mircuda_experts_run(const mircuda_experts *experts,
     TRY(READ_PARAMS(given, call));
     if (given.tokens == 0)
         return MIRCUDA_OK;
-    const struct mc_mixture *mixture = &experts->mixture;
+    const struct mc_expert_gemms *gemms = &experts->gemms;
     const bool reduces = experts->kind == MIRCUDA_EXPERTS_REDUCE;
-    const mircuda_layout *layout = reduces ? &mixture->down : &mixture->up;
-    TRY(mc_require_bank(given.bank, mixture->device, layout, mixture->experts));
-    TRY(mc_check_tokens(given.tokens, mixture->max_tokens));
+    const mircuda_layout *layout = reduces ? &gemms->down : &gemms->up;
+    TRY(mc_require_bank(given.bank, gemms->device, layout, gemms->experts));
+    TRY(mc_check_tokens(given.tokens, gemms->max_tokens));
 
-    const int64_t pairs = given.tokens * mixture->selection.slots,
+    const int64_t pairs = given.tokens * gemms->selection.slots,
                   width = mircuda_layout_outputs(layout);
     enum { OUTPUT, UP_OUTPUT, SCRATCH, INPUT, IDS, WEIGHTS };
     struct mc_rows arrays[] = {
@@ -109,27 +109,27 @@ mircuda_status mircuda_experts_run(const mircuda_experts *experts,
     TRY(mc_check_rows(&arrays[OUTPUT]));
     TRY(mc_check_optional(&arrays[UP_OUTPUT], experts->kind == MIRCUDA_EXPERTS_PAIR));
     TRY(mc_check_scratch(&arrays[SCRATCH], given.scratch, given.scratch_bytes,
-                         mc_mixture_scratch_bytes(mixture, given.tokens)));
+                         mc_expert_gemms_scratch_bytes(gemms, given.tokens)));
     TRY(mc_check_rows(&arrays[INPUT]));
     TRY(mc_require_vector_rows(&arrays[INPUT]));
     TRY(mc_check_rows(&arrays[IDS]));
     TRY(mc_check_optional(&arrays[WEIGHTS], reduces));
     TRY(mc_require_all_apart(arrays, INPUT, COUNT_OF(arrays)));
 
-    return mc_mixture_run(
-        mixture, &(struct mc_mixture_call){
-                     .up = reduces ? NULL : given.bank,
-                     .down = reduces ? given.bank : NULL,
-                     .route = {.ids = (int *)given.ids,
-                               .weights = (void *)given.weights,
-                               .tokens = (int)given.tokens,
-                               .first_expert = given.bank->first_expert,
-                               .experts = mixture->experts},
-                     .input = given.input,
-                     .input_stride = layout->inputs,
-                     .to = {.output = given.output, .output_stride = width, .width = (int)width},
-                     .up_output = given.up_output,
-                     .scratch = given.scratch,
-                     .stream = given.stream,
-                 });
+    return mc_expert_gemms_run(
+        gemms, &(struct mc_expert_call){
+                   .up = reduces ? NULL : given.bank,
+                   .down = reduces ? given.bank : NULL,
+                   .route = {.ids = (int *)given.ids,
+                             .weights = (void *)given.weights,
+                             .tokens = (int)given.tokens,
+                             .first_expert = given.bank->first_expert,
+                             .experts = gemms->experts},
+                   .input = given.input,
+                   .input_stride = layout->inputs,
+                   .to = {.output = given.output, .output_stride = width, .width = (int)width},
+                   .up_output = given.up_output,
+                   .scratch = given.scratch,
+                   .stream = given.stream,
+               });
 }

@@ -66,7 +66,7 @@ static mircuda_status prepare_job(void *context, int index)
     mircuda_moe *moe = context;
     const struct mircuda_moe_params *params = &moe->params;
     if (index == MC_DENSE_PARTS)
-        return mc_mixture_prepare(&moe->mixture);
+        return mc_expert_gemms_prepare(&moe->gemms);
     struct mircuda_linear_params dense =
         *mircuda_linear_params(.layout = index == MC_ROUTER      ? params->router
                                          : index == MC_SHARED_UP ? params->shared_up
@@ -83,7 +83,7 @@ static mircuda_status prepare_job(void *context, int index)
         dense.activation = params->activation;
         dense.activation_limit = params->activation_limit;
     }
-    return dense.layout ? mircuda_linear_create(moe->mixture.device, &dense, &moe->linears[index])
+    return dense.layout ? mircuda_linear_create(moe->gemms.device, &dense, &moe->linears[index])
                         : MIRCUDA_OK;
 }
 
@@ -101,7 +101,7 @@ mircuda_status mircuda_moe_create(mircuda_device *device, const struct mircuda_m
     if (!made)
         return OUT_OF_MEMORY;
     *made = (mircuda_moe){options, routing};
-    made->mixture = (struct mc_mixture){
+    made->gemms = (struct mc_expert_gemms){
         .device = mc_device_retain(device),
         .up = *options.up,
         .down = *options.down,
@@ -118,7 +118,7 @@ mircuda_status mircuda_moe_create(mircuda_device *device, const struct mircuda_m
         .weighs_input = options.weight_on_input,
     };
     if (options.start == MIRCUDA_MOE_FROM_IDS)
-        made->mixture.selection.experts = 0;
+        made->gemms.selection.experts = 0;
     const mircuda_status status = mc_parallel_for(MC_DENSE_PARTS + 1, prepare_job, made);
     if (status) {
         mircuda_moe_destroy(made);
@@ -126,7 +126,7 @@ mircuda_status mircuda_moe_create(mircuda_device *device, const struct mircuda_m
     }
     made->shares_kernels =
         options.shared_up &&
-        mc_mixture_can_share(&made->mixture, options.shared_up, options.shared_down);
+        mc_expert_gemms_can_share(&made->gemms, options.shared_up, options.shared_down);
     *moe = made;
     return MIRCUDA_OK;
 }
@@ -137,7 +137,7 @@ void mircuda_moe_destroy(mircuda_moe *moe)
         return;
     for (int i = 0; i < MC_DENSE_PARTS; i++)
         mircuda_linear_destroy(moe->linears[i]);
-    mc_mixture_free(&moe->mixture);
-    mircuda_device_close(moe->mixture.device);
+    mc_expert_gemms_free(&moe->gemms);
+    mircuda_device_close(moe->gemms.device);
     free(moe);
 }

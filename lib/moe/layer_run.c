@@ -26,7 +26,7 @@ static size_t lay_out(const mircuda_moe *moe, int64_t tokens, void *scratch,
         mc_arena_take(&arena, tokens * mc_padded_width(outputs_of(moe->linears[MC_SHARED_UP])) * 2);
     buffers->shared_output = mc_arena_take(
         &arena, tokens * mc_padded_width(outputs_of(moe->linears[MC_SHARED_DOWN])) * 2);
-    buffers->rest_bytes = mc_mixture_scratch_bytes(&moe->mixture, tokens);
+    buffers->rest_bytes = mc_expert_gemms_scratch_bytes(&moe->gemms, tokens);
     for (int i = 0; i < MC_DENSE_PARTS; i++) {
         const size_t bytes = mircuda_linear_scratch_bytes(moe->linears[i], tokens);
         buffers->rest_bytes = MAX(buffers->rest_bytes, bytes);
@@ -61,8 +61,7 @@ static mircuda_status check_arrays(const mircuda_moe *moe, const struct mircuda_
                                    size_t scratch_bytes, struct mc_rows is[ARRAYS])
 {
     const struct mircuda_moe_params *params = &moe->params;
-    const int64_t tokens = call->tokens, hidden = moe->mixture.up.inputs,
-                  slots = moe->routing.top_k;
+    const int64_t tokens = call->tokens, hidden = moe->gemms.up.inputs, slots = moe->routing.top_k;
     const bool from_input = params->start == MIRCUDA_MOE_FROM_INPUT,
                from_ids = params->start == MIRCUDA_MOE_FROM_IDS;
     const struct {
@@ -101,15 +100,15 @@ static mircuda_status check_arrays(const mircuda_moe *moe, const struct mircuda_
 
 static mircuda_status check_banks(const mircuda_moe *moe, const struct mircuda_moe_call *call)
 {
-    const struct mc_mixture *mixture = &moe->mixture;
+    const struct mc_expert_gemms *gemms = &moe->gemms;
     for (int down = 0; down < 2; down++) {
         const mircuda_status status =
-            mc_require_bank(down ? call->down : call->up, mixture->device,
-                            down ? &mixture->down : &mixture->up, mixture->experts);
+            mc_require_bank(down ? call->down : call->up, gemms->device,
+                            down ? &gemms->down : &gemms->up, gemms->experts);
         if (status)
             return mc_prefix_error("%s", down ? "down" : "up"), status;
     }
-    const int first = call->up->first_expert, last_first = mixture->all_experts - mixture->experts;
+    const int first = call->up->first_expert, last_first = gemms->all_experts - gemms->experts;
     REQUIRE(first <= last_first, "up: expected a first_expert of at most %d, got %d", last_first,
             first);
     REQUIRE(call->down->first_expert == first, "down: expected the first_expert of up, %d, got %d",
@@ -141,7 +140,7 @@ static mircuda_status check_dense(const mircuda_moe *moe, const struct mircuda_m
     dense[MC_SHARED_DOWN] =
         *mircuda_linear_call(.weights = call->shared_down, .input = buffers->shared_hidden,
                              .input_stride = shared_stride, .output = buffers->shared_output,
-                             .output_stride = mc_padded_width(moe->mixture.up.inputs));
+                             .output_stride = mc_padded_width(moe->gemms.up.inputs));
     for (int i = 0; i < MC_DENSE_PARTS; i++) {
         dense[i].tokens = call->tokens;
         dense[i].scratch = buffers->rest;
@@ -167,7 +166,7 @@ static void complete_route(const mircuda_moe *moe, const struct mircuda_moe_call
     route->weights = call->weights ? call->weights : buffers->weights;
     route->tokens = (int)call->tokens;
     route->first_expert = call->up->first_expert;
-    route->experts = moe->mixture.experts;
+    route->experts = moe->gemms.experts;
 }
 
 mircuda_status mircuda_moe_run(const mircuda_moe *moe, const struct mircuda_moe_call *call)
@@ -184,16 +183,16 @@ mircuda_status mircuda_moe_run(const mircuda_moe *moe, const struct mircuda_moe_
     TRY(check_arrays(moe, &given, lay_out(moe, given.tokens, given.scratch, &buffers), is));
     struct mircuda_linear_call dense[MC_DENSE_PARTS];
     TRY(check_dense(moe, &given, &buffers, dense));
-    struct mc_mixture_call mixed = {.up = given.up,
-                                    .down = given.down,
-                                    .input = given.input,
-                                    .input_stride = is[INPUT].stride,
-                                    .norm_weight = given.norm_weight,
-                                    .to = {.output = given.output,
-                                           .output_stride = is[OUTPUT].stride,
-                                           .width = moe->mixture.up.inputs},
-                                    .scratch = buffers.rest,
-                                    .stream = given.stream};
+    struct mc_expert_call mixed = {.up = given.up,
+                                   .down = given.down,
+                                   .input = given.input,
+                                   .input_stride = is[INPUT].stride,
+                                   .norm_weight = given.norm_weight,
+                                   .to = {.output = given.output,
+                                          .output_stride = is[OUTPUT].stride,
+                                          .width = moe->gemms.up.inputs},
+                                   .scratch = buffers.rest,
+                                   .stream = given.stream};
     TRY(mc_route_of(&moe->routing, given.choice_bias, given.expert_scale, &mixed.route));
     complete_route(moe, &given, &buffers, &mixed.route);
 
@@ -211,7 +210,7 @@ mircuda_status mircuda_moe_run(const mircuda_moe *moe, const struct mircuda_moe_
     }
     if (given.router)
         TRY(mircuda_linear_run(moe->linears[MC_ROUTER], &dense[MC_ROUTER]));
-    if (adds_shared && moe->shares_kernels && given.tokens <= moe->mixture.direct_tokens) {
+    if (adds_shared && moe->shares_kernels && given.tokens <= moe->gemms.direct_tokens) {
         mixed.shared_up = given.shared_up;
         mixed.shared_down = given.shared_down;
         mixed.shared_hidden = buffers.shared_hidden;
@@ -221,5 +220,5 @@ mircuda_status mircuda_moe_run(const mircuda_moe *moe, const struct mircuda_moe_
         mixed.to.shared = buffers.shared_output;
         mixed.to.shared_stride = dense[MC_SHARED_DOWN].output_stride;
     }
-    return mc_mixture_run(&moe->mixture, &mixed);
+    return mc_expert_gemms_run(&moe->gemms, &mixed);
 }

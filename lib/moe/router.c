@@ -145,7 +145,7 @@ mircuda_status mircuda_normalize_run(const mircuda_normalize *normalize,
         options->multiplier,
     };
     return normalize_launch(normalize->kernel,
-                            mircuda_launch(.grid = {given.tokens}, .block = {STAGE_INPUT_THREADS},
+                            mircuda_launch(.grid = {given.tokens}, .block = {INPUT_PASS_THREADS},
                                            .stream = given.stream, .chained = true),
                             args);
 }

@@ -55,7 +55,7 @@ static mircuda_status check_call(const mircuda_dequantize *dequantize,
     TRY(mc_require_weights(call->weights, dequantize->device, layout));
     int64_t most = call->ids ? INT32_MAX : layout->rows;
     for (int i = 0; i < layout->part_count; i++) // the grid's limit
-        most = MIN(most, (int64_t)INT32_MAX * (DEQUANTIZE_THREADS / 4) / layout->parts[i].steps);
+        most = MIN(most, (int64_t)INT32_MAX * (DEQUANTIZE_THREADS / 4) / layout->parts[i].k_tiles);
     REQUIRE(call->rows > 0 && call->rows <= most, "rows: expected 0 to %" PRId64 ", got %" PRId64,
             most, call->rows);
     *output =
@@ -85,12 +85,12 @@ mircuda_status mircuda_dequantize_run(const mircuda_dequantize *dequantize,
     const mircuda_layout *layout = &dequantize->layout;
     for (int i = 0; i < layout->part_count; i++) {
         const struct mc_part *part = &layout->parts[i];
-        const uint32_t blocks = ceil_div(given.rows * part->steps * 4, DEQUANTIZE_THREADS);
+        const uint32_t blocks = ceil_div(given.rows * part->k_tiles * 4, DEQUANTIZE_THREADS);
         const struct dequantize_args args = {
             .records = given.weights->memory + part->records_at,
             .row_scales = mc_weights_array(given.weights, part->row_scales_at),
             .columns = mc_weights_array(given.weights, part->columns_at),
-            .steps = part->steps,
+            .k_tiles = part->k_tiles,
             .lead = part->lead,
             .inputs = layout->inputs,
             .first_row = part->first_row,

@@ -118,7 +118,7 @@ void mircuda_head_destroy(mircuda_head *head)
 // 128 columns for up to six pairs of terms, and the last additions of both passes.
 static float rounding_of(const mircuda_head *head)
 {
-    return (float)(head->layout.parts[0].steps * RECORD_COLUMNS + 1024) * 0x1p-23F;
+    return (float)(head->layout.parts[0].k_tiles * RECORD_COLUMNS + 1024) * 0x1p-23F;
 }
 
 // Offsets into the scratch, after what the first pass needs for itself.
@@ -180,7 +180,7 @@ mircuda_status mircuda_head_measure(const mircuda_head *head,
         .records = weights->quantized->memory + part->records_at,
         .row_scales = mc_weights_array(weights->quantized, part->row_scales_at),
         .columns = mc_weights_array(weights->quantized, part->columns_at),
-        .steps = part->steps,
+        .k_tiles = part->k_tiles,
         .lead = part->lead,
         .inputs = head->layout.inputs,
         .rows = part->rows,

@@ -85,7 +85,7 @@ static size_t gate_bytes(const mircuda_layout *layout, int64_t tokens)
                : 0;
 }
 
-// The gates, then the staged input, which the parts use in turn.
+// The gates, then room for the input pass, which the parts use in turn.
 size_t mircuda_linear_scratch_bytes(const mircuda_linear *linear, int64_t tokens)
 {
     if (!linear || tokens <= 0)

@@ -10,12 +10,12 @@
 #include "runtime/numbers.h"
 #include "runtime/thread_pool.h"
 
-// One core cannot fill the bus, so a crew fills a pinned chunk, piece by piece, while the GPU
-// fetches the chunks before it. Only the caller's thread uses the driver.
+// One core cannot fill the bus, so a thread pool fills a pinned chunk, piece by piece, while the
+// GPU fetches the chunks before it. Only the caller's thread uses the driver.
 enum { HELPERS = 11, CHUNKS = 4, CHUNK_BYTES = 4 << 20, PIECE_BYTES = 64 << 10, ALIGNMENT = 256 };
 
-// Less than this does not pay for the crew.
-enum { CREW_FROM_BYTES = 512 << 10 };
+// Less than this does not pay for the threads.
+enum { THREADS_FROM_BYTES = 512 << 10 };
 
 // Mapping GPU memory takes longer than filling it, so up to this much is kept between uploads.
 enum { KEPT_BYTES = 128 << 20 };
@@ -25,7 +25,7 @@ struct staging {
     char *pinned, *memory;
     size_t memory_bytes;
     void *drained[CHUNKS]; // events: the chunk may be filled again
-    struct mc_crew *crew;
+    struct mc_thread_pool *copiers;
 };
 
 struct transfer {
@@ -51,7 +51,7 @@ static void free_memory(mircuda_device *device, struct staging *staging)
 static void destroy(mircuda_device *device, void *state)
 {
     struct staging *staging = state;
-    mc_crew_stop(staging->crew);
+    mc_thread_pool_stop(staging->copiers);
     free_memory(device, staging);
     if (staging->pinned)
         CU_QUIETLY(device, MemFreeHost, staging->pinned);
@@ -82,7 +82,8 @@ static mircuda_status reserve(mircuda_device *device, struct staging *staging, s
     for (int i = 0; i < CHUNKS; i++)
         if (!staging->drained[i])
             TRY(CU_ON(device, EventCreate, &staging->drained[i], CU_EVENT_NO_TIMING));
-    if (bytes >= CREW_FROM_BYTES && !staging->crew && !(staging->crew = mc_crew_start(HELPERS)))
+    if (bytes >= THREADS_FROM_BYTES && !staging->copiers &&
+        !(staging->copiers = mc_thread_pool_start(HELPERS)))
         return OUT_OF_MEMORY;
     if (staging->memory_bytes >= bytes)
         return MIRCUDA_OK;
@@ -133,8 +134,8 @@ static mircuda_status send_chunk(struct transfer *transfer, size_t begin)
     transfer->end = begin + bytes;
     TRY(CU_ON(device, EventSynchronize, staging->drained[turn]));
     const int pieces = (int)ceil_div((int64_t)bytes, PIECE_BYTES);
-    if (transfer->bytes >= CREW_FROM_BYTES)
-        mc_crew_run(staging->crew, pieces, gather_piece, transfer);
+    if (transfer->bytes >= THREADS_FROM_BYTES)
+        mc_thread_pool_run(staging->copiers, pieces, gather_piece, transfer);
     else
         for (int piece = 0; piece < pieces; piece++)
             gather_piece(transfer, piece);
@@ -193,8 +194,8 @@ void mc_staging_trim(mircuda_device *device)
     struct staging *staging = lock_staging(device);
     if (!staging)
         return;
-    mc_crew_stop(staging->crew);
-    staging->crew = NULL;
+    mc_thread_pool_stop(staging->copiers);
+    staging->copiers = NULL;
     free_memory(device, staging);
     pthread_mutex_unlock(&staging->lock);
 }

@@ -14,14 +14,14 @@
 // Waking up is slow beside a batch, so threads look for the next one this long before they sleep.
 static const double alert_seconds = 1e-3;
 
-struct mc_crew {
+struct mc_thread_pool {
     pid_t process;
     pthread_mutex_t lock;
     pthread_cond_t woken;
     atomic_bool stopping;
 
-    // Only a thread that has claimed a chore reads the first three.
-    mc_chore *chore;
+    // Only a thread that has claimed a task reads the first three.
+    mc_task *task;
     void *context;
     int count;
     atomic_int unclaimed, unfinished;
@@ -30,94 +30,94 @@ struct mc_crew {
     pthread_t threads[];
 };
 
-static void do_chores(struct mc_crew *crew)
+static void run_tasks(struct mc_thread_pool *pool)
 {
-    for (int left; (left = crew->unclaimed);)
-        if (atomic_compare_exchange_weak(&crew->unclaimed, &left, left - 1)) {
-            crew->chore(crew->context, crew->count - left);
-            crew->unfinished--;
+    for (int left; (left = pool->unclaimed);)
+        if (atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1)) {
+            pool->task(pool->context, pool->count - left);
+            pool->unfinished--;
         }
 }
 
-static bool is_wanted(const struct mc_crew *crew)
+static bool is_wanted(const struct mc_thread_pool *pool)
 {
-    return crew->unclaimed || crew->stopping;
+    return pool->unclaimed || pool->stopping;
 }
 
-static void wait_until_wanted(struct mc_crew *crew)
+static void wait_until_wanted(struct mc_thread_pool *pool)
 {
     for (const double end = mc_seconds() + alert_seconds; mc_seconds() < end; sched_yield())
-        if (is_wanted(crew))
+        if (is_wanted(pool))
             return;
-    pthread_mutex_lock(&crew->lock);
+    pthread_mutex_lock(&pool->lock);
     // A thread that wakes too late for one batch is then alert for the next.
-    if (!is_wanted(crew))
-        pthread_cond_wait(&crew->woken, &crew->lock);
-    pthread_mutex_unlock(&crew->lock);
+    if (!is_wanted(pool))
+        pthread_cond_wait(&pool->woken, &pool->lock);
+    pthread_mutex_unlock(&pool->lock);
 }
 
-static void wake(struct mc_crew *crew)
+static void wake(struct mc_thread_pool *pool)
 {
-    pthread_mutex_lock(&crew->lock);
-    pthread_cond_broadcast(&crew->woken);
-    pthread_mutex_unlock(&crew->lock);
+    pthread_mutex_lock(&pool->lock);
+    pthread_cond_broadcast(&pool->woken);
+    pthread_mutex_unlock(&pool->lock);
 }
 
 static void *serve(void *argument)
 {
-    struct mc_crew *crew = argument;
-    while (!crew->stopping) {
-        do_chores(crew);
-        wait_until_wanted(crew);
+    struct mc_thread_pool *pool = argument;
+    while (!pool->stopping) {
+        run_tasks(pool);
+        wait_until_wanted(pool);
     }
     return NULL;
 }
 
-struct mc_crew *mc_crew_start(int most_threads)
+struct mc_thread_pool *mc_thread_pool_start(int most_threads)
 {
     const int others = mc_usable_cores() - 1, wanted = MIN(most_threads, others);
-    struct mc_crew *crew = calloc(1, sizeof *crew + wanted * sizeof *crew->threads);
-    if (!crew)
+    struct mc_thread_pool *pool = calloc(1, sizeof *pool + wanted * sizeof *pool->threads);
+    if (!pool)
         return NULL;
-    crew->process = getpid();
-    pthread_mutex_init(&crew->lock, NULL);
-    pthread_cond_init(&crew->woken, NULL);
+    pool->process = getpid();
+    pthread_mutex_init(&pool->lock, NULL);
+    pthread_cond_init(&pool->woken, NULL);
     // The threads inherit the mask, which leaves the program's signals to its own threads.
     sigset_t all, before;
     sigfillset(&all);
     sigdelset(&all, SIGBUS);
     sigdelset(&all, SIGSEGV);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    while (crew->thread_count < wanted &&
-           !pthread_create(&crew->threads[crew->thread_count], NULL, serve, crew))
-        crew->thread_count++;
+    while (pool->thread_count < wanted &&
+           !pthread_create(&pool->threads[pool->thread_count], NULL, serve, pool))
+        pool->thread_count++;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return crew;
+    return pool;
 }
 
-void mc_crew_stop(struct mc_crew *crew)
+void mc_thread_pool_stop(struct mc_thread_pool *pool)
 {
     // A forked child has none of the threads, and one of them may have held the lock.
-    if (crew && crew->process == getpid()) {
-        crew->stopping = true;
-        wake(crew);
-        for (int i = 0; i < crew->thread_count; i++)
-            pthread_join(crew->threads[i], NULL);
-        pthread_cond_destroy(&crew->woken);
-        pthread_mutex_destroy(&crew->lock);
+    if (pool && pool->process == getpid()) {
+        pool->stopping = true;
+        wake(pool);
+        for (int i = 0; i < pool->thread_count; i++)
+            pthread_join(pool->threads[i], NULL);
+        pthread_cond_destroy(&pool->woken);
+        pthread_mutex_destroy(&pool->lock);
     }
-    free(crew);
+    free(pool);
 }
 
-void mc_crew_run(struct mc_crew *crew, int count, mc_chore *chore, void *context)
+void mc_thread_pool_run(struct mc_thread_pool *pool, int count, mc_task *task, void *context)
 {
-    crew->chore = chore;
-    crew->context = context;
-    crew->count = count;
-    crew->unfinished = count;
-    crew->unclaimed = count;
-    wake(crew);
-    do_chores(crew);
-    while (crew->unfinished)
+    pool->task = task;
+    pool->context = context;
+    pool->count = count;
+    pool->unfinished = count;
+    pool->unclaimed = count;
+    wake(pool);
+    run_tasks(pool);
+    while (pool->unfinished)
         sched_yield();
 }

@@ -47,7 +47,7 @@ static bool keeps_order(const struct census *census, int record_group)
     return kept;
 }
 
-static int count_steps(const struct census *census, int record_group)
+static int count_k_tiles(const struct census *census, int record_group)
 {
     int64_t padded = 0;
     for (int group = census->first_group; group <= census->last_group; group++)
@@ -61,7 +61,7 @@ static void choose_group(const struct census *census, struct record_format *form
     const double gather_penalty = 1.15;
     double least = 0;
     for (struct record_format tried = *format; tried.group >= 16; tried.group /= 2) {
-        const double cost = (double)count_steps(census, tried.group) * record_bytes(tried) *
+        const double cost = (double)count_k_tiles(census, tried.group) * record_bytes(tried) *
                             (keeps_order(census, tried.group) ? 1 : gather_penalty);
         if (least == 0 || cost < least) {
             least = cost;
@@ -73,16 +73,16 @@ static void choose_group(const struct census *census, struct record_format *form
 static mircuda_status arrange(struct mc_columns *columns, struct census *census,
                               struct mc_column_room room)
 {
-    const int record_group = columns->format.group, steps = count_steps(census, record_group);
+    const int record_group = columns->format.group, k_tiles = count_k_tiles(census, record_group);
     const bool kept = !room.mapped && keeps_order(census, record_group);
-    columns->steps = MAX(MAX(steps, room.steps), 1);
+    columns->k_tiles = MAX(MAX(k_tiles, room.k_tiles), 1);
     if (kept && census->first_group != census->last_group)
         columns->lead = -census->sizes[census->first_group] & (record_group - 1);
     if (!(columns->groups = malloc(mc_columns_groups_bytes(columns))) ||
         (!kept && !(columns->map = malloc(mc_columns_map_bytes(columns)))))
         return OUT_OF_MEMORY;
 
-    // From here on `sizes` holds the next free place of each group.
+    // From here on `sizes` holds the next free column of each group.
     memset(columns->groups, -1, mc_columns_groups_bytes(columns));
     for (int group = census->first_group, slot = 0; group <= census->last_group; group++) {
         const int end = slot + (int)ceil_div(census->sizes[group], record_group);
@@ -135,7 +135,7 @@ void mc_columns_free(struct mc_columns *columns)
 
 bool mc_columns_match(const struct mc_columns *a, const struct mc_columns *b)
 {
-    if (memcmp(&a->format, &b->format, sizeof a->format) != 0 || a->steps != b->steps ||
+    if (memcmp(&a->format, &b->format, sizeof a->format) != 0 || a->k_tiles != b->k_tiles ||
         a->lead != b->lead)
         return false;
     return a->map && b->map ? !memcmp(a->map, b->map, mc_columns_map_bytes(a)) : a->map == b->map;
@@ -143,7 +143,7 @@ bool mc_columns_match(const struct mc_columns *a, const struct mc_columns *b)
 
 size_t mc_columns_map_bytes(const struct mc_columns *columns)
 {
-    return sizeof(int32_t) * columns->steps * RECORD_COLUMNS;
+    return sizeof(int32_t) * columns->k_tiles * RECORD_COLUMNS;
 }
 
 size_t mc_columns_groups_bytes(const struct mc_columns *columns)

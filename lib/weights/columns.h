@@ -7,7 +7,7 @@
 
 struct mc_columns {
     struct record_format format; // the source's, completed
-    int steps;                   // records along K
+    int k_tiles;                 // records along K
     int lead;                    // without a map: the padding before the first column
     int32_t *map;                // as `columns` in pack_args; NULL where the order is kept
     int32_t *groups;             // as in pack_args
@@ -15,7 +15,7 @@ struct mc_columns {
 
 // The columns of a part that holds several experts.
 struct mc_column_room {
-    int group, steps;
+    int group, k_tiles;
     bool mapped;
 };
 

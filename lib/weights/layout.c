@@ -22,7 +22,7 @@ static mircuda_status order_columns(struct mc_member *member, mircuda_device *de
                                     const struct mc_part *into)
 {
     const struct mc_column_room room =
-        into ? (struct mc_column_room){into->format.group, into->steps, into->columns_at}
+        into ? (struct mc_column_room){into->format.group, into->k_tiles, into->columns_at}
              : (struct mc_column_room){0};
     const struct mircuda_tensor *index = &member->source.matrix.group_index;
     void *copy = NULL;
@@ -93,7 +93,7 @@ static void assign_parts(struct mc_packing *packing, bool apart)
         const struct mc_columns *columns = &member->columns;
         if (i == 0 || apart || !mc_columns_match(columns, &member[-1].columns))
             layout->parts[layout->part_count++] = (struct mc_part){
-                columns->format, columns->steps, columns->lead, .first_row = layout->rows};
+                columns->format, columns->k_tiles, columns->lead, .first_row = layout->rows};
         member->part = layout->part_count - 1;
         struct mc_part *part = &layout->parts[member->part];
         member->first_packed_row = layout->gated ? part->rows > 0 : part->rows;
@@ -124,10 +124,10 @@ static void assign_memory(mircuda_layout *layout)
         const struct {
             int64_t *at, bytes;
         } arrays[] = {
-            {&part->records_at, rows / TILE_ROWS * part->steps * record_bytes(part->format)},
+            {&part->records_at, rows / TILE_ROWS * part->k_tiles * record_bytes(part->format)},
             {&part->row_scales_at, rows * (int)sizeof(float)},
             {&part->biases_at, rows * (int)sizeof(float)},
-            {&part->columns_at, (int64_t)part->steps * RECORD_COLUMNS * (int)sizeof(int32_t)},
+            {&part->columns_at, (int64_t)part->k_tiles * RECORD_COLUMNS * (int)sizeof(int32_t)},
         };
         for (size_t i = 0; i < COUNT_OF(arrays); i++) {
             if (!*arrays[i].at)
@@ -198,7 +198,7 @@ static bool merge_parts(struct mc_part *part, struct mc_part other)
         other.columns_at || part->format.group != other.format.group || part->lead != other.lead;
     part->format.group = other.format.group = MIN(part->format.group, other.format.group);
     part->format.shared_scales = other.format.shared_scales &= part->format.shared_scales;
-    part->steps = MAX(part->steps, other.steps); // a smaller group never needs more
+    part->k_tiles = MAX(part->k_tiles, other.k_tiles); // a smaller group never needs more
     part->biases_at |= other.biases_at;
     part->columns_at |= mapped;
     part->lead = part->columns_at ? 0 : part->lead;

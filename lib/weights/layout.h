@@ -8,7 +8,7 @@
 // Rows that share a format and a column order, and so run as one launch.
 struct mc_part {
     struct record_format format;
-    int steps, lead;
+    int k_tiles, lead;
     int first_row, rows; // counted through all parts
     // Offsets into the packed memory. The last three are 0 where the part has none.
     int64_t records_at, row_scales_at, biases_at, columns_at;

@@ -66,7 +66,7 @@ static mircuda_status pack_member(const mircuda_weights *weights, const struct m
         .lead = part->lead,
         .inputs = layout->inputs,
         .groups = uploads[GROUPS_UPLOAD].to,
-        .steps = part->steps,
+        .k_tiles = part->k_tiles,
         .records = weights->memory + part->records_at,
         .row_scales = mc_weights_array(weights, part->row_scales_at),
         .biases = mc_weights_array(weights, part->biases_at),
@@ -76,10 +76,10 @@ static mircuda_status pack_member(const mircuda_weights *weights, const struct m
             mc_source_field(&args.source, role)->data = uploads[role].to;
     const int last_row = args.first_packed_row + (args.rows - 1) * args.packed_row_step;
     const uint32_t bands = last_row / BAND_ROWS - args.first_packed_row / BAND_ROWS + 1;
-    return pack_launch(
-        kernel,
-        mircuda_launch(.grid = {bands * part->steps}, .block = {BAND_TILES * 32}, .stream = stream),
-        args);
+    return pack_launch(kernel,
+                       mircuda_launch(.grid = {bands * part->k_tiles}, .block = {BAND_TILES * 32},
+                                      .stream = stream),
+                       args);
 }
 
 static mircuda_status fill(mircuda_weights *weights, const struct mc_packing *packing)

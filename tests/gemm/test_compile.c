@@ -24,7 +24,7 @@
 static const struct mc_problem problems[] = {
     {MC_DENSE, INT4, TYPES(TYPE_BF16)},
     {MC_DENSE, FP8, TYPES(TYPE_BF16), .fp8_input = MIRCUDA_FP8_INPUT_SCALED},
-    {MC_SORTED, INT4, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .unsorted_input = true},
+    {MC_GROUPED, INT4, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .unsorted_input = true},
     {MC_DIRECT_UP, INT4, TYPES(TYPE_BF16), SWIGLU, EXPERTS},
     {MC_DIRECT_UP, INT4, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .norm = true},
     {MC_DENSE, INT4, TYPES(TYPE_BF16), SWIGLU, .norm = true},
@@ -38,9 +38,9 @@ static const struct mc_problem problems[] = {
     {MC_DENSE, {TYPE_INTEGER, 8, 32, TYPE_F16, 8}, TYPES(TYPE_F16), .residual = true},
     {MC_DENSE, {TYPE_INTEGER, 3, 64, TYPE_BF16, .offset_type = TYPE_BF16}, TYPES(TYPE_BF16)},
     {MC_DENSE, {TYPE_BF16, 16, 128}, TYPES(TYPE_BF16)},
-    {MC_SORTED, FP8, TYPES(TYPE_BF16), EXPERTS},
-    {MC_SORTED, FP8, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .fp8_input = MIRCUDA_FP8_INPUT_SCALED},
-    {MC_SORTED, {TYPE_INTEGER, 4, 64, TYPE_F16, 4}, TYPES(TYPE_BF16), EXPERTS},
+    {MC_GROUPED, FP8, TYPES(TYPE_BF16), EXPERTS},
+    {MC_GROUPED, FP8, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .fp8_input = MIRCUDA_FP8_INPUT_SCALED},
+    {MC_GROUPED, {TYPE_INTEGER, 4, 64, TYPE_F16, 4}, TYPES(TYPE_BF16), EXPERTS},
 };
 
 // The planner's counts of registers are this release's. Others may spill a few.
@@ -67,21 +67,21 @@ static void read_report(void *user, mircuda_log_level level, const char *message
 struct batch {
     mircuda_device *device;
     struct mc_problem problem;
-    struct mc_variant variants[MC_MAX_VARIANTS];
+    struct mc_kernel_config configs[MC_MAX_KERNELS];
     int count, first, stride;
 };
 
 static void add_variants(struct batch *batch, int tokens)
 {
-    struct mc_variant offered[MC_MAX_VARIANTS];
-    const int count = mc_list_variants(&batch->problem, tokens, offered);
+    struct mc_kernel_config offered[MC_MAX_KERNELS];
+    const int count = mc_list_kernels(&batch->problem, tokens, offered);
     for (int i = 0; i < count; i++) {
         int known = 0;
         while (known < batch->count &&
-               memcmp(&batch->variants[known], &offered[i], sizeof *offered) != 0)
+               memcmp(&batch->configs[known], &offered[i], sizeof *offered) != 0)
             known++;
-        assert_in_range(known, 0, MC_MAX_VARIANTS - 1);
-        batch->variants[known] = offered[i];
+        assert_in_range(known, 0, MC_MAX_KERNELS - 1);
+        batch->configs[known] = offered[i];
         batch->count += known == batch->count;
     }
 }
@@ -92,7 +92,7 @@ static mircuda_status compile_variant(void *context, int index)
     struct mc_gemm_kernel kernel;
     return mc_gemm_kernel_load(
         batch->device, &batch->problem,
-        &batch->variants[(batch->first + index * batch->stride) % batch->count], &kernel);
+        &batch->configs[(batch->first + index * batch->stride) % batch->count], &kernel);
 }
 
 static void compile_products(mircuda_device *device, int architecture)
@@ -109,7 +109,7 @@ static void compile_products(mircuda_device *device, int architecture)
         assert_true(batch.count > 0);
         assert_ok(
             mc_parallel_for((int)ceil_div(batch.count, batch.stride), compile_variant, &batch));
-        struct stage_input_kernel pass;
+        struct input_pass_kernel pass;
         if (problems[i].kind < MC_DIRECT_UP && mc_transforms_input(&problems[i]))
             assert_ok(mc_input_pass_load(device, &batch.problem, &pass));
     }

@@ -151,16 +151,17 @@ struct survey {
 
 enum { FEWEST_STAGES = 2 };
 
-static unsigned traits_of(const struct mc_problem *problem, const struct mc_choice *choice)
+static unsigned traits_of(const struct mc_problem *problem, const struct mc_launch_config *config)
 {
-    const struct mc_variant *variant = &choice->variant;
+    const struct mc_kernel_config *kernel_config = &config->kernel_config;
     const bool wide =
-        variant->wgmma &&
-        wgmma_stage_columns(variant->tokens, mc_column_bytes(problem)) < RECORD_COLUMNS;
-    return variant->wgmma * WGMMA | (variant->members > 1) * MEMBERS |
-           (variant->teams > 1) * TEAMS | (choice->split > 1) * CLUSTER |
-           choice->late_inbox * LATE_INBOX | variant->fused * FUSED | wide * WIDE |
-           (variant->tiles > 1) * TILES | variant->swapped * SWAPPED | variant->outbox * OUTBOX;
+        kernel_config->wgmma &&
+        wgmma_stage_columns(kernel_config->tokens, mc_column_bytes(problem)) < RECORD_COLUMNS;
+    return kernel_config->wgmma * WGMMA | (kernel_config->row_warps > 1) * MEMBERS |
+           (kernel_config->k_slices > 1) * TEAMS | (config->split_k > 1) * CLUSTER |
+           config->reduce_over_rings * LATE_INBOX | kernel_config->fused * FUSED | wide * WIDE |
+           (kernel_config->tiles > 1) * TILES | kernel_config->swapped * SWAPPED |
+           kernel_config->staged_store * OUTBOX;
 }
 
 // The shallowest rings go round even on a small matrix. The planner lays the inbox over them only
@@ -169,15 +170,15 @@ static bool admit(void *user, const struct mc_hardware *hardware, const struct m
                   struct mc_plan *plan)
 {
     struct survey *survey = user;
-    struct mc_choice choice = plan->choice;
-    if (choice.variant.wgmma) {
-        choice.weight_stages = choice.input_stages = FEWEST_STAGES * choice.variant.teams;
-        choice.late_inbox = choice.split > 2;
+    struct mc_launch_config config = plan->config;
+    if (config.kernel_config.wgmma) {
+        config.weight_stages = config.input_stages = FEWEST_STAGES * config.kernel_config.k_slices;
+        config.reduce_over_rings = config.split_k > 2;
     }
-    bool *taken = &survey->taken[traits_of(problem, &choice) & survey->varied];
+    bool *taken = &survey->taken[traits_of(problem, &config) & survey->varied];
     // An expert's other product is only one step long.
-    if (*taken || problem->steps == 1 ||
-        !mc_fit_plan(hardware, problem, survey->exercise->asked.max_tokens, &choice, plan))
+    if (*taken || problem->k_tiles == 1 ||
+        !mc_fit_plan(hardware, problem, survey->exercise->asked.max_tokens, &config, plan))
         return false;
     return *taken = true;
 }
@@ -187,12 +188,12 @@ static mircuda_status check_plan(void *user, const struct mc_hardware *hardware,
 {
     (void)hardware;
     struct survey *survey = user;
-    const struct mc_choice *choice = &installed->plans->choice;
-    const struct mc_variant *variant = &choice->variant;
+    const struct mc_launch_config *config = &installed->plans->config;
+    const struct mc_kernel_config *kernel_config = &config->kernel_config;
     char text[128];
     snprintf(text, sizeof text, "kind %d, wgmma %d, %d tokens, %d members, %d teams, split %d",
-             installed->problem.kind, variant->wgmma, variant->tokens, variant->members,
-             variant->teams, choice->split);
+             installed->problem.kind, kernel_config->wgmma, kernel_config->tokens,
+             kernel_config->row_warps, kernel_config->k_slices, config->split_k);
     job_announce(survey->exercise->job, text);
     if (!check_bare(survey->exercise))
         job_fail(survey->exercise->job, "with %s", text);
@@ -228,12 +229,12 @@ GPU_TEST(every_structure_of_a_matrix_kernel_is_right_on_bare_memory, 16)
     struct exercise exercise;
     if (exercise_open(&exercise, job, cases[job->index].asked)) {
         struct survey survey = {&exercise, cases[job->index].varied};
-        struct contest contests[MC_STAGES + MIRCUDA_MAX_JOINED];
-        const int count = list_contests(exercise.trial.linear, exercise.moe.moe,
-                                        exercise.asked.max_tokens, contests);
+        struct tuning_point points[MC_PROJECTIONS + MIRCUDA_MAX_JOINED];
+        const int count = list_tuning_points(exercise.trial.linear, exercise.moe.moe,
+                                             exercise.asked.max_tokens, points);
         for (int i = 0; i < count; i++) {
-            contests[i].admit = admit;
-            job_ok(job, for_each_rival(&contests[i], INFINITY, check_plan, &survey));
+            points[i].admit = admit;
+            job_ok(job, for_each_candidate(&points[i], INFINITY, check_plan, &survey));
         }
         if (!survey.runs)
             job_fail(job, "no plan was admitted");

@@ -8,7 +8,7 @@
 struct check {
     struct job *job;
     struct guarded *output;
-    struct guarded accepted[MAX_SPLIT]; // by split
+    struct guarded accepted[MAX_SPLIT_K]; // by split
 };
 
 // The reference is slow, and most plans give the bits of one before them.
@@ -29,38 +29,39 @@ static bool is_right(struct check *check, struct guarded *accepted)
     return true;
 }
 
-static mircuda_status check_rival(void *user, const struct mc_hardware *hardware,
-                                  const struct mc_token_range *installed)
+static mircuda_status check_candidate(void *user, const struct mc_hardware *hardware,
+                                      const struct mc_token_range *installed)
 {
     (void)hardware;
     struct check *check = user;
-    const struct mc_choice *choice = &installed->plans->choice;
-    const struct mc_variant *variant = &choice->variant;
-    if (!is_right(check, &check->accepted[choice->split - 1]))
+    const struct mc_launch_config *config = &installed->plans->config;
+    const struct mc_kernel_config *kernel_config = &config->kernel_config;
+    if (!is_right(check, &check->accepted[config->split_k - 1]))
         job_fail(check->job,
                  "with kind %d, wgmma %d, %d tokens, %d tiles, %d members, %d teams, split %d",
-                 installed->problem.kind, variant->wgmma, variant->tokens, variant->tiles,
-                 variant->members, variant->teams, choice->split);
+                 installed->problem.kind, kernel_config->wgmma, kernel_config->tokens,
+                 kernel_config->tiles, kernel_config->row_warps, kernel_config->k_slices,
+                 config->split_k);
     return MIRCUDA_OK;
 }
 
-static void check_rivals(struct job *job, int tokens)
+static void check_candidates(struct job *job, int tokens)
 {
-    struct contest contests[MC_STAGES + MIRCUDA_MAX_JOINED];
-    const int count = list_contests(job->trial.linear, job->moe.moe, tokens, contests);
+    struct tuning_point points[MC_PROJECTIONS + MIRCUDA_MAX_JOINED];
+    const int count = list_tuning_points(job->trial.linear, job->moe.moe, tokens, points);
     if (!count)
         job_fail(job, "there is no product to plan");
     struct check check = {job, job->moe.moe ? &job->moe_run.arrays[MOE_OUTPUT] : &job->run.output};
     for (int i = 0; i < count; i++)
-        job_ok(job, for_each_rival(&contests[i], INFINITY, check_rival, &check));
-    for (int i = 0; i < MAX_SPLIT; i++)
+        job_ok(job, for_each_candidate(&points[i], INFINITY, check_candidate, &check));
+    for (int i = 0; i < MAX_SPLIT_K; i++)
         guarded_destroy(&check.accepted[i]);
 }
 
 static void check_linear(struct job *job, struct trial_case layer, int tokens)
 {
     if (job_open(job, layer, tokens) && job_begin(job, (struct trial_call){tokens}))
-        check_rivals(job, tokens);
+        check_candidates(job, tokens);
 }
 
 // Eleven steps and an odd number of row blocks, with the last one cut short.
@@ -143,7 +144,7 @@ GPU_TEST(every_plan_for_experts_is_right, 7)
         layer.recipe.up = fp8_matrix(0, 0);
     if (job_open_moe(job, layer, tokens) &&
         job_begin_moe(job, (struct moe_call){tokens, .spread = SPREAD_SKEWED}))
-        check_rivals(job, tokens);
+        check_candidates(job, tokens);
 }
 
 int main(void)

@@ -5,29 +5,29 @@
 #include "moe/layer.h"
 
 // One product at one token count.
-struct contest {
+struct tuning_point {
     mircuda_device *device;
     const struct mc_gemm *gemm;
     int tokens;
 
-    // Optional. It sees each rival before that is compiled, and may change it or leave it out.
+    // Optional. It sees each candidate before that is compiled, and may change it or leave it out.
     bool (*admit)(void *user, const struct mc_hardware *hardware, const struct mc_problem *problem,
                   struct mc_plan *plan);
 };
 
-// The contests that a call decides. Either operation may be NULL. Returns their number.
-int list_contests(const mircuda_linear *linear, const mircuda_moe *moe, int tokens,
-                  struct contest contests[MC_STAGES + MIRCUDA_MAX_JOINED]);
+// The points that a call decides. Either operation may be NULL. Returns their number.
+int list_tuning_points(const mircuda_linear *linear, const mircuda_moe *moe, int tokens,
+                       struct tuning_point points[MC_PROJECTIONS + MIRCUDA_MAX_JOINED]);
 
 // The range whose plan such a call runs. Writing to it installs another.
-struct mc_token_range *contest_place(const struct contest *contest);
+struct mc_token_range *range_at_point(const struct tuning_point *point);
 
-typedef mircuda_status rival_visitor(void *user, const struct mc_hardware *hardware,
-                                     const struct mc_token_range *installed);
+typedef mircuda_status candidate_visitor(void *user, const struct mc_hardware *hardware,
+                                         const struct mc_token_range *installed);
 
 // Installs and visits each plan that is predicted to take at most `margin` times as long as the
 // best, then puts the chosen one back. Nothing else may use the operation meanwhile.
-mircuda_status for_each_rival(const struct contest *contest, double margin, rival_visitor *visit,
-                              void *user);
+mircuda_status for_each_candidate(const struct tuning_point *point, double margin,
+                                  candidate_visitor *visit, void *user);
 
 #endif

@@ -36,7 +36,7 @@ static void take_if_same(void *context, const struct mc_plan *plan)
 {
     struct timed_plan *timed = context;
     struct sample offered = timed->sample;
-    offered.choice = plan->choice;
+    offered.config = plan->config;
     if (!compare_choices(&offered, &timed->sample))
         timed->plan = *plan;
 }
@@ -65,7 +65,7 @@ static void take_out_of_step(struct timed_case *timed)
     const struct sample *sample = &timed->plans->sample;
     const struct mc_problem *problem = &sample->problem;
     const int matrices = problem->kind == MC_DENSE ? 1 : sample->tokens * problem->selection.slots;
-    const double bytes = (double)matrices * problem->rows / TILE_ROWS * problem->steps *
+    const double bytes = (double)matrices * problem->rows / TILE_ROWS * problem->k_tiles *
                          record_bytes(problem->format);
     const double rest = timed->best_us - (bytes / sample->hardware.bytes_per_us + launch_us);
     for (int i = 0; i < timed->count; i++)
@@ -114,7 +114,7 @@ bool predict_case(const struct timed_case *timed, const struct mc_rates *rates,
     for (struct timed_plan *plan = timed->plans; plan < timed->plans + timed->count; plan++) {
         const struct sample *sample = &plan->sample;
         if (family != MC_FAMILIES &&
-            family != mc_family_of(&sample->problem, &sample->choice.variant, sample->tokens))
+            family != mc_family_of(&sample->problem, &sample->config.kernel_config, sample->tokens))
             continue;
         plan->predicted_us =
             mc_plan_cost(rates, &sample->hardware, &sample->problem, sample->tokens, &plan->plan);

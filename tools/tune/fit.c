@@ -18,7 +18,7 @@ union rates {
 struct search {
     struct cases cases;
     double *losses; // by case
-    union rates start, now, steps;
+    union rates start, now, k_tiles;
     double loss;
 };
 
@@ -46,7 +46,9 @@ static double case_loss(const struct timed_case *timed)
         square += weight[i] * error * error / weights;
     }
     // A model makes far more calls at decode than with any batch.
-    const double stake = plans->sample.tokens == 1 ? 12 : plans->sample.tokens <= OCTET ? 4 : 2;
+    const double stake = plans->sample.tokens == 1            ? 12
+                         : plans->sample.tokens <= MMA_TOKENS ? 4
+                                                              : 2;
     // And it spends most of its time in its largest layers.
     const double size = fmin(1 + least / 30, 4);
     return stake * size * regret / chances + 4 * (square - mean * mean) + mean * mean;
@@ -83,7 +85,7 @@ static void improve_family(struct search *search, enum mc_family family)
 {
     const union rates before = search->now;
     for (int i = 0; i < RATES; i++) {
-        double *step = &search->steps.numbers[family][i];
+        double *step = &search->k_tiles.numbers[family][i];
         bool better = false;
         for (int side = 0; side < 2 && !better; side++) {
             union rates tried = search->now;
@@ -110,7 +112,7 @@ static void descend(struct search *search, enum mc_family family, double spread,
     const double least = search->loss;
     for (int i = 0; i < RATES; i++) {
         search->now.numbers[family][i] *= exp(spread * random_bell(random_bits(seed, i)));
-        search->steps.numbers[family][i] = 0.3;
+        search->k_tiles.numbers[family][i] = 0.3;
     }
     search->loss = total_loss(search, &search->now, family);
     for (int round = 0; round < ROUNDS; round++)

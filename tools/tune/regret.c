@@ -4,17 +4,18 @@
 
 static void print_plan(const struct timed_plan *timed)
 {
-    const struct mc_choice *choice = &timed->sample.choice;
-    const struct mc_variant *variant = &choice->variant;
+    const struct mc_launch_config *config = &timed->sample.config;
+    const struct mc_kernel_config *kernel_config = &config->kernel_config;
     printf(",%.2f,%s%d tiles %d members %d teams %d split %d residents %d stages %d%s", timed->us,
-           variant->swapped ? "swapped"
-           : variant->wgmma ? "wgmma"
-                            : "mma",
-           variant->tokens, variant->tiles, variant->members, variant->teams, choice->split,
-           choice->residents, timed->plan.tiling.weight_stages,
-           variant->fused    ? " fused"
-           : variant->outbox ? " outbox"
-                             : "");
+           kernel_config->swapped ? "swapped"
+           : kernel_config->wgmma ? "wgmma"
+                                  : "mma",
+           kernel_config->tokens, kernel_config->tiles, kernel_config->row_warps,
+           kernel_config->k_slices, config->split_k, config->blocks_per_sm,
+           timed->plan.tiling.weight_stages,
+           kernel_config->fused          ? " fused"
+           : kernel_config->staged_store ? " outbox"
+                                         : "");
 }
 
 static double print_case(const struct timed_case *timed)
@@ -28,7 +29,7 @@ static double print_case(const struct timed_case *timed)
     }
     const struct mc_problem *problem = &best->sample.problem;
     printf("%d,%s,%d,%d,%dx%d,%d,%.3f", best->sample.problem.features, kinds[problem->kind],
-           problem->format.bits, mc_column_bytes(problem) * 8, problem->steps * RECORD_COLUMNS,
+           problem->format.bits, mc_column_bytes(problem) * 8, problem->k_tiles * RECORD_COLUMNS,
            problem->rows, best->sample.tokens, chosen->us / best->us);
     print_plan(chosen);
     print_plan(best);

@@ -12,15 +12,15 @@
     X(problem.kind) X(problem.format.code_type) X(problem.format.bits) X(problem.format.group) \
     X(problem.format.scale_type) X(problem.format.zero_bits) X(problem.format.offset_type) \
     X(problem.format.shared_scales) \
-    X(problem.steps) X(problem.rows) X(problem.input_type) X(problem.fp8_input) X(problem.norm) X(problem.residual) \
+    X(problem.k_tiles) X(problem.rows) X(problem.input_type) X(problem.fp8_input) X(problem.norm) X(problem.residual) \
     X(problem.gating) X(problem.output_type) X(problem.gather) X(problem.precise) X(problem.unsorted_input) X(problem.selection.slots) \
     X(problem.experts) X(problem.hit_rate) X(tokens) X(in_step)
 #define CHOICE_FIELDS(X) \
-    X(choice.variant.wgmma) X(choice.variant.tokens) X(choice.variant.tiles) \
-    X(choice.variant.members) X(choice.variant.teams) X(choice.variant.scale_sums) \
-    X(choice.variant.fused) X(choice.variant.input_stages) X(choice.variant.blocks) \
-    X(choice.variant.swapped) X(choice.variant.outbox) X(choice.split) X(choice.residents) X(choice.weight_stages) \
-    X(choice.input_stages) X(choice.late_inbox)
+    X(config.kernel_config.wgmma) X(config.kernel_config.tokens) X(config.kernel_config.tiles) \
+    X(config.kernel_config.row_warps) X(config.kernel_config.k_slices) X(config.kernel_config.scale_sums) \
+    X(config.kernel_config.fused) X(config.kernel_config.input_stages) X(config.kernel_config.blocks) \
+    X(config.kernel_config.swapped) X(config.kernel_config.staged_store) X(config.split_k) X(config.blocks_per_sm) X(config.weight_stages) \
+    X(config.input_stages) X(config.reduce_over_rings)
 #define ALL_FIELDS(X) CASE_FIELDS(X) CHOICE_FIELDS(X) X(problem.selection.experts) X(mode) X(us)
 // clang-format on
 

@@ -13,7 +13,7 @@ struct sample {
     struct mc_hardware hardware;
     struct mc_problem problem;
     int tokens;
-    struct mc_choice choice;
+    struct mc_launch_config config;
     enum sample_mode mode;
     int in_step; // of a model
     double us;   // of the product's whole MoE layer, or in a step of its whole block

@@ -30,18 +30,18 @@ static FILE *samples;
 struct timing {
     const struct bench_gpu *gpu;
     const struct bench_work *work;
-    const struct contest *contest;
+    const struct tuning_point *point;
     bool recorded;
     double best_us;
     struct mc_token_range best;
 };
 
-static mircuda_status time_rival(void *user, const struct mc_hardware *hardware,
-                                 const struct mc_token_range *installed)
+static mircuda_status time_candidate(void *user, const struct mc_hardware *hardware,
+                                     const struct mc_token_range *installed)
 {
     struct timing *timing = user;
     const struct bench_work *work = timing->work;
-    const bool plain = timing->contest->device == timing->gpu->devices[PLAIN];
+    const bool plain = timing->point->device == timing->gpu->devices[PLAIN];
     const int replays = work->copies * work->floor_us > long_replay_us ? 1 : 3;
     const double start = mc_seconds();
     double us;
@@ -50,8 +50,8 @@ static mircuda_status time_rival(void *user, const struct mc_hardware *hardware,
     if (work->tokens >= HOT_TOKENS)
         usleep((useconds_t)(1e6 * (mc_seconds() - start)));
     if (timing->recorded)
-        write_sample(samples, &(struct sample){*hardware, installed->problem,
-                                               timing->contest->tokens, installed->plans->choice,
+        write_sample(samples, &(struct sample){*hardware, installed->problem, timing->point->tokens,
+                                               installed->plans->config,
                                                plain               ? SAMPLE_PLAIN
                                                : work->untriggered ? SAMPLE_UNTRIGGERED
                                                                    : SAMPLE_CHAINED,
@@ -64,44 +64,45 @@ static mircuda_status time_rival(void *user, const struct mc_hardware *hardware,
 }
 
 // Leaves the best plan in its place.
-static mircuda_status hold_contest(struct timing *timing)
+static mircuda_status tune_point(struct timing *timing)
 {
-    const struct contest *contest = timing->contest;
+    const struct tuning_point *point = timing->point;
     timing->best_us = INFINITY;
-    RETURN_IF_FAILED(for_each_rival(contest, margin(contest->tokens), time_rival, timing));
-    *contest_place(contest) = timing->best;
+    RETURN_IF_FAILED(for_each_candidate(point, margin(point->tokens), time_candidate, timing));
+    *range_at_point(point) = timing->best;
     return MIRCUDA_OK;
 }
 
 // At decode a plan's time depends on its neighbours, so a first round finds good ones.
-static mircuda_status hold_contests(struct timing *timing, const struct contest *contests,
-                                    int count)
+static mircuda_status tune_points(struct timing *timing, const struct tuning_point *points,
+                                  int count)
 {
-    for (int round = count > 1 && timing->work->tokens <= OCTET ? 0 : 1; round < 2; round++) {
+    for (int round = count > 1 && timing->work->tokens <= MMA_TOKENS ? 0 : 1; round < 2; round++) {
         timing->recorded = round;
-        for (timing->contest = contests; timing->contest < contests + count; timing->contest++)
-            RETURN_IF_FAILED(hold_contest(timing));
+        for (timing->point = points; timing->point < points + count; timing->point++)
+            RETURN_IF_FAILED(tune_point(timing));
     }
     return MIRCUDA_OK;
 }
 
 mircuda_status bench_time(const struct bench_gpu *gpu, const struct bench_work *work, double *us)
 {
-    struct contest contests[(BENCH_LINEARS + 1) * MIRCUDA_MAX_JOINED + MC_STAGES];
+    struct tuning_point points[(BENCH_LINEARS + 1) * MIRCUDA_MAX_JOINED + MC_PROJECTIONS];
     const int tokens = (int)work->tokens;
     int count = 0;
     for (int i = 0; i < BENCH_LINEARS; i++)
-        count += list_contests(work->linears[i], NULL, tokens, contests + count);
+        count += list_tuning_points(work->linears[i], NULL, tokens, points + count);
     if (work->moe)
-        count += list_contests(work->moe->linears[MC_ROUTER], work->moe, tokens, contests + count);
+        count +=
+            list_tuning_points(work->moe->linears[MC_ROUTER], work->moe, tokens, points + count);
     struct mc_token_range *chosen = allocate(count + 1, sizeof *chosen);
     for (int i = 0; i < count; i++)
-        chosen[i] = *contest_place(&contests[i]);
+        chosen[i] = *range_at_point(&points[i]);
 
-    const mircuda_status status = hold_contests(&(struct timing){gpu, work}, contests, count);
+    const mircuda_status status = tune_points(&(struct timing){gpu, work}, points, count);
     fflush(samples);
     for (int i = 0; i < count; i++)
-        *contest_place(&contests[i]) = chosen[i];
+        *range_at_point(&points[i]) = chosen[i];
     free(chosen);
     return status ? status : bench_replay(gpu, work, shortest_replay_us, BENCH_REPLAYS, us);
 }

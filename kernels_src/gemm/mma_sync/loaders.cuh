@@ -1,39 +1,41 @@
-// How operands reach mma.sync. A team is ROW_WARPS warps with the same steps of K: each of them
-// streams its own weights, and they share the activations.
+// How operands reach mma.sync. The ROW_WARPS warps of a K slice each stream their own weights, and
+// share the activations.
 #pragma once
 
 #include "gemm/input.cuh"
 #include "gemm/scheduler.cuh"
 #include "record/record.cuh"
 
-constexpr int TOKENS = SPEC_TOKENS, OCTETS = (TOKENS + OCTET - 1) / OCTET, TILES = SPEC_TILES;
-constexpr int ROW_WARPS = SPEC_ROW_WARPS, TEAMS = SPEC_TEAMS, WARPS = ROW_WARPS * TEAMS;
+constexpr int TOKENS = SPEC_TOKENS, TOKEN_FRAGMENTS = (TOKENS + MMA_TOKENS - 1) / MMA_TOKENS,
+              TILES = SPEC_TILES;
+constexpr int ROW_WARPS = SPEC_ROW_WARPS, K_SLICES = SPEC_TEAMS, WARPS = ROW_WARPS * K_SLICES;
 constexpr bool FUSED = SPEC_FUSED; // the kernel transforms its input by itself
 
-// The three terms of a few f32 tokens share an octet, as terms 0, 1, 2 and 2 again, with the last
-// one halved. The columns of a token are added up at the end.
+// The three bf16 terms of a few f32 tokens share one fragment, as terms 0, 1, 2 and 2 again, with
+// the last one halved. A token's columns are added up at the end.
 constexpr bool FOLDS_TERMS = FUSED && INPUT_TERMS == 3;
 constexpr int FOLD_TOKENS = TOKENS > 2 ? 4 : 2;
 constexpr int PASSES = FOLDS_TERMS ? FOLD_TOKENS / 2 : INPUT_TERMS; // mma.sync per fragment
 
 struct Warp {
     int lane = threadIdx.x % 32, index = (u32)uniform(threadIdx.x / 32) % WARPS;
-    int team = (u32)index / ROW_WARPS, member = (u32)index % ROW_WARPS;
+    int k_slice = (u32)index / ROW_WARPS, row_warp = (u32)index % ROW_WARPS;
 
     template <int FIRST = 0>
-    DEVICE void sync_team() const
+    DEVICE void sync_k_slice() const
     {
         if constexpr (ROW_WARPS == 1)
             __syncwarp();
-        else if (FIRST + 1 == TEAMS || team == FIRST) // a barrier named by a register reserves all
+        else if (FIRST + 1 == K_SLICES ||
+                 k_slice == FIRST) // a barrier named by a register reserves all
             asm volatile("bar.sync %0, %1;" ::"n"(1 + FIRST), "n"(ROW_WARPS * 32) : "memory");
-        else if constexpr (FIRST + 1 < TEAMS)
-            sync_team<FIRST + 1>();
+        else if constexpr (FIRST + 1 < K_SLICES)
+            sync_k_slice<FIRST + 1>();
     }
 };
 
-// A warp's private ring. A stage is one step of TILES neighbouring tiles.
-class WeightRing {
+// A warp's own pipeline of weights. A stage is one K tile of TILES neighbouring tiles.
+class WarpWeightRing {
     static constexpr int STAGE_BYTES = TILES * RECORD_BYTES;
     const int stages, lane;
     const u64 policy;
@@ -62,7 +64,7 @@ class WeightRing {
   public:
     u8 *const memory;
 
-    DEVICE WeightRing(const gemm_tiling &tiling, const Warp &warp, u64 policy)
+    DEVICE WarpWeightRing(const gemm_tiling &tiling, const Warp &warp, u64 policy)
         : stages(tiling.weight_stages), lane(warp.lane), policy(policy),
           filled(Barrier{shared_address(shared_memory) + tiling.barriers_at}[warp.index * stages]),
           memory(shared_memory + warp.index * tiling.warp_bytes)
@@ -76,21 +78,21 @@ class WeightRing {
         __syncwarp();
     }
 
-    // Begins to stream `steps` steps. The ring must be empty.
-    DEVICE void start(const u8 *records, int steps)
+    // The ring must be empty.
+    DEVICE void start(const u8 *records, int k_tiles)
     {
-        const int ahead = min(stages, steps);
+        const int ahead = min(stages, k_tiles);
         if (is_used)
             fence_before_refill();
         is_used = true;
         if (!IS_HOPPER_OR_LATER || elect_one()) {
             RingCursor to = cursor;
             NO_UNROLL
-            for (int step = 0; step < ahead; step++, to.advance(stages))
-                load(to.stage, records + step * BAND_STEP_BYTES);
+            for (int k_tile = 0; k_tile < ahead; k_tile++, to.advance(stages))
+                load(to.stage, records + k_tile * BAND_RECORDS_BYTES);
         }
-        upcoming = records + ahead * BAND_STEP_BYTES;
-        unrequested = steps - ahead;
+        upcoming = records + ahead * BAND_RECORDS_BYTES;
+        unrequested = k_tiles - ahead;
     }
 
     DEVICE const u8 *wait() const
@@ -106,12 +108,12 @@ class WeightRing {
             fence_before_refill();
             load(cursor.stage, upcoming);
         }
-        upcoming += BAND_STEP_BYTES;
+        upcoming += BAND_RECORDS_BYTES;
         cursor.advance(stages);
     }
 };
 
-// A team's activations, as [stage][term][token][column], a step to a stage.
+// A K slice's activations, as [stage][term][token][column]. A stage is one K tile.
 class InputStages {
   protected:
     static constexpr int STAGES = SPEC_INPUT_STAGES, TERM_BYTES = TOKENS * INPUT_ROW_BYTES;
@@ -122,17 +124,17 @@ class InputStages {
 
     DEVICE InputStages(const gemm_args &args, const Warp &warp, int tokens)
         : input(args.input), warp(warp), tokens(tokens),
-          at(args.tiling.input_at + warp.team * STAGES * STAGE_BYTES)
+          at(args.tiling.input_at + warp.k_slice * STAGES * STAGE_BYTES)
     {
     }
 
   public:
     // The address that this lane gives to load_matrices(), less the stage's. Rows past the last
     // token hold anything, or repeat others; their sums are never used.
-    DEVICE u32 matrix_row(int octet, int pass) const
+    DEVICE u32 matrix_row(int token_fragment, int pass) const
     {
-        const int token = octet * OCTET + warp.lane % 8;
-        const int term = FOLDS_TERMS ? min((pass * OCTET + token) / FOLD_TOKENS, 2) : pass;
+        const int token = token_fragment * MMA_TOKENS + warp.lane % 8;
+        const int term = FOLDS_TERMS ? min((pass * MMA_TOKENS + token) / FOLD_TOKENS, 2) : pass;
         return shared_address(shared_memory) + at + term * TERM_BYTES +
                token % TOKENS * INPUT_ROW_BYTES + warp.lane / 8 * 16;
     }
@@ -141,10 +143,11 @@ class InputStages {
 // Input that needs no more than a copy runs ahead through a ring. Sixteen lanes copy one token.
 class CopiedInput : public InputStages {
     static constexpr int COPIERS = 2 * ROW_WARPS;
-    // A team learns that all have left a stage only at the next step's barrier.
+    // Warps that share a stage know it to be free only at the next K tile's barrier.
     static constexpr int AHEAD = ROW_WARPS == 1 ? STAGES : STAGES - 1;
-    const int copier = 2 * warp.member + warp.lane / 16, term_columns;
-    u32 place = shared_address(shared_memory) + at + copier * INPUT_ROW_BYTES + warp.lane % 16 * 16;
+    const int copier = 2 * warp.row_warp + warp.lane / 16, term_columns;
+    u32 address =
+        shared_address(shared_memory) + at + copier * INPUT_ROW_BYTES + warp.lane % 16 * 16;
     const u8 *source;
     int column, unrequested, stage = 0;
 
@@ -159,8 +162,8 @@ class CopiedInput : public InputStages {
                 UNROLL
                 for (int term = 0; term < INPUT_TERMS; term++)
                     if (token + copier < tokens)
-                        copy_16<ROW_WARPS == 1>(place + to_stage * STAGE_BYTES + term * TERM_BYTES +
-                                                    token * INPUT_ROW_BYTES,
+                        copy_16<ROW_WARPS == 1>(address + to_stage * STAGE_BYTES +
+                                                    term * TERM_BYTES + token * INPUT_ROW_BYTES,
                                                 from + term * term_columns * 2, present);
             }
         }
@@ -169,14 +172,14 @@ class CopiedInput : public InputStages {
     }
 
   public:
-    DEVICE CopiedInput(const gemm_args &args, const Warp &warp, StepRange range, i64 first_token,
+    DEVICE CopiedInput(const gemm_args &args, const Warp &warp, KRange range, i64 first_token,
                        int tokens)
-        : InputStages(args, warp, tokens), term_columns(args.steps * RECORD_COLUMNS),
+        : InputStages(args, warp, tokens), term_columns(args.k_tiles * RECORD_COLUMNS),
           source((const u8 *)input.data + (first_token + copier) * input.stride * 2),
           column(range.begin * RECORD_COLUMNS + warp.lane % 16 * 8 - input.lead),
           unrequested(range.count)
     {
-        settle(place);
+        materialize(address);
         // Harmless before the wait, and it has the address worked out by then.
         if (copier < tokens && (u32)column < (u32)input.width)
             prefetch_to_l2(source + 2 * (u32)column);
@@ -193,7 +196,7 @@ class CopiedInput : public InputStages {
     DEVICE int wait()
     {
         wait_for_copies<AHEAD - 1>();
-        warp.sync_team();
+        warp.sync_k_slice();
         if constexpr (ROW_WARPS > 1)
             copy_next((stage ? stage : STAGES) - 1);
         return stage * STAGE_BYTES;
@@ -208,34 +211,34 @@ class CopiedInput : public InputStages {
     }
 };
 
-// Any other input is transformed by the warp that uses it, two steps at a time. The next two wait
-// in registers meanwhile.
+// Any other input is transformed by the warp that uses it, two K tiles at a time, while the next
+// two are being loaded into registers.
 class TransformedInput : public InputStages {
-    using MyTransformer = Transformer<FUSED ? TOKENS : 1>;
-    MyTransformer transformer;
+    using Transform = InputTransform<FUSED ? TOKENS : 1>;
+    Transform transform;
     int column, unrequested, stage = 0;
     Columns upcoming = find_columns();
-    MyTransformer::Fetched fetched;
+    Transform::Fetched fetched;
 
     DEVICE Columns find_columns() const
     {
-        return warp.lane / 16 < unrequested ? transformer.columns(column) : Columns();
+        return warp.lane / 16 < unrequested ? transform.columns(column) : Columns();
     }
 
     DEVICE void fetch()
     {
-        fetched = transformer.fetch(upcoming);
+        fetched = transform.fetch(upcoming);
         column += 2 * RECORD_COLUMNS, unrequested -= 2;
         upcoming = find_columns();
     }
 
   public:
     // Reads only the map of columns, which is part of the packed weights.
-    DEVICE TransformedInput(const gemm_args &args, const Warp &warp, StepRange range,
-                            i64 first_token, int tokens)
+    DEVICE TransformedInput(const gemm_args &args, const Warp &warp, KRange range, i64 first_token,
+                            int tokens)
         : InputStages(args, warp, tokens),
-          transformer(input, (const u8 *)input.data + first_token * input.stride * INPUT_BYTES,
-                      tokens),
+          transform(input, (const u8 *)input.data + first_token * input.stride * INPUT_BYTES,
+                    tokens),
           column(range.begin * RECORD_COLUMNS + warp.lane * 8), unrequested(range.count)
     {
         static_assert(!FUSED || (STAGES == 2 && ROW_WARPS == 1));
@@ -245,15 +248,15 @@ class TransformedInput : public InputStages {
     DEVICE void start()
     {
         fetch();
-        transformer.measure<WARPS>();
+        transform.measure<WARPS>();
     }
 
     DEVICE int wait()
     {
         if (stage == 0) {
-            u8 *place = shared_memory + at + warp.lane / 16 * STAGE_BYTES + warp.lane % 16 * 16;
-            transformer.transform(fetched, 1, [&](int token, const Eight &values) {
-                store_terms<FOLDS_TERMS>(place + token * INPUT_ROW_BYTES, TERM_BYTES, values);
+            u8 *address = shared_memory + at + warp.lane / 16 * STAGE_BYTES + warp.lane % 16 * 16;
+            transform.transform(fetched, 1, [&](int token, const Eight &values) {
+                store_terms<FOLDS_TERMS>(address + token * INPUT_ROW_BYTES, TERM_BYTES, values);
             });
             fetch();
             __syncwarp();
@@ -272,4 +275,4 @@ template <>
 struct InputFor<true> {
     using Type = TransformedInput;
 };
-using InputRing = InputFor<FUSED>::Type;
+using SliceInputRing = InputFor<FUSED>::Type;

@@ -1,10 +1,10 @@
-// One warp's sums for TILES tiles by OCTETS octets of tokens, on mma.sync.
+// The mma.sync mainloop: one warp accumulates TILES tiles of rows by TOKEN_FRAGMENTS fragments.
 #pragma once
 
 #include "gemm/epilogue.cuh"
 #include "gemm/mma_sync/loaders.cuh"
 
-DEVICE void mma(Unit &sums, const u32 (&weights)[4], u32 input_low, u32 input_high)
+DEVICE void mma(AccumFragment &sums, const u32 (&weights)[4], u32 input_low, u32 input_high)
 {
 #define MMA(type)                                                                                  \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
@@ -19,33 +19,37 @@ DEVICE void mma(Unit &sums, const u32 (&weights)[4], u32 input_low, u32 input_hi
 }
 
 // With SCALE_SUMS, exact codes are multiplied and each group's sums are scaled afterwards.
-class MmaMultiplier {
+class MmaMainloop {
     static constexpr bool SCALE_SUMS = SPEC_SCALE_SUMS;
     using Operands = u32[TILES][Weights::TERMS][4];
 
     using Inputs = u32[PASSES][4];
     Weights weights[TILES];
 
-    // Per octet: the tiles' sums over the current group, and then the input's own sum.
-    using Partials = Unit[TILES + 1];
+    // For each fragment of tokens: the tiles' sums over the current group, then the input's own
+    // sum.
+    using Partials = AccumFragment[TILES + 1];
 
-    // Each mma.sync waits for the last on the same sums, so a lone unit keeps odd fragments apart.
+    // Back-to-back mma.sync on one accumulator stall for the tensor cores' latency. A warp that has
+    // only one therefore sends odd fragments of K to a second.
     static constexpr bool ALTERNATES = SPEC_ALTERNATES;
-    Unit odd = {};
+    AccumFragment odd = {};
 
-    DEVICE Unit &sums_of(int fragment, int tile, int octet, Partials &partials)
+    DEVICE AccumFragment &sums_of(int fragment, int tile, int token_fragment, Partials &partials)
     {
-        return ALTERNATES && fragment % 2 ? odd : SCALE_SUMS ? partials[tile] : totals[tile][octet];
+        return ALTERNATES && fragment % 2 ? odd
+               : SCALE_SUMS               ? partials[tile]
+                                          : totals[tile][token_fragment];
     }
 
-    DEVICE void join_odd(Unit &even)
+    DEVICE void join_odd(AccumFragment &even)
     {
         UNROLL
         for (int i = 0; i < (ALTERNATES ? 4 : 0); i++)
             even[i] += odd[i], odd[i] = 0;
     }
 
-    DEVICE void multiply_fragment(int fragment, int octet, const Operands &operands,
+    DEVICE void multiply_fragment(int fragment, int token_fragment, const Operands &operands,
                                   const Inputs &inputs, Partials &partials)
     {
         constexpr u32 ONE = pair_constant<OPERAND_TYPE>(1);
@@ -54,8 +58,8 @@ class MmaMultiplier {
         for (int term = PASSES - 1; term >= 0; term--) {
             UNROLL
             for (int i = 0; i < TILES * Weights::TERMS; i++)
-                mma(sums_of(fragment, i % TILES, octet, partials), operands[i % TILES][i / TILES],
-                    inputs[term][half], inputs[term][half + 1]);
+                mma(sums_of(fragment, i % TILES, token_fragment, partials),
+                    operands[i % TILES][i / TILES], inputs[term][half], inputs[term][half + 1]);
             if constexpr (SCALE_SUMS && OFFSET_TYPE != TYPE_NONE)
                 mma(partials[TILES], {ONE, ONE, ONE, ONE}, inputs[term][half],
                     inputs[term][half + 1]);
@@ -65,20 +69,20 @@ class MmaMultiplier {
         join_odd(partials[0]);
         UNROLL
         for (int tile = 0; tile < TILES; tile++)
-            add_group(totals[tile][octet], partials[tile], weights[tile].scale(group),
+            add_group(totals[tile][token_fragment], partials[tile], weights[tile].scale(group),
                       weights[tile].offset(group), {partials[TILES][0], partials[TILES][1]});
         UNROLL
         for (int i = 0; i < 4 * (TILES + 1); i++)
             partials[i / 4][i % 4] = 0;
     }
 
-    DEVICE void multiply_step(WeightRing &weight_ring, InputRing &input, int lane)
+    DEVICE void multiply_k_tile(WarpWeightRing &weight_ring, SliceInputRing &input, int lane)
     {
         const u8 *records = weight_ring.wait();
         UNROLL
         for (int tile = 0; tile < TILES; tile++)
             weights[tile].load(records + tile * RECORD_BYTES, lane);
-        Partials partials[OCTETS] = {};
+        Partials partials[TOKEN_FRAGMENTS] = {};
         const int stage = input.wait();
         UNROLL
         for (int first = 0; first < FRAGMENTS; first += 2) {
@@ -90,13 +94,16 @@ class MmaMultiplier {
                                                    term);
             }
             UNROLL
-            for (int octet = 0; octet < OCTETS; octet++) {
+            for (int token_fragment = 0; token_fragment < TOKEN_FRAGMENTS; token_fragment++) {
                 Inputs inputs;
                 UNROLL
                 for (int term = 0; term < PASSES; term++)
-                    load_matrices(inputs[term], input.matrix_row(octet, term) + stage + first * 32);
-                multiply_fragment(first, octet, operands[0], inputs, partials[octet]);
-                multiply_fragment(first + 1, octet, operands[1], inputs, partials[octet]);
+                    load_matrices(inputs[term],
+                                  input.matrix_row(token_fragment, term) + stage + first * 32);
+                multiply_fragment(first, token_fragment, operands[0], inputs,
+                                  partials[token_fragment]);
+                multiply_fragment(first + 1, token_fragment, operands[1], inputs,
+                                  partials[token_fragment]);
             }
         }
         __syncwarp();
@@ -105,13 +112,13 @@ class MmaMultiplier {
     }
 
   public:
-    Unit totals[TILES][OCTETS] = {};
+    AccumFragment totals[TILES][TOKEN_FRAGMENTS] = {};
 
-    DEVICE void multiply(WeightRing &weight_ring, InputRing &input, int steps, int lane)
+    DEVICE void multiply(WarpWeightRing &weight_ring, SliceInputRing &input, int k_tiles, int lane)
     {
         NO_UNROLL
-        for (int step = 0; step < steps; step++)
-            multiply_step(weight_ring, input, lane);
+        for (int k_tile = 0; k_tile < k_tiles; k_tile++)
+            multiply_k_tile(weight_ring, input, lane);
         if constexpr (!SCALE_SUMS)
             join_odd(totals[0][0]);
         UNROLL
@@ -121,40 +128,5 @@ class MmaMultiplier {
             for (int distance = FOLD_TOKENS / 2; distance < 4; distance *= 2)
                 total += __shfl_xor_sync(~0u, total, distance);
         }
-    }
-};
-
-// Adds the teams' sums in order. The warps of team t get units t, t + TEAMS and so on, counted
-// through their tiles, octets first.
-class TeamSum {
-    u8 *const first_team;
-    const int team_bytes;
-
-  public:
-    static constexpr int UNITS = TILES * OCTETS;
-
-    // With all threads of the block. Each warp's ring is drained, and holds its sums from now on.
-    DEVICE TeamSum(const Unit (&totals)[TILES][OCTETS], const gemm_tiling &tiling, const Warp &warp,
-                   bool live)
-        : first_team(shared_memory + warp.member * tiling.warp_bytes + warp.lane * 16),
-          team_bytes(ROW_WARPS * tiling.warp_bytes)
-    {
-        // racecheck misses the barrier below unless all teams have passed equally many of their
-        // own.
-        if (ROW_WARPS > 1 && tiling.longer_shares && warp.team >= tiling.longer_shares)
-            warp.sync_team();
-        UNROLL
-        for (int unit = 0; unit < UNITS; unit++)
-            if (live)
-                store_to_shared(first_team + warp.team * team_bytes + unit * UNIT_BYTES,
-                                totals[unit / OCTETS][unit % OCTETS]);
-        __syncthreads();
-    }
-
-    DEVICE void add(Unit &sums, int unit) const
-    {
-        UNROLL
-        for (int team = 0; team < TEAMS; team++)
-            add_from_shared(sums, first_team + team * team_bytes + unit * UNIT_BYTES);
     }
 };

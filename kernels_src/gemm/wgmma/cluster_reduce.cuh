@@ -1,89 +1,90 @@
-// Adding up the sums of the teams and blocks that share K, always in the same order.
+// Split-K reduction over a block's K slices and a cluster's blocks, in a fixed order.
 //
-// The warps with the same rows have one owner, in team 0 of one block. The others send it their
-// sums and leave, so no block waits for more than its own inbox.
+// Of the warps with the same rows, one is the owner, in slice 0 of some block. The others write
+// their accumulators to its reduce buffer and exit, so no block waits for more than its own buffer.
 #pragma once
 
 #include "gemm/epilogue.cuh"
 #include "gemm/wgmma/loaders.cuh"
 
-constexpr bool SPLIT = SPEC_SPLIT; // the blocks of a cluster share K
-constexpr bool SHARES_K = SPLIT || TEAMS > 1;
+constexpr bool IS_SPLIT_K = SPEC_SPLIT; // the blocks of a cluster share K
+constexpr bool REDUCES = IS_SPLIT_K || K_SLICES > 1;
 
-DEVICE void sync_multipliers()
+DEVICE void sync_consumers()
 {
     asm volatile("bar.sync 1, %0;" ::"n"(WARPGROUPS * WARPGROUP_THREADS) : "memory");
 }
 
-class ClusterSum {
-    static constexpr int TEAM_WARPS = TEAM_WARPGROUPS * 4, WARP_BYTES = WARP_UNITS * UNIT_BYTES;
+class ClusterReduce {
+    static constexpr int ROW_WARPS = ROW_WARPGROUPS * 4, WARP_BYTES = WARP_ACCUMS * ACCUM_BYTES;
     const gemm_tiling &tiling;
-    const int split = SPLIT ? tiling.split : 1, senders = split * TEAMS - 1;
+    const int split_k = IS_SPLIT_K ? tiling.split_k : 1, senders = split_k * K_SLICES - 1;
     const Barrier filled = {shared_address(shared_memory) + tiling.barriers_at};
-    int owner = 0, inbox = 0, place = 0;
+    int owner = 0, buffer = 0, slot = 0;
 
   public:
-    const int rank = SPLIT ? cluster_rank() : 0;
+    const int rank = IS_SPLIT_K ? cluster_rank() : 0;
 
-    DEVICE explicit ClusterSum(const gemm_tiling &tiling) : tiling(tiling) {}
+    DEVICE explicit ClusterReduce(const gemm_tiling &tiling) : tiling(tiling) {}
 
-    // In every multiplying thread, before it adds.
-    DEVICE void find_owner(int team, int member, int lane)
+    // In every consumer thread, before it adds.
+    DEVICE void find_owner(int k_slice, int row_warp, int lane)
     {
-        owner = (u32)member % split;
-        inbox = tiling.inbox_at + (u32)member / split * senders * WARP_BYTES + lane * 16;
-        const int sender = rank * TEAMS + team;
-        place = sender == owner * TEAMS ? -1 : sender - (sender > owner * TEAMS);
+        owner = (u32)row_warp % split_k;
+        buffer = tiling.reduce_at + (u32)row_warp / split_k * senders * WARP_BYTES + lane * 16;
+        const int sender = rank * K_SLICES + k_slice;
+        slot = sender == owner * K_SLICES ? -1 : sender - (sender > owner * K_SLICES);
     }
 
     // By one thread, before the block publishes its barriers.
     DEVICE void init() const
     {
-        const int owned = (u32)(TEAM_WARPS - rank + split - 1) / split;
+        const int owned = (u32)(ROW_WARPS - rank + split_k - 1) / split_k;
         filled.init(1);
         filled.arrive_expecting(owned * senders * WARP_BYTES);
     }
 
-    // An inbox that lies over the rings opens only when they are drained.
-    DEVICE bool opens_late() const { return tiling.inbox_at == 0; }
+    // A buffer that reuses the rings' memory is ready only when they are drained.
+    DEVICE bool opens_late() const { return tiling.reduce_at == 0; }
 
-    // Once in every multiplying thread, also where there is nothing to add; if SPLIT, in all.
-    // racecheck hangs unless they all do it last.
-    DEVICE void wait_for_inboxes() const
+    // Once in every consumer thread, also where there is nothing to add; with a cluster, in all
+    // threads. racecheck hangs unless they all do it last.
+    DEVICE void wait_for_buffers() const
     {
         if (opens_late())
-            SPLIT ? cluster_arrive() : sync_multipliers();
-        if constexpr (SPLIT)
+            IS_SPLIT_K ? cluster_arrive() : sync_consumers();
+        if constexpr (IS_SPLIT_K)
             cluster_wait();
     }
 
     // Returns true, with the whole sums, in the owner.
-    DEVICE bool add(Unit (&totals)[WARP_TILES][WARP_OCTETS]) const
+    DEVICE bool add(AccumFragment (&totals)[WARP_TILES][TOKEN_FRAGMENTS]) const
     {
-        wait_for_inboxes();
+        wait_for_buffers();
         UNROLL
-        for (int i = 0; i < WARP_UNITS; i++) {
-            if (place < 0)
+        for (int i = 0; i < WARP_ACCUMS; i++) {
+            if (slot < 0)
                 break;
-            u8 *to = shared_memory + inbox + place * WARP_BYTES + i * UNIT_BYTES;
-            if constexpr (SPLIT)
+            u8 *to = shared_memory + buffer + slot * WARP_BYTES + i * ACCUM_BYTES;
+            if constexpr (IS_SPLIT_K)
                 store_to_block(owner, shared_address(to), filled,
-                               totals[i / WARP_OCTETS][i % WARP_OCTETS]);
+                               totals[i / TOKEN_FRAGMENTS][i % TOKEN_FRAGMENTS]);
             else
-                store_to_shared(to, totals[i / WARP_OCTETS][i % WARP_OCTETS]);
+                store_to_shared(to, totals[i / TOKEN_FRAGMENTS][i % TOKEN_FRAGMENTS]);
         }
-        if constexpr (!SPLIT)
-            sync_multipliers();
-        if (place >= 0)
+        if constexpr (!IS_SPLIT_K)
+            sync_consumers();
+        if (slot >= 0)
             return false;
-        if constexpr (SPLIT)
+        if constexpr (IS_SPLIT_K)
             filled.wait(0);
-        _Pragma("unroll (WARP_UNITS <= 2 ? 4 : 1)") for (int sender = 0; sender < senders; sender++)
+        _Pragma("unroll (WARP_ACCUMS <= 2 ? 4 : 1)") for (int sender = 0; sender < senders;
+                                                          sender++)
         {
             UNROLL
-            for (int i = 0; i < WARP_UNITS; i++)
-                add_from_shared(totals[i / WARP_OCTETS][i % WARP_OCTETS],
-                                shared_memory + inbox + sender * WARP_BYTES + i * UNIT_BYTES);
+            for (int i = 0; i < WARP_ACCUMS; i++)
+                add_from_shared(totals[i / TOKEN_FRAGMENTS][i % TOKEN_FRAGMENTS],
+                                shared_memory + buffer + sender * WARP_BYTES + i * ACCUM_BYTES);
         }
         return true;
     }

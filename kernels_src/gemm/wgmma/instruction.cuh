@@ -4,7 +4,7 @@
 #include "gemm/epilogue.cuh"
 
 // An operand list has no loops, so the host writes this function for each width that is used:
-//     void wgmma(Unit (&sums)[width], const u32 (&first)[4], u64 second, bool accumulate)
+//     void wgmma(AccumFragment (&sums)[width], const u32 (&first)[4], u64 second, bool accumulate)
 WGMMA_FUNCTIONS
 
 DEVICE void wgmma_begin()
@@ -25,7 +25,7 @@ DEVICE void wgmma_wait()
 
 // Keeps the compiler from moving a use of the sums across a wait.
 template <int WIDTH>
-DEVICE void pin(Unit (&sums)[WIDTH])
+DEVICE void fence_accumulators(AccumFragment (&sums)[WIDTH])
 {
     UNROLL
     for (int i = 0; i < 4 * WIDTH; i++)

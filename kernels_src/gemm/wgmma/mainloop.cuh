@@ -1,23 +1,24 @@
-// One warpgroup's sums for TILES bands by TOKENS tokens, with converted weights in registers.
+// The wgmma mainloop: one warpgroup accumulates TILES bands by TOKENS tokens. The converted weights
+// are the operand in registers.
 #pragma once
 
 #include "gemm/wgmma/instruction.cuh"
 #include "gemm/wgmma/loaders.cuh"
 
 // Fragments go to the tensor cores in batches. The next batch is converted while they work.
-class WgmmaMultiplier {
-    using Sums = Unit[WARP_OCTETS];
+class WgmmaMainloop {
+    using Sums = AccumFragment[TOKEN_FRAGMENTS];
     static constexpr int DEPTH = 32 / OPERAND_BYTES; // the columns of a fragment
     static constexpr int BATCH = SPEC_BATCH, STAGE_FRAGMENTS = STAGE_COLUMNS / DEPTH;
     static constexpr int BATCHES = RECORD_COLUMNS / DEPTH / BATCH * TILES;
     static_assert(!SCALE_SUMS || BATCH * DEPTH <= GROUP);
-    // Words that are operands as they are must be loaded batch by batch. Loaded at the start of a
-    // step, they would overwrite those of the wgmmas still under way, and ptxas does not notice.
+    // Words that are operands as they are must be loaded batch by batch. Loaded at the start of a K
+    // tile, they would overwrite those of the wgmmas in flight, and ptxas does not notice.
     static constexpr bool LOADS_LATE = PLAIN || FP8_INPUT;
     using Operands = u32[BATCH][Weights::TERMS][4];
 
-    WeightRing &weight_ring;
-    InputRing &input_ring;
+    TmaWeightRing &weight_ring;
+    TmaInputRing &input_ring;
     const int warp, own_lane;
     Weights weights[TILES];
     Operands operands[2];
@@ -35,7 +36,7 @@ class WgmmaMultiplier {
             u32(&operand)[4] = to[i % BATCH][i / BATCH];
             weights.convert<!SCALE_SUMS>(operand, first + i % BATCH, i / BATCH);
             // A conversion that sank below the fence would make ptxas serialize every wgmma.
-            settle(operand);
+            materialize(operand);
         }
     }
 
@@ -49,8 +50,8 @@ class WgmmaMultiplier {
             const int column = (first + operand % BATCH) % STAGE_FRAGMENTS * DEPTH;
             const int at = (term * STAGE_BOXES + column / BOX_COLUMNS) * BOX_BYTES +
                            column % BOX_COLUMNS * OPERAND_BYTES;
-            wgmma((Unit(&)[WIDTH])sums, from[operand % BATCH][operand / BATCH], stage + at / 16,
-                  accumulate || i);
+            wgmma((AccumFragment(&)[WIDTH])sums, from[operand % BATCH][operand / BATCH],
+                  stage + at / 16, accumulate || i);
         }
         wgmma_commit();
     }
@@ -61,7 +62,8 @@ class WgmmaMultiplier {
         wgmma_wait<0>();
         UNROLL
         for (int tile = 0; tile < TILES; tile++)
-            pin((Unit(&)[WIDTH])(SCALE_SUMS ? partials[tile] : totals[tile]));
+            fence_accumulators(
+                (AccumFragment(&)[WIDTH])(SCALE_SUMS ? partials[tile] : totals[tile]));
     }
 
     // They must have finished.
@@ -72,7 +74,7 @@ class WgmmaMultiplier {
         for (int i = 0; i < TILES * WIDTH; i++)
             add_group(totals[i / WIDTH][i % WIDTH], partials[i / WIDTH][i % WIDTH],
                       scales[i / WIDTH], offsets[i / WIDTH],
-                      HAS_FACTORS ? factors[i % WIDTH * OCTET / 2] : float2{});
+                      HAS_FACTORS ? factors[i % WIDTH * MMA_TOKENS / 2] : float2{});
     }
 
     DEVICE void release_input() const
@@ -90,7 +92,7 @@ class WgmmaMultiplier {
         UNROLL
         for (int i = 0; i < TILES; i++)
             if (LOADS_LATE || batch == 0) // only the words that are used
-                weights[i].load(records + i * BAND_STEP_BYTES, own_lane);
+                weights[i].load(records + i * BAND_RECORDS_BYTES, own_lane);
         convert(operands[batch % 2], weights[tile], first);
         if (tile == 0 && first % STAGE_FRAGMENTS == 0)
             input_stage = input_ring.wait();
@@ -98,7 +100,7 @@ class WgmmaMultiplier {
 
     // The first batch must have been prepared.
     template <int WIDTH>
-    DEVICE void multiply_step()
+    DEVICE void multiply_k_tile()
     {
         UNROLL
         for (int batch = 0; batch < BATCHES; batch++) {
@@ -133,27 +135,28 @@ class WgmmaMultiplier {
         }
     }
 
-    // Partial sums must not be under way when a loop turns: ptxas may copy their registers there
-    // without waiting. So each turn prepares the next step's first batch, and then waits.
+    // No wgmma on partial sums may be in flight at the loop's back edge, where ptxas can copy their
+    // registers without waiting. So each iteration prepares the next K tile's first batch, then
+    // waits.
     template <int WIDTH>
-    DEVICE void multiply_steps(int steps)
+    DEVICE void multiply_k_tiles(int k_tiles)
     {
-        if (SCALE_SUMS && steps > 0)
+        if (SCALE_SUMS && k_tiles > 0)
             prepare(0);
         NO_UNROLL
-        for (int step = 0; step < steps; step++) {
+        for (int k_tile = 0; k_tile < k_tiles; k_tile++) {
             if constexpr (!SCALE_SUMS)
                 prepare(0);
-            multiply_step<WIDTH>();
+            multiply_k_tile<WIDTH>();
             if constexpr (SCALE_SUMS) {
-                if (step + 1 < steps)
+                if (k_tile + 1 < k_tiles)
                     prepare(0);
                 finish_wgmmas<WIDTH>();
             }
         }
         if constexpr (!SCALE_SUMS)
             finish_wgmmas<WIDTH>();
-        else if (steps > 0)
+        else if (k_tiles > 0)
             add_partials<WIDTH>();
         release_input();
     }
@@ -161,25 +164,25 @@ class WgmmaMultiplier {
   public:
     Sums totals[TILES] = {};
 
-    // Where the totals lie within the block's place, and the lane whose outputs they are.
+    // Where the totals lie within the work tile, and the lane whose outputs they are.
     static constexpr int TILE_DISTANCE = BAND_TILES;
     DEVICE int first_tile() const { return (u32)warp / 4 * TILES * BAND_TILES + (u32)warp % 4; }
     DEVICE int first_token() const { return 0; }
     DEVICE int lane() const { return own_lane; }
 
-    DEVICE WgmmaMultiplier(WeightRing &weight_ring, InputRing &input_ring, int warp, int lane)
+    DEVICE WgmmaMainloop(TmaWeightRing &weight_ring, TmaInputRing &input_ring, int warp, int lane)
         : weight_ring(weight_ring), input_ring(input_ring), warp(warp), own_lane(lane)
     {
     }
 
     // Multiplies at least the first `tokens` tokens.
     template <int INDEX = 0>
-    DEVICE void multiply(int steps, int tokens)
+    DEVICE void multiply(int k_tiles, int tokens)
     {
         constexpr int WIDTH = wgmma_width(TOKENS, INDEX), NEXT = wgmma_width(TOKENS, INDEX + 1);
         if constexpr (INDEX + 1 < SPEC_WIDTHS)
-            if (tokens <= NEXT * OCTET)
-                return multiply<INDEX + 1>(steps, tokens);
-        multiply_steps<WIDTH>(steps);
+            if (tokens <= NEXT * MMA_TOKENS)
+                return multiply<INDEX + 1>(k_tiles, tokens);
+        multiply_k_tiles<WIDTH>(k_tiles);
     }
 };

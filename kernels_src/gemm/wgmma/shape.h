@@ -4,10 +4,10 @@
 
 #include "common/types.h"
 
-enum { WARPGROUP_THREADS = 128, BOX_ROW_BYTES = 128, LOADER_REGISTERS = 32 };
+enum { WARPGROUP_THREADS = 128, BOX_ROW_BYTES = 128, PRODUCER_REGISTERS = 32 };
 
-// `token_bytes` are what one column of a token takes, all terms together. Large stages of input
-// are halved, so that they return to the loader sooner.
+// `token_bytes` are what one column of a token takes, all terms together. Large stages of input are
+// halved, so that the producer can refill them sooner.
 SHARED_FUNCTION int wgmma_stage_columns(int tokens, int token_bytes)
 {
     return token_bytes > 1 && tokens * token_bytes > 192 ? 64 : 128;
@@ -26,8 +26,8 @@ SHARED_FUNCTION int wgmma_stage_bytes(int tokens, int token_bytes, int factor_gr
     return token_bytes * tokens * columns + (factors + 1023) / 1024 * 1024;
 }
 
-// An expert seldom fills its tile, so a kernel for sorted tokens has up to this many widths, in
-// octets, and takes the narrowest that will do. Most loads lie just below the tile's size.
+// An expert seldom fills its tile, so a grouped GEMM has mainloops of up to this many widths, in
+// fragments of 8 tokens, and takes the narrowest that will do. Most need just under the whole tile.
 enum { WGMMA_WIDTHS = 4 };
 SHARED_FUNCTION int wgmma_width(int tokens, int index)
 {
@@ -37,16 +37,16 @@ SHARED_FUNCTION int wgmma_width(int tokens, int index)
 }
 
 // Padded, so that tokens fall into different banks.
-SHARED_FUNCTION int outbox_row_bytes(int columns, int output_bytes)
+SHARED_FUNCTION int staged_row_bytes(int columns, int output_bytes)
 {
     return columns * output_bytes + 16;
 }
 
-// What a multiplying thread gets, once the loaders have given up all that they can.
+// A consumer thread's registers after setmaxnreg, once the producer warpgroup has given up its own.
 SHARED_FUNCTION int wgmma_registers(int warpgroups, int blocks)
 {
     const int at_launch = 512 / (blocks * (warpgroups + 1)) / 8 * 8;
-    const int each = (at_launch * (warpgroups + 1) - LOADER_REGISTERS) / warpgroups / 8 * 8;
+    const int each = (at_launch * (warpgroups + 1) - PRODUCER_REGISTERS) / warpgroups / 8 * 8;
     return each < 240 ? each : 240;
 }
 

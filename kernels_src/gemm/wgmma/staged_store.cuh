@@ -1,14 +1,14 @@
-// Outputs on their way to global memory. The multiplying warps leave a place's outputs in shared
-// memory and go on to the next place, while two spare warps copy them out in whole lines.
+// An epilogue through shared memory. The consumer warps leave a work tile's outputs there and start
+// the next one, while two store warps copy them to global memory in whole cache lines.
 #pragma once
 
 #include "gemm/epilogue.cuh"
 #include "gemm/wgmma/loaders.cuh"
 
-class Outbox {
+class StagedStore {
     static constexpr int BAND_COLUMNS = BAND_ROWS / (PAIRED_ROWS ? 2 : 1),
                          COLUMNS = BLOCK_BANDS * BAND_COLUMNS;
-    static constexpr int ROW_BYTES = outbox_row_bytes(COLUMNS, OUTPUT_BYTES);
+    static constexpr int ROW_BYTES = staged_row_bytes(COLUMNS, OUTPUT_BYTES);
     static constexpr int PIECES = COLUMNS * OUTPUT_BYTES / 16; // of a token
     const gemm_tiling &tiling;
     u8 *const memory;
@@ -16,41 +16,41 @@ class Outbox {
     int parity = 0;
 
   public:
-    static constexpr int CARRIERS = 64; // threads
+    static constexpr int STORE_THREADS = 64; // threads
 
-    DEVICE Outbox(const gemm_tiling &tiling, Barrier first)
-        : tiling(tiling), memory(shared_memory + tiling.inbox_at), filled(first), emptied(first[1])
+    DEVICE StagedStore(const gemm_tiling &tiling, Barrier first)
+        : tiling(tiling), memory(shared_memory + tiling.reduce_at), filled(first), emptied(first[1])
     {
     }
 
     DEVICE void init() const
     {
-        filled.init(WARPGROUPS * WARPGROUP_THREADS), emptied.init(CARRIERS);
+        filled.init(WARPGROUPS * WARPGROUP_THREADS), emptied.init(STORE_THREADS);
     }
 
-    // Points the output here, once the last place has left.
-    DEVICE void open(gemm_output &output, Place place) const
+    // Points the output here, once the previous work tile has been stored.
+    DEVICE void open(gemm_output &output, WorkTile work) const
     {
         output.stride = ROW_BYTES / OUTPUT_BYTES;
-        output.data = memory - (place.first_token * output.stride +
-                                first_band_of(tiling, place) * BAND_COLUMNS) *
+        output.data = memory - (work.first_token * output.stride +
+                                first_band_of(tiling, work) * BAND_COLUMNS) *
                                    OUTPUT_BYTES;
         emptied.wait(parity ^ 1);
     }
 
     DEVICE void close() { filled.arrive(), parity ^= 1; }
 
-    // A carrier has the same 16 bytes of every few tokens.
-    DEVICE void carry(const gemm_output &output, Place place, u32 carrier)
+    // In the store warps. A thread copies the same 16 bytes of every few tokens.
+    DEVICE void drain(const gemm_output &output, WorkTile work, u32 thread)
     {
-        constexpr int TOGETHER = CARRIERS / PIECES, PIECE_COLUMNS = 16 / OUTPUT_BYTES;
-        const int piece = carrier % PIECES, token = carrier / PIECES;
-        const int column = first_band_of(tiling, place) * BAND_COLUMNS + piece * PIECE_COLUMNS;
+        constexpr int TOGETHER = STORE_THREADS / PIECES, PIECE_COLUMNS = 16 / OUTPUT_BYTES;
+        const int piece = thread % PIECES, token = thread / PIECES;
+        const int column = first_band_of(tiling, work) * BAND_COLUMNS + piece * PIECE_COLUMNS;
         const int bytes =
             min(output.rows / (PAIRED_ROWS ? 2 : 1) - column, PIECE_COLUMNS) * OUTPUT_BYTES;
-        const int tokens = token < TOGETHER ? min(place.token_end - place.first_token, TOKENS) : 0;
+        const int tokens = token < TOGETHER ? min(work.token_end - work.first_token, TOKENS) : 0;
         const i64 stride = output.stride * OUTPUT_BYTES;
-        u8 *to = (u8 *)output.data + (place.first_token + token) * stride + column * OUTPUT_BYTES;
+        u8 *to = (u8 *)output.data + (work.first_token + token) * stride + column * OUTPUT_BYTES;
         u32 from = token * ROW_BYTES + piece * 16;
         const u32 end = tokens * ROW_BYTES;
         const bool whole = bytes == 16 && ((u64)to | stride) % 16 == 0;
