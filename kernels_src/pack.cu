@@ -106,9 +106,11 @@ DEVICE void write_group(const pack_args &args, u8 *record, int index, int row, i
     const pack_source &source = args.source;
     if constexpr (!PLAIN) {
         // A NaN goes into a scale that only its own row has.
-        const float scale = has_nan && !SHARED_SCALES
-                                ? __uint_as_float(0x7fffffff)
-                                : read_float(source.scales, row / source.scale_rows, group);
+        float scale = has_nan && !SHARED_SCALES
+                          ? __uint_as_float(0x7fffffff)
+                          : read_float(source.scales, row / source.scale_rows, group);
+        if (CODE_TYPE == TYPE_E4M3 && source.scales.arrangement == DIVISORS)
+            scale = __frcp_rn(scale);
         if constexpr (SCALE_TYPE != TYPE_NONE)
             store_number<SCALE_TYPE>(record + SCALES_AT, index, scale);
         // Every record writes the row's scale, and a NaN must win.

@@ -11,6 +11,7 @@ enum {
     MARLIN_CODES,
     MARLIN_GROUP_SCALES,
     MARLIN_CHANNEL_SCALES,
+    DIVISORS, // an ARRAY of FP8 scales, each stored as its reciprocal
 };
 
 struct pack_field {

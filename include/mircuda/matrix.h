@@ -48,7 +48,7 @@ enum {
     MIRCUDA_FORMAT_PLAIN_TRANSPOSED = 9,
 
     // codes F8_E4M3 or U8 [N, K]; scales [ceil(N / block_rows), G], which may also be F8_E8M0 or U8
-    // exponents. A single scale may have any rank. `bits` is ignored.
+    // exponents. With G = 1 they may be a vector, and a single one a scalar. `bits` is ignored.
     MIRCUDA_FORMAT_FP8 = 10,
 
     // The 4-bit layouts of the boostr library, which no checkpoint uses.
@@ -59,6 +59,9 @@ enum {
     // What boostr calls "Marlin", and is not: GPTQ's codes, with w = (code - 8) * scale + offset,
     // scales and offsets [G, N].
     MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS = 13,
+
+    // GPTQModel's FP8: the tensors of FP8, with w = code / scale.
+    MIRCUDA_FORMAT_FP8_DIVIDING = 14,
 };
 
 // Whether calls of more than 64 tokens round their activations to E4M3, with a scale for each token

@@ -227,13 +227,16 @@ static mircuda_status read_fp8(struct mc_source *source)
     source->format.bits = 8;
     source->where.scale_rows = (int)m->block_rows;
     const int64_t rows = ceil_div(m->outputs, m->block_rows);
-    // A lone scale is saved with the shape [] or [1].
-    if (rows * source->groups == 1 &&
-        (m->scales.rank == 0 || (m->scales.rank == 1 && m->scales.shape[0] == 1))) {
+    // Trailing dimensions of 1 are often left out.
+    if (source->groups == 1 &&
+        (m->scales.rank == 0 ? rows == 1 : m->scales.rank == 1 && m->scales.shape[0] == rows)) {
         m->scales.rank = 2;
-        m->scales.shape[0] = m->scales.shape[1] = 1;
+        m->scales.shape[0] = rows;
+        m->scales.shape[1] = 1;
     }
-    return take(source, MC_SCALES, FLOATS | EXPONENTS, ARRAY, ROWS_FIRST, rows, source->groups);
+    return take(source, MC_SCALES, FLOATS | EXPONENTS,
+                m->format == MIRCUDA_FORMAT_FP8 ? ARRAY : DIVISORS, ROWS_FIRST, rows,
+                source->groups);
 }
 
 static const struct format {
@@ -256,6 +259,7 @@ static const struct format {
     [MIRCUDA_FORMAT_BOOSTR_AWQ_FLOAT_ZEROS] = {"boostr_awq", read_awq, BIT(4), true},
     [MIRCUDA_FORMAT_BOOSTR_GPTQ_UNWRAPPED_ZEROS] = {"boostr_gptq", read_gptq, BIT(4), false, true},
     [MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS] = {"boostr_sequential", read_affine, BIT(4), true},
+    [MIRCUDA_FORMAT_FP8_DIVIDING] = {"fp8_dividing", read_fp8},
 };
 
 static const struct format *find_format(mircuda_format format)
@@ -303,8 +307,8 @@ static mircuda_status check_settings(struct mircuda_matrix *m, const struct form
     if (!m->row_count)
         m->row_count = left;
     REQUIRE(m->fp8_input >= 0 &&
-                m->fp8_input <= (m->format == MIRCUDA_FORMAT_FP8 ? MIRCUDA_FP8_INPUT_POWERS_OF_TWO
-                                                                 : MIRCUDA_FP8_INPUT_NEVER),
+                m->fp8_input <= (format->read == read_fp8 ? MIRCUDA_FP8_INPUT_POWERS_OF_TWO
+                                                          : MIRCUDA_FP8_INPUT_NEVER),
             "fp8_input: expected a MIRCUDA_FP8_INPUT value that suits the format %s, got %d",
             format->name, m->fp8_input);
     return MIRCUDA_OK;
@@ -322,8 +326,9 @@ mircuda_status mc_source_init(struct mc_source *source, const struct mircuda_mat
     source->format.bits = m->bits;
     TRY(format->read(source));
     source->format.code_type = source->where.codes.type;
-    const int scale_type = source->where.scales.type;
-    source->format.scale_type = scale_type == TYPE_E8M0 ? TYPE_F32 : scale_type;
+    const struct pack_field *scales = &source->where.scales;
+    source->format.scale_type =
+        scales->type == TYPE_E8M0 || scales->arrangement == DIVISORS ? TYPE_F32 : scales->type;
 
     if (m->bias.data)
         TRY(take(source, MC_BIAS, FLOATS, ARRAY, ROWS_FIRST, m->outputs, 1));

@@ -78,7 +78,8 @@ static mircuda_status read_matrices(struct mc_packing *packing)
 static bool can_share_scales(const struct mc_member *member, bool gated)
 {
     const struct mircuda_matrix *matrix = &member->source.matrix;
-    return matrix->format == MIRCUDA_FORMAT_FP8 && member->columns.format.scale_type != TYPE_NONE &&
+    const struct record_format *format = &member->columns.format;
+    return format->code_type == TYPE_E4M3 && format->scale_type != TYPE_NONE &&
            matrix->row_step == 1 && matrix->first_row % BAND_ROWS == 0 &&
            matrix->block_rows % BAND_ROWS == 0 &&
            (gated || member->first_packed_row % BAND_ROWS == 0);

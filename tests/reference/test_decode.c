@@ -211,6 +211,19 @@ static void fp8_blocks_may_be_partial(void **state)
     assert_true(isnan(element_load((uint8_t[]){0xff}, MIRCUDA_F8_E4M3, 0)));
 }
 
+static void fp8_scales_may_divide(void **state)
+{
+    (void)state;
+    const uint8_t codes[2] = {0x7e, 0xb8};
+    const float divisors[2] = {64, 0.25f};
+    const struct mircuda_matrix *m =
+        mircuda_matrix(.format = MIRCUDA_FORMAT_FP8_DIVIDING, .inputs = 1, .outputs = 2,
+                       .group_size = -1, .codes = TENSOR(U8, 2, 1, codes),
+                       .scales = TENSOR(F32, 2, 1, divisors));
+    assert_exactly(weight(m, 0, 0), 7);
+    assert_exactly(weight(m, 1, 0), -4);
+}
+
 static void boostr_zeros_count_codes_and_its_offsets_weights(void **state)
 {
     (void)state;
@@ -240,6 +253,7 @@ int main(void)
         cmocka_unit_test(a_group_index_picks_the_scale_unless_it_is_unset),
         cmocka_unit_test(marlin_codes_and_scales_are_permuted),
         cmocka_unit_test(fp8_blocks_may_be_partial),
+        cmocka_unit_test(fp8_scales_may_divide),
         cmocka_unit_test(boostr_zeros_count_codes_and_its_offsets_weights),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

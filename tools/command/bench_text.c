@@ -71,7 +71,7 @@ int parse_recipe(const char *format, const char *bits, const char *group, bool a
     recipe->scale_dtype = recipe->format <= MIRCUDA_FORMAT_MARLIN ? MIRCUDA_F16
                           : recipe->format >= MIRCUDA_FORMAT_FP8  ? MIRCUDA_F32
                                                                   : dtype;
-    recipe->block_rows = recipe->format == MIRCUDA_FORMAT_FP8 ? 128 : 0;
+    recipe->block_rows = is_fp8(recipe->format) ? 128 : 0;
     return EXIT_OK;
 }
 

@@ -14,7 +14,7 @@ static void print_layer(const char *name, int width, const struct mircuda_matrix
         snprintf(group, sizeof group, "%" PRId64, matrix->group_size);
     else if (matrix->block_rows < 0)
         snprintf(group, sizeof group, "tensor");
-    const bool fp8 = matrix->format == MIRCUDA_FORMAT_FP8;
+    const bool fp8 = is_fp8(matrix->format);
     const int bits = fp8 || !matrix->scales.data ? 8 * (int)mircuda_dtype_size(matrix->codes.dtype)
                                                  : matrix->bits;
     printf("%-*s  %-18s  %4d  %7s  %" PRId64 "x%" PRId64 "%s\n", width, name,

@@ -93,6 +93,7 @@ static double code_at(const struct mircuda_matrix *m, int64_t n, int64_t k)
     case MIRCUDA_FORMAT_PLAIN_TRANSPOSED:
         return number_at(&m->codes, k * m->outputs + n);
     case MIRCUDA_FORMAT_FP8:
+    case MIRCUDA_FORMAT_FP8_DIVIDING:
         return element_load(m->codes.data, MIRCUDA_F8_E4M3, n * m->inputs + k);
     default:
         return stream_element(tensor_column(&m->codes, n), m->bits, k);
@@ -147,6 +148,8 @@ static struct group group_at(const struct mircuda_matrix *m, int64_t n, int64_t 
         return (struct group){0, 1};
     case MIRCUDA_FORMAT_FP8:
         return (struct group){0, fp8_scale(m, n, group)};
+    case MIRCUDA_FORMAT_FP8_DIVIDING:
+        return (struct group){0, (float)(1 / fp8_scale(m, n, group))};
     case MIRCUDA_FORMAT_BOOSTR_AWQ_FLOAT_ZEROS: {
         // No code cancels a fractional zero exactly, so it counts as an offset from the middle.
         const double scale = number_at(&m->scales, by_group);

@@ -2,7 +2,12 @@
 #ifndef REFERENCE_ELEMENTS_H
 #define REFERENCE_ELEMENTS_H
 
-#include "mircuda/base.h"
+#include "mircuda/matrix.h"
+
+static inline bool is_fp8(mircuda_format format)
+{
+    return format == MIRCUDA_FORMAT_FP8 || format == MIRCUDA_FORMAT_FP8_DIVIDING;
+}
 
 // Reads BF16, F16, F32, F8_E4M3, F8_E8M0, I32 or U32.
 double element_load(const void *array, mircuda_dtype dtype, int64_t index);

@@ -106,6 +106,8 @@ static struct mircuda_tensor scales(const struct random_recipe *recipe, int64_t 
             scale *= bits & 8 && !exponents ? 0 : 0x1p-6;
         if (recipe->format == MIRCUDA_FORMAT_MLX_AFFINE && bits & 16)
             scale = -scale;
+        if (recipe->format == MIRCUDA_FORMAT_FP8_DIVIDING)
+            scale = 1 / scale;
         if (exponents)
             ((uint8_t *)tensor.data)[i] = 127 + lround(log2(scale));
         else
@@ -207,7 +209,7 @@ struct mircuda_matrix random_matrix(const struct random_recipe *recipe)
         m.codes = bell(recipe, CODES, new_tensor(recipe->scale_dtype, n, k), 0, 1 / sqrt(k));
     } else if (m.format == MIRCUDA_FORMAT_PLAIN_TRANSPOSED) {
         m.codes = bell(recipe, CODES, new_tensor(recipe->scale_dtype, k, n), 0, 1 / sqrt(k));
-    } else if (m.format == MIRCUDA_FORMAT_FP8) {
+    } else if (is_fp8(m.format)) {
         const double spread_of_all_codes = 100;
         const int64_t block_rows = m.block_rows < 0 ? n : MAX(m.block_rows, 1);
         m.codes = noise(recipe, CODES, MIRCUDA_F8_E4M3, n, k);

@@ -35,6 +35,8 @@ static const struct {
     {F32, {FORMAT(BOOSTR_AWQ_FLOAT_ZEROS), 4, 1024, 136, 128, F32}},
     {F32, {FORMAT(BOOSTR_GPTQ_UNWRAPPED_ZEROS), 4, 512, 72, 64, F32, .order = ORDER_SHUFFLED}},
     {F32, {FORMAT(BOOSTR_SEQUENTIAL_OFFSETS), 4, 2048, 99, 128, F32}},
+    {BF16, {FORMAT(FP8_DIVIDING), 0, 384, 200, 128, BF16, .block_rows = 128}},
+    {BF16, {FORMAT(FP8_DIVIDING), 0, 320, 72, -1, F32}},
 };
 
 const int trial_catalog_count = sizeof entries / sizeof *entries;

@@ -43,7 +43,7 @@ mircuda_fp8_input trial_fp8_input(const mircuda_device *device,
     for (int i = 0; i < MIRCUDA_MAX_JOINED && source->matrices[i]; i++) {
         const struct mircuda_matrix *m = source->matrices[i];
         const mircuda_fp8_input asked = options->fp8_input ? options->fp8_input : m->fp8_input;
-        if (m->format == MIRCUDA_FORMAT_FP8 && asked > MIRCUDA_FP8_INPUT_NEVER &&
+        if (is_fp8(m->format) && asked > MIRCUDA_FP8_INPUT_NEVER &&
             (m->group_size % 128 == 0 || m->group_size < 0 || m->group_size >= m->inputs))
             return asked;
     }
