@@ -7,7 +7,8 @@
 typedef struct mircuda_bank mircuda_bank;
 
 // Widens `layout` so that it also holds weights of layout `other`, which must agree in shape, bits
-// and types. Experts need this where they differ in group_index or in having a bias.
+// and types. Experts need this where they differ in group_index or in having a bias. A refusal
+// gives the names of the codes that disagree.
 MIRCUDA_API mircuda_status mircuda_layout_merge(mircuda_layout *layout,
                                                 const mircuda_layout *other);
 

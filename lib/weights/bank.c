@@ -48,8 +48,8 @@ static mircuda_status fill(mircuda_bank *bank, int index, const struct mc_packin
     expert.memory += index * expert.layout.bytes;
     if (mc_require_layout(&expert.layout, &packing->layout))
         return FAIL(MIRCUDA_ERROR_ARGUMENT,
-                    "%s; mircuda_layout_merge() makes a layout that holds every expert",
-                    mircuda_last_error());
+                    "expert %d: %s; mircuda_layout_merge() makes a layout that holds every expert",
+                    bank->first_expert + index, mircuda_last_error());
     const mircuda_status status = mc_weights_fill(&expert, packing);
     if (expert.incomplete) {
         bank->unfilled += bank->filled[index];

@@ -1,5 +1,6 @@
 #include "weights/layout.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -97,6 +98,9 @@ static void assign_parts(struct mc_packing *packing, bool apart)
                 columns->format, columns->steps, columns->lead, .first_row = layout->rows};
         member->part = layout->part_count - 1;
         struct mc_part *part = &layout->parts[member->part];
+        if (!part->rows && member->source.matrix.codes.name)
+            snprintf(layout->names[member->part], sizeof *layout->names, "%s",
+                     member->source.matrix.codes.name);
         member->first_packed_row = layout->gated ? part->rows > 0 : part->rows;
         part->rows += (int)member->source.matrix.row_count;
         layout->rows += (int)member->source.matrix.row_count;
@@ -191,6 +195,7 @@ static void part_gate_from_up(mircuda_layout *layout)
     layout->parts[0].rows /= 2;
     layout->parts[layout->part_count++] = layout->parts[0];
     layout->parts[1].first_row = layout->parts[0].rows;
+    memcpy(layout->names[1], layout->names[0], sizeof *layout->names);
 }
 
 static bool merge_parts(struct mc_part *part, struct mc_part other)
@@ -218,14 +223,19 @@ mircuda_status mircuda_layout_merge(mircuda_layout *layout, const mircuda_layout
     bool alike = merged.inputs == added.inputs && merged.gated == added.gated &&
                  merged.column_shard == added.column_shard &&
                  merged.part_count == added.part_count && merged.fp8_input == added.fp8_input;
-    for (int i = 0; i < merged.part_count && alike; i++)
+    int i = 0;
+    for (int next = 0; next < merged.part_count && alike; next++) {
+        i = next;
         alike = merge_parts(&merged.parts[i], added.parts[i]);
+    }
     if (!alike)
-        return FAIL(
-            MIRCUDA_ERROR_UNSUPPORTED,
-            "other: expected the same shape, bits and types, got %d-bit %dx%d beside %d-bit %dx%d",
-            other->parts[0].format.bits, other->inputs, other->rows, layout->parts[0].format.bits,
-            layout->inputs, layout->rows);
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
+                    "%s: expected the same shape, bits and types as %s, got %d-bit %dx%d beside "
+                    "%d-bit %dx%d",
+                    *added.names[i] ? added.names[i] : "other",
+                    *merged.names[i] ? merged.names[i] : "layout", added.parts[i].format.bits,
+                    other->inputs, other->rows, merged.parts[i].format.bits, layout->inputs,
+                    layout->rows);
     assign_memory(&merged);
     *layout = merged;
     return MIRCUDA_OK;
@@ -238,7 +248,7 @@ void mircuda_layout_destroy(mircuda_layout *layout)
 
 bool mircuda_layout_equal(const mircuda_layout *a, const mircuda_layout *b)
 {
-    return a && b && !memcmp((const char *)a, (const char *)b, sizeof *a);
+    return a && b && !memcmp((const char *)a, (const char *)b, offsetof(mircuda_layout, names));
 }
 
 size_t mircuda_layout_bytes(const mircuda_layout *layout)

@@ -14,7 +14,7 @@ struct mc_part {
     int64_t records_at, row_scales_at, biases_at, columns_at;
 };
 
-// Has no padding, so that layouts compare as bytes.
+// Has no padding, so that layouts compare as bytes, up to the names.
 struct mircuda_layout {
     int inputs, rows;
     int gated; // in one part gate and up rows alternate; two parts are the gate and the up
@@ -23,6 +23,7 @@ struct mircuda_layout {
     int part_count;
     int64_t bytes;
     struct mc_part parts[MIRCUDA_MAX_JOINED];
+    char names[MIRCUDA_MAX_JOINED][96]; // of each part's first codes, for messages; may be empty
 };
 
 // Checked params: the layout, and how each matrix goes into it.
