@@ -9,6 +9,7 @@
 typedef struct mircuda_checkpoint mircuda_checkpoint;
 
 // `path` is a checkpoint's folder, or one safetensors file, which is then read without settings.
+// A setting that mircuda does not know gets a warning in the log.
 MIRCUDA_API mircuda_status mircuda_checkpoint_open(const char *path,
                                                    mircuda_checkpoint **checkpoint);
 MIRCUDA_API void mircuda_checkpoint_close(mircuda_checkpoint *checkpoint);
@@ -58,7 +59,8 @@ MIRCUDA_API mircuda_status mircuda_checkpoint_expert(const mircuda_checkpoint *c
                                                      const char *name, int32_t index,
                                                      struct mircuda_expert *expert);
 
-// The names of all tensors, sorted, for loading the rest of a model.
+// The names of all tensors, sorted, for loading the rest of a model. That includes AWQ's vectors
+// such as mlp.act.scales, by which the caller must divide the activation's output.
 MIRCUDA_API int64_t mircuda_checkpoint_tensor_count(const mircuda_checkpoint *checkpoint);
 MIRCUDA_API const char *mircuda_checkpoint_tensor_name(const mircuda_checkpoint *checkpoint,
                                                        int64_t index);

@@ -1,5 +1,6 @@
 #include "checkpoint/block.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "checkpoint/model.h"
@@ -12,10 +13,13 @@ static const char *const parts[] = {
 enum { ROUTED_PARTS = 2 };
 
 static const char *const projections[] = {"gate_proj", "up_proj", "down_proj"};
+static const char *const mixtral[] = {"w1", "w3", "w2"};
 
 struct reader {
     const struct mc_module *block;
     struct mc_model model;
+    const char *stack;        // the part that holds all routed experts, or NULL if each has its own
+    const char *const *names; // of a routed expert's gate, up and down, or NULL if they are fused
 };
 
 // Whether one of the first `count` parts comes after `dot`.
@@ -39,7 +43,7 @@ const char *mc_block_path_end(const char *name)
 // Some tensor whose name goes on with `start` after the block's path, or NULL.
 static const struct mc_entry *any(const struct mc_module *block, const char *start)
 {
-    return mc_tensors_find_prefix(block->tensors, mc_name("%s.%s", block->path, start).chars);
+    return mc_tensors_next(block->tensors, mc_name("%s.%s", block->path, start).chars, NULL);
 }
 
 static bool is_block(const struct mc_module *module)
@@ -58,12 +62,64 @@ bool mc_module_in_block(const struct mc_module *module)
     return false;
 }
 
-// To pass over such a tensor would give wrong results without any sign.
+static bool is_gated(const struct reader *reader)
+{
+    return reader->model.block.activation != MIRCUDA_ACTIVATION_RELU_SQUARED;
+}
+
+static struct mc_name routed_part(const struct reader *reader, long index)
+{
+    return reader->stack ? mc_name("%s", reader->stack) : mc_name("experts.%ld", index);
+}
+
+// What follows `part` and a dot in `name`, or NULL. Either may be NULL.
+static const char *below(const char *name, const char *part)
+{
+    return name && part && !strncmp(name, part, strlen(part)) && name[strlen(part)] == '.'
+               ? name + strlen(part) + 1
+               : NULL;
+}
+
+static bool in_expert(const struct reader *reader, const char *name, const char *const names[3])
+{
+    return (is_gated(reader) && below(name, names[0])) || below(name, names[1]) ||
+           below(name, names[2]);
+}
+
+// Whether `name`, after the block's path, is one of its vectors or lies under one of its matrices.
+static bool has_place(const struct reader *reader, const char *name)
+{
+    const struct mc_family *family = reader->model.family;
+    const char *vectors[] = {family->choice_bias, family->expert_scale, family->router_norm};
+    for (size_t i = 0; i < COUNT_OF(vectors); i++)
+        if (vectors[i] && !strcmp(name, vectors[i]))
+            return true;
+    if (below(name, family->router))
+        return strcmp(below(name, family->router), "e_score_correction_bias") != 0;
+    if (reader->model.shared_width && (below(name, family->shared_gate) ||
+                                       in_expert(reader, below(name, family->shared), projections)))
+        return true;
+    if (family->traits & MC_WHOLE_LAYER && !part_follows(name - 1, COUNT_OF(parts)))
+        return true;
+    const char *number = reader->stack ? NULL : below(name, "experts");
+    const long index = number ? strtol(number, NULL, 10) : 0;
+    const char *rest = below(name, routed_part(reader, index).chars);
+    return rest && index >= 0 && index < reader->model.block.routing.experts &&
+           (reader->names
+                ? in_expert(reader, rest, reader->names)
+                : mc_listed("gate_up_proj|gate_up_proj_bias|down_proj|down_proj_bias", rest));
+}
+
+// To pass over a tensor would give wrong results without any sign.
 static mircuda_status refuse_unused(const struct reader *reader, const char *start)
 {
-    const struct mc_entry *entry = any(reader->block, start);
-    REQUIRE(!entry, "%s: a %s block with the settings in config.json has no such tensor",
-            entry->tensor.name, reader->model.family->model_type);
+    const struct mc_module *block = reader->block;
+    const struct mc_name prefix = mc_name("%s.%s", block->path, start);
+    for (const struct mc_entry *entry = NULL;
+         (entry = mc_tensors_next(block->tensors, prefix.chars, entry));)
+        REQUIRE(has_place(reader, entry->tensor.name + strlen(block->path) + 1),
+                "%s: a %s block with the settings in config.json has no such tensor",
+                entry->tensor.name, reader->model.family->model_type);
     return MIRCUDA_OK;
 }
 
@@ -114,11 +170,9 @@ static mircuda_status read_modules(const struct reader *reader, const char *part
                                    struct mircuda_expert *expert)
 {
     const int hidden = reader->model.hidden;
-    const struct mc_name gate = mc_name("%s.%s", part, names[0]);
-    if (reader->model.block.activation == MIRCUDA_ACTIVATION_RELU_SQUARED)
-        TRY(refuse_unused(reader, gate.chars));
-    else
-        TRY(read_matrix(reader, gate.chars, slice, hidden, width, &expert->gate));
+    if (is_gated(reader))
+        TRY(read_matrix(reader, mc_name("%s.%s", part, names[0]).chars, slice, hidden, width,
+                        &expert->gate));
     TRY(read_matrix(reader, mc_name("%s.%s", part, names[1]).chars, slice, hidden, width,
                     &expert->up));
     return read_matrix(reader, mc_name("%s.%s", part, names[2]).chars, slice, width, hidden,
@@ -150,35 +204,36 @@ static mircuda_status read_fused(const struct reader *reader, struct mc_slice sl
     return expect_matrix(reader, &expert->down, model->width, model->hidden);
 }
 
-// The tensors show the naming, which depends on the quantizer as much as on the model.
 static mircuda_status read_routed(const struct reader *reader, int32_t index,
                                   struct mircuda_expert *expert)
 {
-    static const char *const mixtral[] = {"w1", "w3", "w2"};
-    const struct mc_module *block = reader->block;
-    const int width = reader->model.width;
     const struct mc_slice slice = {reader->model.block.routing.experts, index};
     REQUIRE(index >= 0 && index < slice.count, "index: expected 0 to %d for %s, got %d",
-            slice.count - 1, block->path, index);
+            slice.count - 1, reader->block->path, index);
     *expert = (struct mircuda_expert){0};
-    if (any(block, "experts.0."))
-        return read_modules(reader, mc_name("experts.%d", index).chars,
-                            any(block, "experts.0.w") ? mixtral : projections, (struct mc_slice){0},
-                            width, expert);
-    if (any(block, "experts.gate_up_proj"))
-        return read_fused(reader, slice, expert);
-    const char *stack = any(block, "switch_mlp.")           ? "switch_mlp"
-                        : any(block, "experts.switch_glu.") ? "experts.switch_glu"
-                                                            : "experts";
-    return read_modules(reader, stack, projections, slice, width, expert);
+    const struct mc_name part = routed_part(reader, index);
+    TRY(reader->names ? read_modules(reader, part.chars, reader->names,
+                                     reader->stack ? slice : (struct mc_slice){0},
+                                     reader->model.width, expert)
+                      : read_fused(reader, slice, expert));
+    return refuse_unused(reader, mc_name("%s.", part.chars).chars);
 }
 
 static mircuda_status start_reading(struct reader *reader, json_object *config)
 {
-    const char *path = reader->block->path;
-    REQUIRE(is_block(reader->block), "%s: the checkpoint has no such mixture-of-experts block",
-            path);
-    TRY_IN(mc_name("%s: config.json", path).chars, mc_model_read(config, &reader->model));
+    const struct mc_module *block = reader->block;
+    REQUIRE(is_block(block), "%s: the checkpoint has no such mixture-of-experts block",
+            block->path);
+    TRY_IN(mc_name("%s: config.json", block->path).chars, mc_model_read(config, &reader->model));
+
+    // The tensors show the naming, which depends on the quantizer as much as on the model.
+    reader->stack = any(block, "experts.0.")            ? NULL
+                    : any(block, "switch_mlp.")         ? "switch_mlp"
+                    : any(block, "experts.switch_glu.") ? "experts.switch_glu"
+                                                        : "experts";
+    reader->names = any(block, "experts.0.w")            ? mixtral
+                    : any(block, "experts.gate_up_proj") ? NULL
+                                                         : projections;
     return MIRCUDA_OK;
 }
 
@@ -200,7 +255,7 @@ static mircuda_status read_router(const struct reader *reader, struct mircuda_bl
     TRY(read_vector(reader, family->router_norm, hidden, &block->router_norm_weight));
     block->routing.choice_bias_dtype = block->choice_bias.dtype;
     block->routing.expert_scale_dtype = block->expert_scale.dtype;
-    return family->choice_bias ? MIRCUDA_OK : refuse_unused(reader, "gate.e_score_correction_bias");
+    return MIRCUDA_OK;
 }
 
 static mircuda_status read_shared(const struct reader *reader, struct mircuda_block *block)
@@ -208,12 +263,12 @@ static mircuda_status read_shared(const struct reader *reader, struct mircuda_bl
     const struct mc_model *model = &reader->model;
     const struct mc_slice whole = {0};
     if (!model->shared_width)
-        return refuse_unused(reader, "shared_expert");
+        return MIRCUDA_OK;
     TRY(read_modules(reader, model->family->shared, projections, whole, model->shared_width,
                      &block->shared));
     return model->family->shared_gate ? read_matrix(reader, model->family->shared_gate, whole,
                                                     model->hidden, 1, &block->shared_gate)
-                                      : refuse_unused(reader, "shared_expert_gate");
+                                      : MIRCUDA_OK;
 }
 
 mircuda_status mc_block_read(const struct mc_module *module, json_object *config,
@@ -228,5 +283,5 @@ mircuda_status mc_block_read(const struct mc_module *module, json_object *config
     // The last expert stands for the count. The others are checked when they are asked for.
     struct mircuda_expert last;
     TRY(read_routed(&reader, block->routing.experts - 1, &last));
-    return refuse_unused(&reader, mc_name("experts.%d.", block->routing.experts).chars);
+    return refuse_unused(&reader, "");
 }

@@ -36,7 +36,7 @@ static const char *layer_path_end(const char *name)
 
 static bool is_listed_layer(const struct mc_module *module)
 {
-    return mc_module_kind(module) == MC_QUANTIZED && !mc_module_in_block(module);
+    return mc_module_is_quantized(module) && !mc_module_in_block(module);
 }
 
 // Cuts each tensor's name at `path_end`, and keeps the distinct paths that pass `wanted`, if given.
@@ -79,16 +79,15 @@ static const char *path_at(const struct paths *list, int64_t index)
     return index >= 0 && index < list->count ? list->sorted[index] : NULL;
 }
 
-static mircuda_status load(mircuda_checkpoint *checkpoint, const char *path, json_object *files)
+static mircuda_status load(mircuda_checkpoint *checkpoint, const char *path)
 {
     struct stat info;
-    if (!stat(path, &info) && S_ISDIR(info.st_mode)) {
-        TRY(mc_settings_read(&checkpoint->settings, path));
-        TRY(mc_folder_list(path, mc_settings_base_name(&checkpoint->settings), files));
-    } else {
-        TRY(mc_append_path(files, path));
-    }
-    TRY(mc_tensors_read(&checkpoint->tensors, files));
+    struct mc_settings *settings = &checkpoint->settings;
+    const bool folder = !stat(path, &info) && S_ISDIR(info.st_mode);
+    if (folder)
+        TRY(mc_settings_load(settings, path));
+    TRY(mc_folder_read(path, folder ? settings : NULL, &checkpoint->tensors));
+    TRY(mc_settings_read(settings, &checkpoint->tensors));
     TRY(list_paths(checkpoint, mc_block_path_end, NULL, &checkpoint->blocks));
     return list_paths(checkpoint, layer_path_end, is_listed_layer, &checkpoint->layers);
 }
@@ -99,9 +98,7 @@ mircuda_status mircuda_checkpoint_open(const char *path, mircuda_checkpoint **ch
     *checkpoint = NULL;
     REQUIRE_GIVEN(path);
     mircuda_checkpoint *opened = calloc(1, sizeof *opened);
-    json_object *files = json_object_new_array();
-    const mircuda_status status = opened && files ? load(opened, path, files) : OUT_OF_MEMORY;
-    json_object_put(files);
+    const mircuda_status status = opened ? load(opened, path) : OUT_OF_MEMORY;
     if (status)
         mircuda_checkpoint_close(opened);
     else

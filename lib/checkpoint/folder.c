@@ -6,7 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-mircuda_status mc_append_path(json_object *paths, const char *path)
+#include "runtime/numbers.h"
+
+static mircuda_status append_path(json_object *paths, const char *path)
 {
     json_object *string = json_object_new_string(path);
     if (string && !json_object_array_add(paths, string))
@@ -16,13 +18,19 @@ mircuda_status mc_append_path(json_object *paths, const char *path)
 }
 
 // Only the name is judged. A link may lead anywhere, as those of the Hugging Face cache do.
-static mircuda_status append_inside(const char *folder, const char *name, json_object *paths)
+static mircuda_status require_inside(const char *name)
 {
     if (name[0] == '/' || !strncmp(name, "../", 3) || strstr(name, "/../"))
         return BAD_FILE("expected a file inside the checkpoint's folder, got \"%s\"", name);
+    return MIRCUDA_OK;
+}
+
+static mircuda_status append_inside(const char *folder, const char *name, json_object *paths)
+{
+    TRY(require_inside(name));
     if (json_object_array_length(paths) == MC_MAX_FILES)
         return TOO_MANY_FILES;
-    return mc_append_path(paths, mc_path(folder, name).chars);
+    return append_path(paths, mc_path(folder, name).chars);
 }
 
 // The index gives the files; their headers say what is in them.
@@ -86,19 +94,75 @@ static mircuda_status list_all(const char *folder, json_object *paths)
     return status;
 }
 
-mircuda_status mc_folder_list(const char *folder, const char *base_name, json_object *paths)
+// In transformers' order, so the index that a converter left beside its one file is not read.
+static mircuda_status list_folder(const char *folder, const struct mc_settings *settings,
+                                  json_object *paths, struct mc_path *index)
 {
-    const struct mc_path index = mc_path(folder, "model.safetensors.index.json");
-    if (mc_file_exists(index.chars)) {
-        TRY_IN(index.chars, list_index(folder, index.chars, paths));
+    json_object *stated = NULL, *base = NULL;
+    TRY(mc_json_field(settings->config, "transformers_weights", json_type_string, &stated));
+    TRY(mc_json_field(settings->quantization, "model_file_base_name", json_type_string, &base));
+    const struct mc_name named =
+        mc_name("%s.safetensors", base ? json_object_get_string(base) : "model");
+    const char *names[] = {json_object_get_string(stated), "model.safetensors",
+                           "model.safetensors.index.json", named.chars};
+    for (size_t i = !stated; i < COUNT_OF(names); i++) {
+        const struct mc_path path = mc_path(folder, names[i]);
+        if (!stated && !mc_file_exists(path.chars))
+            continue;
+        if (fnmatch("*.index.json", names[i], 0))
+            return append_inside(folder, names[i], paths);
+        TRY(require_inside(names[i]));
+        *index = path;
+        TRY_IN(path.chars, list_index(folder, path.chars, paths));
         return MIRCUDA_OK;
     }
-    char named[NAME_MAX + 2];
-    snprintf(named, sizeof named, "%s.safetensors", base_name ? base_name : "model");
-    const char *names[] = {"model.safetensors", named};
-    for (int i = 0; i < 2; i++)
-        if (mc_file_exists(mc_path(folder, names[i]).chars))
-            return append_inside(folder, names[i], paths);
     TRY_IN(folder, list_all(folder, paths));
     return MIRCUDA_OK;
+}
+
+// Of a tensor's copies, keeps the one in the file that the index gives. The index is parsed again
+// only if there are any, since holding it beside the headers would cost every checkpoint memory.
+static mircuda_status drop_copies(const char *folder, const char *index_path, json_object *paths,
+                                  json_object **index, struct mc_tensors *tensors)
+{
+    struct mc_entry *kept = tensors->entries, *end = kept + tensors->count;
+    for (const struct mc_entry *first = kept, *next; first < end; first = next) {
+        const char *name = first->tensor.name;
+        next = first + 1;
+        while (next < end && !strcmp(next->tensor.name, name))
+            next++;
+        const struct mc_entry *chosen = first;
+        if (next > first + 1) {
+            if (!*index)
+                TRY(mc_json_load(index_path, MC_JSON_INDEX, index));
+            const char *file = json_object_get_string(
+                json_object_object_get(json_object_object_get(*index, "weight_map"), name));
+            const struct mc_path wanted = mc_path(folder, file ? file : "");
+            while (chosen < next && strcmp(mc_path_at(paths, chosen->file), wanted.chars) != 0)
+                chosen++;
+        }
+        if (chosen == next)
+            return BAD_FILE("%s is ambiguous: it is in both %s and %s, and no index picks one",
+                            name, mc_path_at(paths, first->file), mc_path_at(paths, first[1].file));
+        *kept++ = *chosen;
+    }
+    tensors->count = kept - tensors->entries;
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_folder_read(const char *path, const struct mc_settings *settings,
+                              struct mc_tensors *tensors)
+{
+    struct mc_path index_path = {""};
+    json_object *paths = json_object_new_array(), *index = NULL;
+    mircuda_status status = !paths     ? OUT_OF_MEMORY
+                            : settings ? list_folder(path, settings, paths, &index_path)
+                                       : append_path(paths, path);
+    if (!status)
+        status = mc_tensors_read(tensors, paths);
+    if (!status)
+        status = drop_copies(path, index_path.chars, paths, &index, tensors);
+    json_object_put(index);
+    json_object_put(paths);
+    return status;
 }

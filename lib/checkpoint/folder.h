@@ -1,13 +1,12 @@
-// Which files of a checkpoint's folder hold its weights.
+// Which files of a checkpoint's folder hold its weights, and which copy of a tensor counts.
 #ifndef MC_FOLDER_H
 #define MC_FOLDER_H
 
-#include "checkpoint/json_fields.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/settings.h"
 
-// Appends their paths, at least one, to the array `paths`. `base_name` is the name that the
-// settings give to a single file, or NULL.
-mircuda_status mc_folder_list(const char *folder, const char *base_name, json_object *paths);
-
-mircuda_status mc_append_path(json_object *paths, const char *path);
+// `path` is a folder, or else one file and `settings` NULL. Free `tensors` after a failure too.
+mircuda_status mc_folder_read(const char *path, const struct mc_settings *settings,
+                              struct mc_tensors *tensors);
 
 #endif

@@ -74,20 +74,42 @@ mircuda_status mc_json_expect(const char *name, json_object *value, json_type ty
                     show(value).chars);
 }
 
+// Takes the first word off a list such as "a|b".
+static struct text next_word(const char **list)
+{
+    struct text word;
+    const size_t length = strcspn(*list, "|");
+    *(char *)mempcpy(word.chars, *list, MIN(length, sizeof word.chars - 1)) = 0;
+    *list += length + ((*list)[length] == '|');
+    return word;
+}
+
+bool mc_listed(const char *list, const char *word)
+{
+    while (*list)
+        if (!strcmp(next_word(&list).chars, word))
+            return true;
+    return false;
+}
+
+bool mc_json_has(json_object *object, const char *keys)
+{
+    while (*keys)
+        if (json_object_object_get(object, next_word(&keys).chars))
+            return true;
+    return false;
+}
+
 mircuda_status mc_json_field(json_object *object, const char *keys, json_type type,
                              json_object **value)
 {
     json_object *found = NULL;
-    for (const char *key = keys; *key;) {
-        struct text name;
-        const int length = (int)strcspn(key, "|");
-        snprintf(name.chars, sizeof name.chars, "%.*s", length, key);
-        json_object *field = json_object_object_get(object, name.chars);
+    for (const char *rest = keys; *rest;) {
+        json_object *field = json_object_object_get(object, next_word(&rest).chars);
         if (found && field && strcasecmp(show(found).chars, show(field).chars) != 0)
             return BAD_FILE("%s: expected one value, got %s and %s", keys, show(found).chars,
                             show(field).chars);
         found = found ? found : field;
-        key += length + (key[length] == '|');
     }
     if (!found)
         return MIRCUDA_OK;
@@ -136,6 +158,22 @@ mircuda_status mc_json_count(json_object *object, const char *keys, int least, i
     return MIRCUDA_OK;
 }
 
+mircuda_status mc_json_pair(json_object *object, const char *keys, int *first, int *second)
+{
+    json_object *pair = NULL;
+    TRY(mc_json_field(object, keys, json_type_array, &pair));
+    int *sizes[] = {first, second};
+    for (int i = 0; pair && i < 2; i++) {
+        json_object *size = json_object_array_get_idx(pair, i);
+        TRY(mc_json_expect(keys, size, json_type_int));
+        *sizes[i] = json_object_get_int(size);
+        if (*sizes[i] < 1 || json_object_array_length(pair) != 2)
+            return BAD_FILE("%s: expected two positive sizes, got %zu with %s", keys,
+                            json_object_array_length(pair), show(size).chars);
+    }
+    return MIRCUDA_OK;
+}
+
 mircuda_status mc_json_choice(json_object *object, const char *keys, const char *choices,
                               int *value)
 {
@@ -143,16 +181,13 @@ mircuda_status mc_json_choice(json_object *object, const char *keys, const char 
     TRY(mc_json_field(object, keys, json_type_string, &field));
     if (!field)
         return MIRCUDA_OK;
-    const char *word = json_object_get_string(field), *choice = choices;
-    for (int place = 0; *choice; place++) {
-        const size_t length = strcspn(choice, "|");
-        if (strlen(word) == length && !strncasecmp(word, choice, length)) {
+    const char *rest = choices;
+    for (int place = 0; *rest; place++)
+        if (mc_json_is(field, next_word(&rest).chars)) {
             if (value)
                 *value = place;
             return MIRCUDA_OK;
         }
-        choice += length + (choice[length] == '|');
-    }
     return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: %s is not supported; expected %s", keys,
                 show(field).chars, choices);
 }

@@ -26,10 +26,19 @@ mircuda_status mc_json_int(json_object *object, const char *keys, int *value);
 mircuda_status mc_json_count(json_object *object, const char *keys, int least, int most,
                              int *count);
 
+// Two positive sizes, such as the rows and inputs of an FP8 block.
+mircuda_status mc_json_pair(json_object *object, const char *keys, int *first, int *second);
+
 // The string's place in `choices` ("int|float"), whatever its case. Any other is unsupported.
 // `value` may be NULL.
 mircuda_status mc_json_choice(json_object *object, const char *keys, const char *choices,
                               int *value);
+
+// Whether `list` ("a|b") has `word`, in the same case.
+bool mc_listed(const char *list, const char *word);
+
+// Whether `object` has any of `keys`.
+bool mc_json_has(json_object *object, const char *keys);
 
 // Whether `value` is the string `word`, whatever its case.
 bool mc_json_is(json_object *value, const char *word);

@@ -157,25 +157,35 @@ static mircuda_status read_pack_quantized(struct layer *layer)
 
 #define GPTQ_NAMES "qweight", "scales", "qzeros", NULL, "g_idx"
 
-// Some names are here only so that a tensor which the format cannot use is refused, not ignored.
 static const struct layout {
     mircuda_status (*read)(struct layer *layer);
     const char *codes, *scales, *zeros, *offsets, *group_index;
     bool zeros_optional;
     const char *other_scales; // another name for the same tensor
 } layouts[] = {
-    [MIRCUDA_FORMAT_AWQ] = {read_awq, GPTQ_NAMES},
+    [MIRCUDA_FORMAT_AWQ] = {read_awq, "qweight", "scales", "qzeros"},
     [MIRCUDA_FORMAT_GPTQ_V1] = {read_gptq, GPTQ_NAMES},
     [MIRCUDA_FORMAT_GPTQ_V2] = {read_gptq, GPTQ_NAMES},
     [MIRCUDA_FORMAT_GPTQ_V1_GPTQMODEL_6] = {read_gptq, GPTQ_NAMES},
-    [MIRCUDA_FORMAT_MARLIN] = {read_marlin, "B", "s", "qzeros", NULL, "g_idx", true},
+    [MIRCUDA_FORMAT_MARLIN] = {read_marlin, "B", "s"},
     [MIRCUDA_FORMAT_COMPRESSED_TENSORS] = {read_pack_quantized, "weight_packed", "weight_scale",
                                            "weight_zero_point", NULL, "weight_g_idx", true},
     [MIRCUDA_FORMAT_MLX_AFFINE] = {read_mlx, "weight", "scales", NULL, "biases"},
     [MIRCUDA_FORMAT_PLAIN] = {read_plain, "weight"},
-    [MIRCUDA_FORMAT_FP8] = {read_rows, "weight", "weight_scale_inv", "weight_zero_point", NULL,
-                            "weight_g_idx", true, "weight_scale"},
+    [MIRCUDA_FORMAT_FP8] = {read_rows, "weight", "weight_scale_inv",
+                            .other_scales = "weight_scale"},
+    [MIRCUDA_FORMAT_FP8_DIVIDING] = {read_rows, "weight", "weight_scale_inv"},
 };
+
+// What a layer may hold besides: none of it changes the product of the weights and an input.
+static const char harmless[] =
+    // For rounding activations, which mircuda does with scales of its own or not at all.
+    "input_scale|input_zero_point|input_global_scale|activation_scale|"
+    "activation_global_scale_bits|output_scale|output_zero_point|output_global_scale|"
+    // For the attention that follows.
+    "q_scale|k_scale|v_scale|kv_scale|q_zero_point|k_zero_point|v_zero_point|"
+    // Marlin's locks, and what is read elsewhere.
+    "workspace|weight_shape|e_score_correction_bias";
 
 static bool is_unquantized(mircuda_dtype dtype)
 {
@@ -183,20 +193,23 @@ static bool is_unquantized(mircuda_dtype dtype)
 }
 
 // Codes count in any format. Names such as "s" could be anything, and count only in one in use.
-enum mc_module_kind mc_module_kind(const struct mc_module *module)
+bool mc_module_is_quantized(const struct mc_module *module)
 {
-    enum mc_module_kind kind = MC_UNQUANTIZED;
     for (size_t format = 0; format < COUNT_OF(layouts); format++) {
         const struct layout *layout = &layouts[format];
         const struct mc_entry *codes = find(module, layout->codes);
         if (codes && !is_unquantized(codes->tensor.dtype))
-            return codes->tensor.rank == 3 ? MC_QUANTIZED_STACK : MC_QUANTIZED;
-        if (module->rules->formats >> format & 1 &&
-            (find(module, layout->scales) || find(module, layout->other_scales) ||
-             find(module, layout->zeros) || find(module, layout->offsets)))
-            kind = MC_QUANTIZED;
+            return true;
+        if (!(module->rules->formats >> format & 1))
+            continue;
+        // AWQ gives an activation a vector of `scales`, which divides its output.
+        const struct mc_entry *scales = find(module, layout->scales);
+        if ((scales && (format != MIRCUDA_FORMAT_AWQ || scales->tensor.rank != 1)) ||
+            find(module, layout->other_scales) || find(module, layout->zeros) ||
+            find(module, layout->offsets))
+            return true;
     }
-    return kind;
+    return false;
 }
 
 // Settings are taken for MLX's only because they name no method, so the tensors must agree.
@@ -220,10 +233,10 @@ static mircuda_status require_mlx_names(const struct mc_module *module)
 
 static mircuda_status find_scheme(const struct mc_module *module, struct mc_scheme *scheme)
 {
-    if (mc_module_kind(module) == MC_UNQUANTIZED) {
+    if (!mc_module_is_quantized(module)) {
         REQUIRE(find(module, "weight"), "%s: the checkpoint has no such linear layer",
                 module->path);
-        *scheme = (struct mc_scheme){MIRCUDA_FORMAT_PLAIN, .group_size = -1};
+        *scheme = MC_UNQUANTIZED;
         return MIRCUDA_OK;
     }
     const struct mc_rule *rule;
@@ -243,6 +256,10 @@ static mircuda_status take_all(struct layer *layer, const struct layout *layout,
 {
     struct mircuda_matrix *m = &layer->matrix;
     TRY(take(layer, layout->codes, true, &m->codes));
+    REQUIRE(m->codes.rank != 3 || layer->module->slice.count,
+            "%s: expected a matrix, got rank 3; a stack of matrices is read only as the experts of "
+            "a block, under experts or switch_mlp",
+            m->codes.name);
     REQUIRE(m->codes.rank == 2 && m->codes.bytes,
             "%s: expected a matrix, got rank %d and %zu bytes", m->codes.name, m->codes.rank,
             m->codes.bytes);
@@ -257,7 +274,7 @@ static mircuda_status take_all(struct layer *layer, const struct layout *layout,
     TRY(take(layer, layout->group_index, false, &m->group_index));
     REQUIRE(m->group_index.data || !layer->scheme.shuffled,
             "%s.%s: the settings' desc_act or actorder needs this tensor, but it is missing",
-            layer->module->path, layout->group_index);
+            layer->module->path, layout->group_index ? layout->group_index : "g_idx");
     return take(layer, bias, false, &m->bias);
 }
 
@@ -275,11 +292,31 @@ static mircuda_status describe(struct layer *layer, const struct layout *layout,
     return MIRCUDA_OK;
 }
 
+// An adapter, a smoothing vector or a rotation would otherwise be left out without any sign.
+static mircuda_status refuse_unused(const struct mc_module *module, const struct mircuda_matrix *m)
+{
+    const char *used[] = {m->codes.name,   m->scales.name,      m->zeros.name,
+                          m->offsets.name, m->group_index.name, m->bias.name};
+    const struct mc_name prefix = mc_name("%s.", module->path);
+    for (const struct mc_entry *entry = NULL;
+         (entry = mc_tensors_next(module->tensors, prefix.chars, entry));) {
+        const char *name = entry->tensor.name;
+        bool known = false;
+        for (size_t i = 0; i < COUNT_OF(used); i++)
+            known |= name == used[i];
+        REQUIRE(known || mc_listed(harmless, name + strlen(prefix.chars)),
+                "%s: the format %s has no such tensor, and to skip it could change the result",
+                name, mircuda_format_name(m->format));
+    }
+    return MIRCUDA_OK;
+}
+
 mircuda_status mc_module_matrix(const struct mc_module *module, struct mircuda_matrix *matrix)
 {
     struct layer layer = {module};
     TRY(find_scheme(module, &layer.scheme));
-    return describe(&layer, &layouts[layer.scheme.format], "bias", matrix);
+    TRY(describe(&layer, &layouts[layer.scheme.format], "bias", matrix));
+    return refuse_unused(module, matrix);
 }
 
 mircuda_status mc_module_bare_matrix(const struct mc_module *module, const char *name,

@@ -18,8 +18,7 @@ struct mc_module {
 };
 
 // The tensors decide. One of them is enough, so that an incomplete layer is not overlooked.
-enum mc_module_kind { MC_UNQUANTIZED, MC_QUANTIZED, MC_QUANTIZED_STACK };
-enum mc_module_kind mc_module_kind(const struct mc_module *module);
+bool mc_module_is_quantized(const struct mc_module *module);
 
 mircuda_status mc_module_matrix(const struct mc_module *module, struct mircuda_matrix *matrix);
 

@@ -1,10 +1,13 @@
 library_sources += files(
   'block.c',
   'checkpoint.c',
+  'compressed_tensors.c',
   'file.c',
+  'flat_settings.c',
   'folder.c',
   'json_fields.c',
   'json_limits.c',
+  'keys.c',
   'layer.c',
   'methods.c',
   'model.c',

@@ -3,11 +3,30 @@
 #define MC_METHODS_H
 
 #include "checkpoint/rules.h"
+#include "checkpoint/safetensors.h"
 
-enum mc_method { MC_AWQ, MC_GPTQ, MC_MARLIN, MC_COMPRESSED_TENSORS, MC_FP8, MC_MXFP4, MC_MLX };
+enum mc_method {
+    MC_AWQ,
+    MC_GPTQ,
+    MC_MARLIN,
+    MC_FP8,
+    MC_AUTO_ROUND,
+    MC_COMPRESSED_TENSORS,
+    MC_MXFP4,
+    MC_MLX
+};
 
-// `usual` is the method that writes to the place where `settings` was found, and is assumed if
-// they do not show another. The rules borrow from `settings`.
-mircuda_status mc_method_read(json_object *settings, enum mc_method usual, struct mc_rules *rules);
+// `method` starts as the one that writes to the place where `settings` was found, and stays if they
+// do not show another.
+mircuda_status mc_method_find(json_object *settings, enum mc_method *method);
+
+// The rules borrow from `settings`.
+mircuda_status mc_method_read(json_object *settings, enum mc_method method,
+                              const struct mc_tensors *tensors, struct mc_rules *rules);
+
+// Its parts: the methods up to MC_AUTO_ROUND, and compressed-tensors.
+mircuda_status mc_flat_settings_read(json_object *settings, enum mc_method method,
+                                     const struct mc_tensors *tensors, struct mc_rules *rules);
+mircuda_status mc_compressed_tensors_read(json_object *settings, struct mc_rules *rules);
 
 #endif

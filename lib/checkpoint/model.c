@@ -36,7 +36,7 @@ static const struct mc_family families[] = {
                   .activation = MIRCUDA_ACTIVATION_CLAMPED_SWIGLU,
                   .activation_limit = 7}},
     {"gemma4_text", "router.proj", .expert_scale = "router.per_expert_scale",
-     .router_norm = "router.scale", .fused = MIRCUDA_FORMAT_PLAIN,
+     .router_norm = "router.scale", .traits = MC_WHOLE_LAYER, .fused = MIRCUDA_FORMAT_PLAIN,
      .defaults = {.routing.renormalize = true,
                   .activation = MIRCUDA_ACTIVATION_GELU_TANH,
                   .norm_epsilon = 1e-6f}},

@@ -19,6 +19,7 @@ enum {
     MC_DEEPSEEK_KEYS = 2,  // groups, routed_scaling_factor and n_shared_experts are settings
     MC_BIASED = 4,         // every matrix has a bias
     MC_INTERLEAVED = 8,    // fused gate and up rows alternate
+    MC_WHOLE_LAYER = 16,   // the block's path is the decoder layer's, with its attention and norms
 };
 
 #define MC_EXPERTS_KEYS "num_local_experts|num_experts|n_routed_experts"

@@ -51,10 +51,17 @@ static mircuda_status compile(struct mc_rules *rules, struct stored_rule *stored
 {
     int error;
     size_t offset, bytes;
+    const bool anchored = stored->rule.match == MC_MATCH_PATTERN;
     stored->pattern = pcre2_compile((PCRE2_SPTR)stored->rule.text, PCRE2_ZERO_TERMINATED,
-                                    PCRE2_ANCHORED, &error, &offset, NULL);
-    if (!stored->pattern)
-        return pattern_failed(stored->rule.text, error);
+                                    anchored ? PCRE2_ANCHORED : 0, &error, &offset, NULL);
+    if (!stored->pattern) {
+        const mircuda_status status = pattern_failed(stored->rule.text, error);
+        if (anchored)
+            return status;
+        mc_log(MIRCUDA_LOG_WARNING, "%s; it matches no layer", mircuda_last_error());
+        json_object_array_del_idx(rules->others, json_object_array_length(rules->others) - 1, 1);
+        return MIRCUDA_OK;
+    }
     pcre2_pattern_info(stored->pattern, PCRE2_INFO_SIZE, &bytes);
     rules->pattern_bytes += bytes;
     return MIRCUDA_OK;
@@ -93,7 +100,7 @@ mircuda_status mc_rules_add(struct mc_rules *rules, struct mc_rule rule)
     }
     *stored = (struct stored_rule){rule};
     json_object_set_userdata(holder, stored, free_stored);
-    if (rule.match == MC_MATCH_PATTERN)
+    if (rule.match == MC_MATCH_PATTERN || rule.match == MC_MATCH_SEARCH)
         TRY(compile(rules, stored));
     if (json_object_array_length(rules->others) > MAX_PATTERNS ||
         rules->pattern_bytes > MAX_PATTERN_BYTES)

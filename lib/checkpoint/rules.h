@@ -13,13 +13,24 @@ struct mc_scheme {
     mircuda_fp8_input fp8_input;
 };
 
-enum mc_match { MC_MATCH_PATH, MC_MATCH_PATTERN, MC_MATCH_ALL };
+#define MC_UNQUANTIZED ((struct mc_scheme){MIRCUDA_FORMAT_PLAIN, .group_size = -1})
+
+// A PATTERN is anchored at the start of a path. A SEARCH is not, and is dropped if it is malformed.
+enum mc_match { MC_MATCH_PATH, MC_MATCH_PATTERN, MC_MATCH_SEARCH, MC_MATCH_ALL };
+
+enum {
+    MC_RANK_EXCLUDED,
+    MC_RANK_PATH,
+    MC_RANK_PATTERN,
+    MC_RANK_CLASS = INT_MAX - 1,
+    MC_RANK_DEFAULT
+};
 
 // Of the rules that match a module, the lowest rank wins, then the first text in byte order, then
 // the last added.
 struct mc_rule {
     enum mc_match match;
-    const char *text; // borrowed; a pattern is anchored at the start only
+    const char *text; // borrowed
     int rank;
     struct mc_scheme scheme;
 };

@@ -174,7 +174,7 @@ static mircuda_status read_header(struct mc_tensors *tensors, size_t index)
     return status;
 }
 
-static const char *path_at(json_object *paths, size_t index)
+const char *mc_path_at(json_object *paths, size_t index)
 {
     return json_object_get_string(json_object_array_get_idx(paths, index));
 }
@@ -190,27 +190,21 @@ mircuda_status mc_tensors_read(struct mc_tensors *tensors, json_object *paths)
 
     // All files are measured before any is parsed, so that a refusal costs little.
     for (size_t i = 0, bytes = 0; i < files; i++)
-        TRY_IN(path_at(paths, i), open_file(path_at(paths, i), &tensors->files[i], &bytes));
+        TRY_IN(mc_path_at(paths, i), open_file(mc_path_at(paths, i), &tensors->files[i], &bytes));
     struct mc_json_totals totals = {0};
     for (size_t i = 0; i < files; i++) {
-        TRY_IN(path_at(paths, i), mc_json_measure(header_text(&tensors->files[i]), &totals));
+        TRY_IN(mc_path_at(paths, i), mc_json_measure(header_text(&tensors->files[i]), &totals));
         if (totals.objects > MAX_TENSORS)
             return BAD_FILE("%s: expected at most %d tensors in all files, got more",
-                            path_at(paths, i), MAX_TENSORS);
+                            mc_path_at(paths, i), MAX_TENSORS);
     }
     tensors->entries = calloc(totals.objects + 1, sizeof *tensors->entries);
     if (!tensors->entries)
         return OUT_OF_MEMORY;
     for (size_t i = 0; i < files; i++)
-        TRY_IN(path_at(paths, i), read_header(tensors, i));
+        TRY_IN(mc_path_at(paths, i), read_header(tensors, i));
 
     qsort(tensors->entries, tensors->count, sizeof *tensors->entries, by_name);
-    for (size_t i = 1; i < tensors->count; i++) {
-        const struct mc_entry *a = &tensors->entries[i - 1], *b = a + 1;
-        if (!by_name(a, b))
-            return BAD_FILE("%s is ambiguous: it is in both %s and %s", a->tensor.name,
-                            path_at(paths, a->file), path_at(paths, b->file));
-    }
     return MIRCUDA_OK;
 }
 
@@ -231,14 +225,20 @@ const struct mc_entry *mc_tensors_find(const struct mc_tensors *tensors, const c
     return bsearch(&key, tensors->entries, tensors->count, sizeof key, by_name);
 }
 
-static int by_prefix(const void *prefix, const void *entry)
+const struct mc_entry *mc_tensors_next(const struct mc_tensors *tensors, const char *prefix,
+                                       const struct mc_entry *previous)
 {
-    return strncmp(prefix, ((const struct mc_entry *)entry)->tensor.name, strlen(prefix));
-}
-
-const struct mc_entry *mc_tensors_find_prefix(const struct mc_tensors *tensors, const char *prefix)
-{
-    return bsearch(prefix, tensors->entries, tensors->count, sizeof *tensors->entries, by_prefix);
+    size_t first = previous ? previous + 1 - tensors->entries : 0;
+    for (size_t end = previous ? first : tensors->count; first < end;) {
+        const size_t middle = (first + end) / 2;
+        if (strcmp(tensors->entries[middle].tensor.name, prefix) < 0)
+            first = middle + 1;
+        else
+            end = middle;
+    }
+    const struct mc_entry *entry = tensors->entries + first;
+    return first < tensors->count && !strncmp(entry->tensor.name, prefix, strlen(prefix)) ? entry
+                                                                                          : NULL;
 }
 
 mircuda_status mc_entry_tensor(const struct mc_entry *entry, struct mircuda_tensor *tensor)

@@ -27,12 +27,17 @@ struct mc_tensors {
 };
 
 // `paths` is an array of strings. `tensors` starts as zeros, and is freed after a failure too.
+// A name that several files hold gets an entry for each.
 mircuda_status mc_tensors_read(struct mc_tensors *tensors, json_object *paths);
 void mc_tensors_free(struct mc_tensors *tensors);
+const char *mc_path_at(json_object *paths, size_t index);
 
 // NULL if there is no such tensor.
 const struct mc_entry *mc_tensors_find(const struct mc_tensors *tensors, const char *name);
-const struct mc_entry *mc_tensors_find_prefix(const struct mc_tensors *tensors, const char *prefix);
+
+// Walks the tensors whose names start with `prefix`. NULL begins the walk, and ends it.
+const struct mc_entry *mc_tensors_next(const struct mc_tensors *tensors, const char *prefix,
+                                       const struct mc_entry *previous);
 
 // Refuses a tensor whose type mircuda has no name for.
 mircuda_status mc_entry_tensor(const struct mc_entry *entry, struct mircuda_tensor *tensor);

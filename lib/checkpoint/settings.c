@@ -1,6 +1,6 @@
 #include "checkpoint/settings.h"
 
-#include "checkpoint/methods.h"
+#include "checkpoint/keys.h"
 #include "runtime/numbers.h"
 
 // Where quantization settings may be, in order: a key of config.json, or a file beside it.
@@ -23,31 +23,46 @@ static json_object *section_with(const struct mc_settings *settings, const char 
                : json_object_object_get(settings->config, "text_config");
 }
 
-static mircuda_status read_place(struct mc_settings *settings, const struct place *place,
-                                 const char *path)
+static mircuda_status load_place(struct mc_settings *settings, const struct place *place)
 {
     if (place->file) {
-        TRY(mc_json_load(path, MC_JSON_SETTINGS, &settings->side_file));
+        TRY(mc_json_load(settings->path.chars, MC_JSON_SETTINGS, &settings->side_file));
         settings->quantization = settings->side_file;
-    } else {
-        json_object *found = NULL;
-        TRY(mc_json_field(section_with(settings, place->key), place->key, json_type_object,
-                          &found));
-        settings->quantization = found && json_object_object_length(found) ? found : NULL;
+        return MIRCUDA_OK;
     }
-    return settings->quantization
-               ? mc_method_read(settings->quantization, place->usual, &settings->rules)
-               : MIRCUDA_OK;
+    json_object *found = NULL;
+    TRY(mc_json_field(section_with(settings, place->key), place->key, json_type_object, &found));
+    settings->quantization = found && json_object_object_length(found) ? found : NULL;
+    return MIRCUDA_OK;
 }
 
-mircuda_status mc_settings_read(struct mc_settings *settings, const char *folder)
+mircuda_status mc_settings_load(struct mc_settings *settings, const char *folder)
 {
     const struct mc_path config = mc_path(folder, "config.json");
     TRY_IN(config.chars, mc_json_load(config.chars, MC_JSON_SETTINGS, &settings->config));
     for (size_t i = 0; i < COUNT_OF(places) && !settings->quantization; i++) {
-        const struct mc_path path = places[i].file ? mc_path(folder, places[i].file) : config;
-        TRY_IN(path.chars, read_place(settings, &places[i], path.chars));
+        settings->path = places[i].file ? mc_path(folder, places[i].file) : config;
+        settings->usual = places[i].usual;
+        TRY_IN(settings->path.chars, load_place(settings, &places[i]));
     }
+    if (settings->side_file)
+        return MIRCUDA_OK;
+    // GPTQModel prefers this file, and transformers drops keys such as rotation from config.json.
+    const struct mc_path side = mc_path(folder, "quantize_config.json");
+    TRY_IN(side.chars, mc_json_load(side.chars, MC_JSON_SETTINGS, &settings->side_file));
+    TRY_IN(side.chars, mc_keys_refuse(settings->side_file));
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_settings_read(struct mc_settings *settings, const struct mc_tensors *tensors)
+{
+    if (!settings->quantization)
+        return MIRCUDA_OK;
+    const char *path = settings->path.chars;
+    enum mc_method method = settings->usual;
+    TRY_IN(path, mc_method_find(settings->quantization, &method));
+    TRY_IN(path, mc_keys_check(settings->quantization, method, path));
+    TRY_IN(path, mc_method_read(settings->quantization, method, tensors, &settings->rules));
     return MIRCUDA_OK;
 }
 
@@ -70,10 +85,4 @@ mircuda_dtype mc_settings_dtype(const struct mc_settings *settings)
                 return dtype;
     }
     return MIRCUDA_DTYPE_NONE;
-}
-
-const char *mc_settings_base_name(const struct mc_settings *settings)
-{
-    json_object *name = json_object_object_get(settings->quantization, "model_file_base_name");
-    return json_object_is_type(name, json_type_string) ? json_object_get_string(name) : NULL;
 }

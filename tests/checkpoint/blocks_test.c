@@ -80,7 +80,8 @@ static const struct good_block {
      GEMMA_ROUTER " b.experts.gate_up_proj:F16:8,4,16 b.experts.down_proj:F16:8,16,2",
      " renormalize score_scale=0.25 expert_scale=1 norm=0.5 gelu",
      " experts.gate_up_proj plain 0+2*1 experts.gate_up_proj plain 2+2*1"},
-    {MODEL("gemma4_text"), GEMMA_ROUTER GATED("experts.switch_glu", "8,", "2"),
+    {MODEL("gemma4_text"),
+     GEMMA_ROUTER GATED("experts.switch_glu", "8,", "2") GATED("mlp", "", "4"),
      " renormalize score_scale=0.25 expert_scale=1 norm=1e-06 gelu"},
 };
 
@@ -151,14 +152,14 @@ static void slices_stacks_and_keeps_them_from_the_layers(void **state)
     mircuda_checkpoint *checkpoint = open_model(
         MODEL("qwen3_moe") ",'moe_intermediate_size':8,'quantization':{'bits':4,'group_size':8,"
                            "'b.gate':{'bits':8,'group_size':16}}",
-        MLX_BLOCK " b.gate_proj.scales:F16:1 c.gate.scales:F16:1 a.experts.0.w1.scales:F16:1"
+        MLX_BLOCK " a.gate_proj.scales:F16:1 c.gate.scales:F16:1 a.experts.0.w1.scales:F16:1"
                   " a.shared_experts.up_proj.scales:F16:1 a.router.proj.scales:F16:1");
     assert_int_equal(mircuda_checkpoint_block_count(checkpoint), 2);
     assert_string_equal(mircuda_checkpoint_block_name(checkpoint, 0), "a");
     assert_string_equal(mircuda_checkpoint_block_name(checkpoint, 1), "b");
     assert_null(mircuda_checkpoint_block_name(checkpoint, 2));
     assert_int_equal(mircuda_checkpoint_layer_count(checkpoint), 2);
-    assert_string_equal(mircuda_checkpoint_layer_name(checkpoint, 0), "b.gate_proj");
+    assert_string_equal(mircuda_checkpoint_layer_name(checkpoint, 0), "a.gate_proj");
     assert_string_equal(mircuda_checkpoint_layer_name(checkpoint, 1), "c.gate");
     assert_ok(mircuda_checkpoint_matrix(checkpoint, "b.gate", mircuda_matrix()));
 
@@ -220,6 +221,18 @@ static const struct bad_block {
     {QWEN, ROUTER EXPERTS " b.experts.8.up_proj.weight:F16:1", "b.experts.8.up_proj.weight: a"},
     {QWEN, ROUTER EXPERTS QWEN_SHARED, "b.shared_expert"},
     {QWEN, ROUTER EXPERTS CHOICE_BIAS, "e_score_correction_bias: a qwen3_moe block"},
+    {QWEN, ROUTER EXPERTS " b.experts.3.act.scales:F16:2", "b.experts.3.act.scales: a qwen3_moe"},
+    {QWEN, ROUTER EXPERTS " b.experts.act_fn.scales:F16:2", "b.experts.act_fn.scales: a"},
+    {QWEN, ROUTER EXPERTS " b.input_rotation:F16:16,16", "b.input_rotation: a"},
+    {QWEN, ROUTER EXPERTS " b.gate.lora_A.weight:F16:1", "b.gate.lora_A.weight: the format"},
+    {QWEN, ROUTER GATED("switch_mlp", "8,", "2") " b.switch_mlp.up_proj.lora_a:F16:1",
+     "b.switch_mlp.up_proj.lora_a: the format"},
+    {MODEL("qwen3_next"), ROUTER EXPERTS QWEN_SHARED " b.shared_expert.act.scales:F16:2",
+     "b.shared_expert.act.scales: a"},
+    {MODEL("gpt_oss"), OSS_ROUTER FUSED FUSED_BIASES " b.experts.down_proj_scale:F16:8",
+     "b.experts.down_proj_scale: a"},
+    {MODEL("gemma4_text"), GEMMA_ROUTER GATED("experts", "8,", "2") " b.router.shift:F16:8",
+     "b.router.shift: a"},
     {GLM, ROUTER EXPERTS, "e_score_correction_bias: expected this tensor"},
     {GLM, ROUTER EXPERTS " b.gate.e_score_correction_bias:F32:7", "F32 [8], got 28 bytes"},
     {MODEL("nemotron_h"), ROUTER CHOICE_BIAS EXPERTS, "b.experts.7.gate_proj.weight: a nemotron_h"},
@@ -240,12 +253,38 @@ static void lists_a_bad_block_and_refuses_it_by_name(void **state)
     }
 }
 
+static void names_the_expert_that_fits_no_bank(void **state)
+{
+    (void)state;
+    mircuda_checkpoint *checkpoint = open_model(
+        QWEN ",'quantization_config':{'quant_method':'fp8'}",
+        ROUTER GATED(
+            "experts.7", "",
+            "2") " b.experts.0.gate_proj.weight:F16:2,16 "
+                 "b.experts.0.up_proj.weight:F16:2,16 b.experts.0.down_proj.weight:F8_E4M3:16,2 "
+                 "b.experts.0.down_proj.weight_scale:F32:");
+    mircuda_layout *layouts[2];
+    for (int i = 0; i < 2; i++) {
+        struct mircuda_expert expert;
+        assert_ok(mircuda_checkpoint_expert(checkpoint, "b", 7 * i, &expert));
+        assert_ok(mircuda_layout_create(NULL, mircuda_weights_params(.matrices = {&expert.down}),
+                                        &layouts[i]));
+    }
+    mircuda_checkpoint_close(checkpoint);
+    assert_refused(mircuda_layout_merge(layouts[0], layouts[1]), MIRCUDA_ERROR_UNSUPPORTED,
+                   "b.experts.7.down_proj.weight: expected the same shape, bits and types as "
+                   "b.experts.0.down_proj.weight");
+    for (int i = 0; i < 2; i++)
+        mircuda_layout_destroy(layouts[i]);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         folder_test(describes_each_model),
         folder_test(slices_stacks_and_keeps_them_from_the_layers),
         folder_test(lists_a_bad_block_and_refuses_it_by_name),
+        folder_test(names_the_expert_that_fits_no_bank),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -102,8 +102,21 @@ static void reads_shards(void **state)
     write_tensors("m-2-of-2.safetensors", "l.scales:F16:2,16");
     write_tensors("consolidated.safetensors", AWQ_LAYER);
     assert_reads(".", MIRCUDA_FORMAT_AWQ, MIRCUDA_DTYPE_NONE);
-    write_tensors("m-2-of-2.safetensors", "l.scales:F16:2,16 l.qzeros:I32:2,2");
+
+    // Only the copies that the index picks have the right shapes.
+    write_tensors("m-1-of-2.safetensors", "l.qweight:I32:64,2 l.qzeros:I32:2,2 l.scales:F16:1");
+    write_tensors("m-2-of-2.safetensors", "l.scales:F16:2,16 l.qzeros:I32:1");
+    assert_reads(".", MIRCUDA_FORMAT_AWQ, MIRCUDA_DTYPE_NONE);
+    write_text(INDEX, "{'weight_map':{'l.qweight':'m-1-of-2.safetensors','l.scales':"
+                      "'m-2-of-2.safetensors'}}");
     assert_damaged("l.qzeros is ambiguous");
+
+    write_tensors("model.safetensors", AWQ_LAYER);
+    assert_reads(".", MIRCUDA_FORMAT_AWQ, MIRCUDA_DTYPE_NONE);
+    write_text("config.json", "{'transformers_weights':'" INDEX "'}");
+    assert_damaged("l.qzeros is ambiguous");
+    write_text("config.json", "{'transformers_weights':'../" INDEX "'}");
+    assert_damaged("inside the checkpoint's folder");
 }
 
 static void follows_links_but_no_name_out_of_the_folder(void **state)
@@ -147,6 +160,7 @@ static void names_what_stands_in_for_a_file(void **state)
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         write_text(cases[i][0], cases[i][1]);
         assert_damaged(cases[i][2]);
+        assert_false(remove(cases[i][0]));
     }
 }
 
@@ -154,11 +168,12 @@ static void names_a_download_cut_off_anywhere(void **state)
 {
     (void)state;
     write_checkpoint(AWQ, AWQ_LAYER);
-    write_text(INDEX, "{'metadata':{'total_size':608},'weight_map':{'l':'model.safetensors'}}");
+    assert_false(rename("model.safetensors", "shard"));
+    write_text(INDEX, "{'metadata':{'total_size':608},'weight_map':{'l':'shard'}}");
     write_text("config.json", "\xEF\xBB\xBF{\n 'a': [-1.5e-6, true, null, NaN, -Infinity],\n"
                               " 'b': '\\u00e9\\n\xC3\xA9'\n}");
     // From the last to be read to the first.
-    const char *files[] = {"model.safetensors", INDEX, "config.json"};
+    const char *files[] = {"shard", INDEX, "config.json"};
     for (size_t i = 0; i < COUNT_OF(files); i++) {
         struct stat info;
         assert_false(stat(files[i], &info));

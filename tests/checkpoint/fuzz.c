@@ -40,6 +40,13 @@ static const struct example {
      "l.weight:F8_E4M3:4,16 l.weight_scale_inv:U8:1,2"},
     {CONFIG("'bits':4,'group_size':64,'mode':'affine','k':false,'l':{'bits':8,'group_size':32}"),
      "l.weight:U32:2,8 l.scales:BF16:2,1 l.biases:BF16:2,1"},
+    {CONFIG("'quant_method':'fp8','weight_scale_semantics':'inverse','rotation':null,"
+            "'weight_block_size':[2,8],'dynamic':{'l':{'weight_scale_method':'row'}}"),
+     "l.weight:F8_E4M3:4,16 l.weight_scale_inv:F32:4 l.input_scale:F32:"},
+    {CONFIG("'quant_method':'auto-round','packing_format':'auto_round:auto_awq','bits':4,"
+            "'group_size':64,'data_type':'int','extra_config':{'l':{'group_size':32},"
+            "'.*head':{'bits':16},'k$':{'bits':8,'data_type':'fp','group_size':[2,8]}}"),
+     AWQ_LAYER " act.scales:F16:64"},
     {"model.safetensors.index.json", "{'weight_map':{'l.weight':'model.safetensors'}}",
      "l.weight:F32:2,2 empty:I64:0,3 scalar:BOOL:"},
     {MODEL("deepseek_v3", "'n_group':2,'topk_group':1,'routed_scaling_factor':2.5,"
@@ -95,6 +102,10 @@ void fuzz_prepare(enum fuzz_target target, struct fuzz_input seeds[FUZZ_SEEDS])
         assert_false(mkdir(path_in(i, "").chars, 0700));
         write_text(path_in(i, examples[i].settings_file).chars, examples[i].settings);
         write_tensors(path_in(i, "model.safetensors").chars, examples[i].tensors);
+        // Beside model.safetensors, an index is read only on request.
+        if (strstr(examples[i].settings_file, "index"))
+            write_text(path_in(i, "config.json").chars,
+                       "{'transformers_weights':'model.safetensors.index.json'}");
         read_seed(target, i, &seeds[i]);
     }
 }

@@ -5,7 +5,7 @@
 #include "checkpoint/fixture.h"
 
 enum fuzz_target { FUZZ_SAFETENSORS, FUZZ_SETTINGS };
-enum { FUZZ_SEEDS = 14, FUZZ_MAX_BYTES = 8192 };
+enum { FUZZ_SEEDS = 16, FUZZ_MAX_BYTES = 8192 };
 
 // The first byte picks a good checkpoint, and the rest replaces its weights or its settings.
 // In weights, a newline ends the header, whose length is then filled in, so that it can grow.

@@ -22,6 +22,17 @@
 #define FP8_CODES "l.weight:F8_E4M3:16,64"
 #define FP8_LAYER FP8_CODES " l.weight_scale:F32:1"
 
+#define DIVIDING FP8 ",'weight_scale_semantics':'inverse'"
+#define DIVISORS(shape) FP8_CODES " l.weight_scale_inv:F32:" shape
+#define DIVIDING_READ(blocks) "fp8_dividing 8 64x16 " blocks " weight weight_scale_inv"
+
+#define ROUND "'quant_method':'auto-round','bits':4,'group_size':32,'sym':true,'data_type':'int'"
+#define PACKING(name) ROUND ",'packing_format':'auto_round" name "'"
+#define ROUND_FP8                                                                                  \
+    "'quant_method':'auto-round','bits':8,'data_type':'fp','activation_scheme':'dynamic'"
+#define EXTRA(entries) PACKING(":auto_gptq") ",'extra_config':{" entries "}"
+#define TO_8 ":{'bits':8,'sym':false}"
+
 #define CT "'quant_method':'compressed-tensors','format':'pack-quantized'"
 #define GROUP(targets, weights) "{'targets':[" targets "],'weights':{" weights "}}"
 #define INT(bits) "'type':'int','num_bits':" #bits ",'strategy':'group','group_size':32"
@@ -52,6 +63,11 @@ static const struct good_layer {
     {AWQ, AWQ_LAYER " l.bias:F16:16", AWQ_READ " bias"},
     {"'version':'GEMM','quant_method':'AWQ','w_bit':4,'bits':null,'q_group_size':32.0", AWQ_LAYER,
      AWQ_READ},
+    {AWQ ",'zero_point':false,'sym':true,'desc_act':true", AWQ_LAYER, AWQ_READ},
+    {AWQ ",'dynamic':{'l':{'group_size':64}}",
+     "l.qweight:I32:64,2 l.qzeros:I32:1,2 l.scales:F16:1,16",
+     "awq 4 64x16 64/0 qweight scales qzeros"},
+    {AWQ, AWQ_LAYER " mlp.act.scales:F16:64 l_norm.weight:F16:64", AWQ_READ},
     {AWQ, "l.weight:BF16:16,64 l.bias:F32:16", "plain 16 64x16 -1/0 weight bias"},
     {"", "l.weight:F32:16,64", "plain 32 64x16 -1/0 weight"},
 
@@ -72,10 +88,27 @@ static const struct good_layer {
     {GPTQ ",'sym':true,'dynamic':{'-:$':{},'':{'bits':8,'sym':false}}", GPTQ_8_LAYER, GPTQ_8_READ},
 
     {GPTQ ",'checkpoint_format':'marlin'", MARLIN_LAYER, MARLIN_READ},
-    {GPTQ ",'is_marlin_format':true", MARLIN_LAYER, MARLIN_READ},
+    {GPTQ ",'is_marlin_format':true", MARLIN_LAYER " l.workspace:I32:16", MARLIN_READ},
     {"'quant_method':'marlin','group_size':32", MARLIN_LAYER, MARLIN_READ},
 
+    {PACKING(":auto_gptq"), GPTQ_LAYER, GPTQ_READ},
+    {ROUND, GPTQ_LAYER, GPTQ_READ},
+    {PACKING(""), GPTQ_WITH("88888888"), "gptq_v2 4 64x16 32/0 qweight scales qzeros"},
+    {PACKING(":gptqmodel"), GPTQ_WITH("88888888"), "gptq_v2 4 64x16 32/0 qweight scales qzeros"},
+    {PACKING(":auto_awq"), AWQ_LAYER, AWQ_READ},
+    {ROUND ",'packing_format':'mlx'", MLX_LAYER, MLX_READ},
+    {EXTRA("'.*':{'bits':2},'l'" TO_8), GPTQ_8_LAYER, GPTQ_8_READ},
+    {EXTRA("'*':{'bits':2},'.':{},'(?<=l)$'" TO_8 ",'.*':{'bits':2}"), GPTQ_8_LAYER, GPTQ_8_READ},
+    {EXTRA("'.*'" TO_8 ",'l':{},'x':{'bits':16,'data_type':'float'}"), GPTQ_LAYER, GPTQ_READ},
+    {EXTRA("'l|'" TO_8), GPTQ_LAYER " l|.weight:F16:1,1", GPTQ_READ},
+    {ROUND_FP8 ",'group_size':0", FP8_LAYER, FP8_READ},
+    {ROUND_FP8 ",'group_size':0,'extra_config':{'l':{'group_size':-1}}",
+     FP8_CODES " l.weight_scale:BF16:16", "fp8 8 64x16 -1/0 weight weight_scale"},
+    {ROUND_FP8 ",'packing_format':'auto_round:fp8','group_size':[8,32],'act_bits':8",
+     DIVISORS("2,2"), "fp8 8 64x16 32/8 weight weight_scale_inv", MIRCUDA_FP8_INPUT_SCALED},
+
     {CT_INT4(""), CT_LAYER, CT_READ},
+    {CT_INT4("") ",'sparsity_config':{'format':'dense'},'transform_config':{}", CT_LAYER, CT_READ},
     {CT_INT4(",'symmetric':false"), CT_LAYER " l.weight_zero_point:I32:2,2",
      CT_READ " weight_zero_point"},
     {CT_INT4(",'actorder':'GROUP'"), CT_LAYER " l.weight_g_idx:I32:64=1,0",
@@ -90,7 +123,7 @@ static const struct good_layer {
     {CT_PICK("'l'", 4, "'re:l','Linear'", 8), CT_LAYER, CT_READ},
     {CT_PICK("'re:l'", 8, "'re:.*'", 4), CT_LAYER, CT_READ},
     {CT_PICK("'Linear'", 4, "'Embedding'", 8), CT_LAYER, CT_READ},
-    {CT_FP8("'strategy':'tensor'"), FP8_LAYER " l.input_scale:F32:1", FP8_READ},
+    {CT_FP8("'strategy':'tensor'"), FP8_LAYER " l.input_scale:F32:1 l.k_scale:F32:", FP8_READ},
     {CT_FP8("'strategy':'channel'"), FP8_CODES " l.weight_scale:F32:16,1",
      "fp8 8 64x16 -1/0 weight weight_scale"},
     {CT_FP8("'strategy':'block','block_structure':[12,32]"), FP8_CODES " l.weight_scale:F32:2,2",
@@ -102,7 +135,17 @@ static const struct good_layer {
 
     {FP8 ",'fmt':'E4M3','weight_block_size':[128,48]", FP8_CODES " l.weight_scale_inv:U8:1,2",
      "fp8 8 64x16 48/128 weight weight_scale_inv"},
-    {FP8, FP8_CODES " l.weight_scale:F32:", FP8_READ},
+    {FP8 ",'fmt':'float8_e4m3fn'", FP8_CODES " l.weight_scale:F32:", FP8_READ},
+    {DIVIDING, DIVISORS("16"), DIVIDING_READ("-1/0")},
+    {FP8 ",'weight_scale_method':'tensor'", DIVISORS(""), DIVIDING_READ("-1/-1")},
+    {FP8 ",'format':'float8_e4m3fn','weight_block_size':[8,32]", DIVISORS("2,2"),
+     DIVIDING_READ("32/8")},
+    {FP8 ",'meta':{'quantizer':['gptqmodel:7.7.0']}", DIVISORS("16"), DIVIDING_READ("-1/0")},
+    {DIVIDING ",'dynamic':{'l':{'weight_block_size':[8,32]}}", DIVISORS("2,2"),
+     DIVIDING_READ("32/8")},
+    {DIVIDING ",'weight_block_size':[8,32],'dynamic':{'l':{'weight_scale_method':'row'}}",
+     DIVISORS("16"), DIVIDING_READ("-1/0")},
+    {FP8 ",'format':'fp8','activation_scheme':'static'", FP8_LAYER, FP8_READ},
     {FP8 ",'activation_scheme':'static'", FP8_LAYER, FP8_READ},
     {FP8 ",'activation_scheme':'dynamic'", FP8_LAYER, FP8_READ, MIRCUDA_FP8_INPUT_SCALED},
     {FP8 ",'activation_scheme':'dynamic','scale_fmt':'ue8m0'", FP8_LAYER, FP8_READ,
@@ -161,6 +204,16 @@ static const struct bad_layer {
 
     {AWQ, "l.qweight:I32:128 l.qzeros:I32:2,2 l.scales:F16:2,16", "l.qweight: expected a matrix"},
     {AWQ, AWQ_LAYER " l.g_idx:I32:64", "l.g_idx: the format awq has no"},
+    {AWQ, AWQ_LAYER " l.pre_quant_scale:F16:64", "l.pre_quant_scale: the format awq has no"},
+    {GPTQ, GPTQ_LAYER " l.lora_A.default.weight:F16:4,64", "l.lora_A.default.weight: the format"},
+    {CT_INT4(""), CT_LAYER " l.v_input.weight:F32:64,64", "l.v_input.weight: the format"},
+    {CT_INT4(""), CT_LAYER " l.Input_scale:F32:1", "l.Input_scale: the format"},
+    {MLX, MLX_LAYER " l.global_scale:F32:", "l.global_scale: the format"},
+    {FP8, FP8_LAYER " l.weight_scale_inv:F32:1", "l.weight_scale: the format"},
+    {DIVIDING, FP8_LAYER, "l.weight_scale_inv: expected this tensor"},
+    {FP8, "l.weight:F8_E4M3:4,16,64 l.weight_scale:F32:4", "a stack of matrices"},
+    {ROUND, GPTQ_WITH("88888888"), "l.qzeros: expected 0x77777777"},
+    {EXTRA("'l':{'bits':16}"), GPTQ_LAYER, "settings exclude it"},
     {GPTQ, GPTQ_8_LAYER, "l.qweight gives 128 inputs and 16 outputs as gptq with 4 bits"},
     {GPTQ, GPTQ_LAYER " l.g_idx:I32:32", "l.g_idx: expected I32 [64], got I32 [32]"},
     {GPTQ, GPTQ_LAYER " l.g_idx:I32:64=2", "l.g_idx: expected groups 0 to 1"},
@@ -209,7 +262,21 @@ static const struct bad_settings unsupported[] = {
     {AWQ ",'version':'GEMV'", "version: \"GEMV\""},
     {AWQ ",'version':'gemm','format':'gemv_fast'", "gemv_fast"},
     {AWQ ",'backend':'llm-awq'", "llm-awq"},
-    {AWQ ",'zero_point':false", "zero_point"},
+    {AWQ ",'dynamic':{'x':{'format':'gemv'}}", "x: checkpoint_format|format: \"gemv\""},
+    {GPTQ ",'rotation':'random'", "rotation is not supported"},
+    {GPTQ ",'meta':{'rotation':'hadamard'}", "meta: rotation is not"},
+    {GPTQ ",'dynamic':{'x':{'adapter':{'rank':8}}}", "dynamic: x: adapter is not"},
+    {ROUND ",'spinquant_config':{'r1':true}", "spinquant_config is not"},
+    {EXTRA("'x':{'rotation_config':{'block_size':32}}"), "extra_config: x: rotation_config is not"},
+    {EXTRA("'x':{'data_type':'mx_fp'}"), "x: data_type: \"mx_fp\""},
+    {EXTRA("'x':{'data_type':'fp'}"), "x: bits: expected 8"},
+    {PACKING(":llm_compressor"), "packing_format: \"auto_round:llm_compressor\""},
+    {DIVIDING ",'dynamic':{'x':{'format':'float8_e5m2'}}", "float8_e5m2"},
+    {FP8 ",'weight_scale_semantics':'direct'", "weight_scale_semantics"},
+    {FP8 ",'scale_fmt':'ue4m3'", "scale_fmt"},
+    {MLX ",'x':{'bits':4,'global_scale':true}", "x: global_scale is not"},
+    {CT ",'moe_sparsity_config':{'method':'prune'}", "moe_sparsity_config is not"},
+    {CT_INT4(",'sub_block_structure':[1,16]"), "a: weights: sub_block_structure is not"},
     {"'w_bit':3,'q_group_size':32", "bits: expected 4"},
     {GPTQ ",'checkpoint_format':'gptq_p'", "gptq_p"},
     {GPTQ ",'format':'bitblas'", "bitblas"},
@@ -230,17 +297,20 @@ static const struct bad_settings unsupported[] = {
 };
 
 static const struct bad_settings malformed[] = {
-    {"'quant_method':'gptq','bits':4", "group_size|groupsize: expected a 32-bit integer"},
+    {"'quant_method':'gptq','bits':4", "groupsize: expected a 32-bit integer"},
     {"'w_bit':4,'group_size':0", "group_size: expected at least 1"},
     {"'w_bit':4,'group_size':4294967328", "got 4294967328"},
     {"'w_bit':4,'group_size':NaN", "expected a JSON int"},
     {"'w_bit':4.5", "got 4.5"},
     {"'w_bit':'4'", "got \"4\""},
-    {AWQ ",'w_bit':8", "bits|w_bit: expected one value, got 4 and 8"},
+    {AWQ ",'w_bit':8", "wbits: expected one value, got 4 and 8"},
     {GPTQ ",'format':'gptq','checkpoint_format':'gptq_v2'", "expected one value"},
     {GPTQ ",'dynamic':{'(':{}}", "regular expression \"(\""},
     {GPTQ ",'dynamic':[]", "dynamic: expected a JSON object, got array"},
     {FP8 ",'weight_block_size':[128,0]", "weight_block_size: expected two positive sizes"},
+    {FP8 ",'weight_scale_method':'block'", "weight_block_size: expected two"},
+    {"'quant_method':'auto-round','bits':4,'group_size':32,'sym':false", "packing_format"},
+    {EXTRA("'x':8"), "extra_config: x: the entry: expected a JSON object"},
     {CT_FP8("'strategy':'block'"), "block_structure"},
 };
 
@@ -258,6 +328,46 @@ static void refuses_settings_at_open(void **state)
     }
 }
 
+static void refuses_a_rotation_that_only_the_side_file_has(void **state)
+{
+    (void)state;
+    write_checkpoint(GPTQ, GPTQ_LAYER);
+    write_text("quantize_config.json", "{" GPTQ ",'rotation':'hadamard'}");
+    assert_open_refused(".", MIRCUDA_ERROR_UNSUPPORTED, "quantize_config.json: rotation is not");
+}
+
+static void note_key(void *keys, mircuda_log_level level, const char *message)
+{
+    const char *key = strchr(message, '"');
+    if (level == MIRCUDA_LOG_WARNING)
+        strncat(keys, key, strcspn(key + 1, "\"") + 1);
+}
+
+static void warns_once_of_each_unknown_key(void **state)
+{
+    (void)state;
+    static const struct bad_settings rows[] = {
+        {GPTQ ",'rotation':null,'adapter':{},'z':null,'meta':{'uri':'','hessian':{'y':1}}", ""},
+        {GPTQ ",'a':0,'meta':{'b':{}},'dynamic':{'x':{'Bits':8,'a':1},'y':{'Bits':8}}",
+         "\"a\"b\"Bits"},
+        {EXTRA("'x':{'a':1,'act_sym':true},'(':{'bits':8}"), "\"a\"("},
+        {MLX ",'a':1,'b':true,'x.y':true,'z':false,'adapter':{'bits':8,'c':1}", "\"a\"b\"c"},
+        {CT_FP8("'a':1,'observer':''",
+                ",'b':1,'output_activations':{'c':1}") ",'d':1,"
+                                                       "'kv_cache_scheme':{'num_bits':8,'e':1},'"
+                                                       "sparsity_config':{'format':'dense','f':1}",
+         "\"a\"b\"c\"d\"e\"f"},
+    };
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        char keys[256] = "";
+        write_checkpoint(rows[i].settings, "");
+        mircuda_set_log(note_key, keys);
+        mircuda_checkpoint_close(open_checkpoint("."));
+        mircuda_set_log(NULL, NULL);
+        assert_string_equal(keys, rows[i].words);
+    }
+}
+
 static void lists_quantized_matrices_in_order(void **state)
 {
     (void)state;
@@ -266,12 +376,12 @@ static void lists_quantized_matrices_in_order(void **state)
                      "norm.weight:F16:16 head.weight:F16:16,64 mixer.s:F32:4 scales:F16:1 "
                      "experts.weight:U32:4,16,8 experts.scales:F16:4,16,2");
     mircuda_checkpoint *checkpoint = open_checkpoint(".");
-    assert_int_equal(mircuda_checkpoint_layer_count(checkpoint), 3);
-    const char *names[] = {"B", "a", "a.t"};
-    for (int i = 0; i < 3; i++)
+    assert_int_equal(mircuda_checkpoint_layer_count(checkpoint), 4);
+    const char *names[] = {"B", "a", "a.t", "experts"};
+    for (int i = 0; i < 4; i++)
         assert_string_equal(mircuda_checkpoint_layer_name(checkpoint, i), names[i]);
     assert_null(mircuda_checkpoint_layer_name(checkpoint, -1));
-    assert_null(mircuda_checkpoint_layer_name(checkpoint, 3));
+    assert_null(mircuda_checkpoint_layer_name(checkpoint, 4));
 
     const char *refusals[][2] = {
         {"experts", "rank 3"}, {"norm", "rank 1"}, {"x", "no such linear"}};
@@ -300,6 +410,8 @@ int main(void)
         folder_test(describes_each_format),
         folder_test(lists_a_bad_layer_and_refuses_it_by_name),
         folder_test(refuses_settings_at_open),
+        folder_test(refuses_a_rotation_that_only_the_side_file_has),
+        folder_test(warns_once_of_each_unknown_key),
         folder_test(lists_quantized_matrices_in_order),
         folder_test(gives_up_on_a_runaway_pattern),
     };

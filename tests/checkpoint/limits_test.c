@@ -120,6 +120,10 @@ static void refuses_a_file_past_the_limits(void **state)
          "at most 20000 regular expressions and classes"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        // Settings are judged after the weights, and an index only without them.
+        write_tensors(WEIGHTS, "");
+        if (strstr(cases[i].file.path, "index"))
+            assert_false(remove(WEIGHTS));
         write_long(cases[i].file);
         assert_refused_cheaply(cases[i].words);
     }

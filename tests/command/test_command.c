@@ -62,6 +62,8 @@ static void inspect_lists_layers_and_names_a_bad_one(void **state)
     (void)state;
     expect(MIRCUDA "inspect model | tr -s ' '", 0, "layer awq 4 128 256x72 + bias\n1 quantized");
     expect(MIRCUDA "inspect absent", 1, "absent");
+    expect("sed -i 's/\"bits/\"twist\": 1, &/' model/config.json && " MIRCUDA "inspect model 2>&1",
+           0, "warning: model/config.json: skipping the unknown quantization setting \"twist\"");
     expect("sed -i s/128/64/ model/config.json && " MIRCUDA "inspect model", 1, "layer.scales");
     expect(MIRCUDA "warm model --arch sm_80", 1, "layer.scales");
     expect(WITH_GPU MIRCUDA "check model", 1, "layer.scales");
