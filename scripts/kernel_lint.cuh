@@ -3,8 +3,7 @@
 
 // One spec that suits every kernel: an asymmetric int4 layer on Hopper, with all fusions.
 #define MIRCUDA_ARCH 90
-#define SPEC_CODE_TYPE TYPE_INTEGER
-#define SPEC_BITS 4
+#define SPEC_CODE_TYPE TYPE_U4
 #define SPEC_GROUP 128
 #define SPEC_SCALE_TYPE TYPE_BF16
 #define SPEC_ZERO_BITS 4

@@ -1,26 +1,73 @@
-// Element types, for the headers that the C compiler and NVRTC both read.
+// Number types, for both the C compiler and NVRTC.
 #ifndef MC_COMMON_TYPES_H
 #define MC_COMMON_TYPES_H
 
 #ifdef __cplusplus
 #define SHARED_FUNCTION __host__ __device__ constexpr
+#define SHARED_TABLE constexpr
 #else
 #define SHARED_FUNCTION __attribute__((unused)) static inline
+#define SHARED_TABLE static const
 #endif
 
-// The first four equal their mircuda_dtype.
-enum { TYPE_NONE, TYPE_BF16, TYPE_F16, TYPE_F32, TYPE_INTEGER, TYPE_E4M3, TYPE_E8M0 };
+// clang-format off
+enum {
+    TYPE_NONE, TYPE_BF16, TYPE_F16, TYPE_F32, // these equal their mircuda_dtype
+    TYPE_E4M3, TYPE_E8M0, TYPE_U2, TYPE_U3, TYPE_U4, TYPE_U5, TYPE_U6, TYPE_U8, TYPE_COUNT
+};
+// clang-format on
 
-// Of the float types; 0 for TYPE_NONE.
-SHARED_FUNCTION int type_bits(int type)
+enum { KIND_NONE, KIND_INTEGER, KIND_FLOAT };
+
+struct number_type {
+    int kind, bits;
+    int bf16_terms; // how many bf16 add up to any value exactly
+
+    // For the planner: what converter.cuh needs where weights have this type and operands another.
+    int instructions;                        // of a warp, for one record and term
+    int record_registers, decoder_registers; // beyond the codes: for each record, and once
+};
+
+SHARED_FUNCTION struct number_type number_type_of(int type)
 {
-    return type == TYPE_NONE ? 0 : type == TYPE_E4M3 ? 8 : type == TYPE_F32 ? 32 : 16;
+    // clang-format off
+    SHARED_TABLE struct number_type table[TYPE_COUNT] = {
+        // kind      bits terms instructions registers
+        {KIND_NONE,     0,  0,     0,   0, 0},
+        {KIND_FLOAT,   16,  1,   128,   0, 0}, // BF16
+        {KIND_FLOAT,   16,  2,   128,   0, 0}, // F16
+        {KIND_FLOAT,   32,  3,   128,   0, 0}, // F32
+        {KIND_FLOAT,    8,  1,   128,   0, 4}, // E4M3
+        {KIND_FLOAT,    8,  1,     0,   0, 0}, // E8M0, which only scales have
+        {KIND_INTEGER,  2,  1,    72,   0, 0}, // U2
+        {KIND_INTEGER,  3,  1,    84,   2, 0}, // U3
+        {KIND_INTEGER,  4,  1,    72,   0, 0}, // U4
+        {KIND_INTEGER,  5,  1,   132,   0, 0}, // U5
+        {KIND_INTEGER,  6,  1,    96,   0, 0}, // U6
+        {KIND_INTEGER,  8,  1,    72,   0, 0}, // U8
+    };
+    // clang-format on
+    return table[type];
 }
 
-// How many tensor-core operands stand for one float: several bf16 add up to another type exactly.
+SHARED_FUNCTION int type_bits(int type)
+{
+    return number_type_of(type).bits;
+}
+
+// TYPE_NONE if there is none of that width.
+SHARED_FUNCTION int integer_type(int bits)
+{
+    int type = TYPE_COUNT - 1;
+    while (type && (number_type_of(type).kind != KIND_INTEGER || type_bits(type) != bits))
+        type--;
+    return type;
+}
+
+// How many tensor-core operands stand for one number.
 SHARED_FUNCTION int terms_of(int type, int operand_type)
 {
-    return type == operand_type || operand_type != TYPE_BF16 ? 1 : type == TYPE_F16 ? 2 : 3;
+    return operand_type == TYPE_BF16 ? number_type_of(type).bf16_terms : 1;
 }
 
 #endif

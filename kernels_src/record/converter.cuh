@@ -5,7 +5,7 @@
 
 template <int TYPE>
 class Converter {
-    static constexpr bool INTEGER = CODE_TYPE == TYPE_INTEGER, BF16 = TYPE == TYPE_BF16;
+    static constexpr bool BF16 = TYPE == TYPE_BF16;
     static constexpr int SCALE_WORDS = GROUPS * type_bits(SCALE_TYPE) / 16;
     static constexpr int OFFSET_WORDS = GROUPS * type_bits(OFFSET_TYPE) / 16;
     static constexpr int ZERO_BYTES = GROUPS * ZERO_BITS / 4;
@@ -49,30 +49,46 @@ class Converter {
         return joined;
     }
 
-    DEVICE u32 exact_register(int fragment, int i, int term) const
+    // The decoders each give register i of a fragment, exactly.
+
+    DEVICE u32 decode_integer(int fragment, int i) const
     {
-        const int quad = 2 * fragment + i % 2;
-        if constexpr (CODE_TYPE == TYPE) { // for FP8 operands a fragment has 32 columns
+        const int quad = 2 * fragment + i % 2, position = quad % WORD_QUADS * BITS;
+        const u32 codes = field(quad_word(quad / WORD_QUADS) >> i / 2 * 8, position, BITS);
+        return pair_fma<TYPE>(codes, pair_constant<TYPE>(1, LIFT - position),
+                              minus_zero(fragment * 16 / GROUP, i % 2, position));
+    }
+
+    // Shifted into a wider float, E4M3's bits differ only by the exponent's bias. Packing has moved
+    // any NaN into a scale.
+    DEVICE u32 decode_e4m3(int fragment, int i) const
+    {
+        const u32 extended = pick_bytes(words[2 * fragment + i % 2], i / 2 ? 0xb391 : 0xa280);
+        const u32 shifted = BF16 ? extended << 4 & 0x87f087f0 : extended << 7 & 0xbf80bf80;
+        return pair_multiply<TYPE>(shifted, pair_constant<TYPE>(1, BF16 ? 120 : 8));
+    }
+
+    DEVICE u32 decode_plain(int fragment, int i, int term) const
+    {
+        float2 rest = two_of<CODE_TYPE>(words, 4 * fragment + i);
+        u32 taken = 0;
+        UNROLL
+        for (int earlier = 0; earlier <= term; earlier++)
+            taken = take_bf16_term(rest);
+        return taken;
+    }
+
+    DEVICE u32 decode(int fragment, int i, int term) const
+    {
+        static_assert(INTEGER || CODE_TYPE == TYPE_E4M3 || PLAIN, "this type has no decoder");
+        if constexpr (CODE_TYPE == TYPE) // for FP8 operands a fragment has 32 columns
             return words[4 * fragment + i];
-        } else if constexpr (PLAIN) {
-            float2 rest = two_of<CODE_TYPE>(words, 4 * fragment + i);
-            u32 taken = 0;
-            UNROLL
-            for (int earlier = 0; earlier <= term; earlier++)
-                taken = take_bf16_term(rest);
-            return taken;
-        } else if constexpr (INTEGER) {
-            const int position = quad % WORD_QUADS * BITS;
-            const u32 codes = field(quad_word(quad / WORD_QUADS) >> i / 2 * 8, position, BITS);
-            return pair_fma<TYPE>(codes, pair_constant<TYPE>(1, LIFT - position),
-                                  minus_zero(fragment * 16 / GROUP, i % 2, position));
-        } else {
-            // E4M3's bits in a wider float's place differ only by the exponent's bias. Packing has
-            // moved any NaN into a scale.
-            const u32 extended = pick_bytes(words[quad], i / 2 ? 0xb391 : 0xa280);
-            const u32 placed = BF16 ? extended << 4 & 0x87f087f0 : extended << 7 & 0xbf80bf80;
-            return pair_multiply<TYPE>(placed, pair_constant<TYPE>(1, BF16 ? 120 : 8));
-        }
+        else if constexpr (INTEGER)
+            return decode_integer(fragment, i);
+        else if constexpr (CODE_TYPE == TYPE_E4M3)
+            return decode_e4m3(fragment, i);
+        else
+            return decode_plain(fragment, i, term);
     }
 
     static DEVICE u32 both(u32 pair, int row) { return pick_bytes(pair, row ? 0x3232 : 0x1010); }
@@ -81,7 +97,7 @@ class Converter {
     // Operands are the weights over this.
     static constexpr float FACTOR = INTEGER && BF16 ? 64 : 1;
     // Plain weights of another type are exact only as a sum of bf16 terms.
-    static constexpr int TERMS = PLAIN ? terms_of(CODE_TYPE, TYPE) : 1;
+    static constexpr int TERMS = terms_of(CODE_TYPE, TYPE);
     static_assert(!PLAIN || CODE_TYPE == TYPE || BF16);
 
     // Reads all that it needs, so the record may then be overwritten.
@@ -142,7 +158,7 @@ class Converter {
         UNROLL
         for (int i = 0; i < 4; i++) {
             const int row = i % 2;
-            const u32 exact = exact_register(fragment, i, term);
+            const u32 exact = decode(fragment, i, term);
             if constexpr (!SCALED || (SCALE_TYPE == TYPE_NONE && OFFSET_TYPE == TYPE_NONE)) {
                 operand[i] = exact;
             } else if constexpr (OFFSET_TYPE != TYPE_NONE) {

@@ -11,8 +11,7 @@ enum { TILE_ROWS = 16, BAND_TILES = 4, BAND_ROWS = 64, RECORD_COLUMNS = 128 };
 
 // A weight is (code - zero) * scale + offset. A record omits the fields that its format lacks.
 struct record_format {
-    int code_type; // TYPE_INTEGER, TYPE_E4M3, or a plain float type
-    int bits;
+    int code_type;
     int group;      // columns of the record that share a scale: 16, 32, 64 or 128
     int scale_type; // TYPE_NONE where there is one scale per row, or none at all
     int zero_bits;  // 4 or 8; 0 where every zero is `fixed_zero`
@@ -23,7 +22,7 @@ struct record_format {
 
 SHARED_FUNCTION int record_scales_at(struct record_format format)
 {
-    return TILE_ROWS * RECORD_COLUMNS * format.bits / 8;
+    return TILE_ROWS * RECORD_COLUMNS * type_bits(format.code_type) / 8;
 }
 
 SHARED_FUNCTION int record_field_bytes(struct record_format format, int bits)

@@ -59,7 +59,7 @@ DEVICE u32 read_integer(const pack_field &field, u32 row, u32 column, const u32 
 
 DEVICE u32 read_code(const pack_field &field, int row, int column)
 {
-    if constexpr (CODE_TYPE == TYPE_INTEGER)
+    if constexpr (INTEGER)
         return read_integer(field, row, column, nullptr);
     const i64 at = row * field.row_stride + column * field.column_stride;
     return BITS == 8    ? ((const u8 *)field.data)[at]

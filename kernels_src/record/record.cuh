@@ -18,10 +18,10 @@
 #include "common/numbers.cuh"
 #include "record/format.h"
 
-constexpr record_format FORMAT = {SPEC_CODE_TYPE,   SPEC_BITS,         SPEC_GROUP,
-                                  SPEC_SCALE_TYPE,  SPEC_ZERO_BITS,    SPEC_FIXED_ZERO,
-                                  SPEC_OFFSET_TYPE, SPEC_SHARED_SCALES};
-constexpr int CODE_TYPE = SPEC_CODE_TYPE, BITS = SPEC_BITS, GROUP = SPEC_GROUP;
+constexpr record_format FORMAT = {SPEC_CODE_TYPE,    SPEC_GROUP,      SPEC_SCALE_TYPE,
+                                  SPEC_ZERO_BITS,    SPEC_FIXED_ZERO, SPEC_OFFSET_TYPE,
+                                  SPEC_SHARED_SCALES};
+constexpr int CODE_TYPE = SPEC_CODE_TYPE, BITS = type_bits(CODE_TYPE), GROUP = SPEC_GROUP;
 constexpr int SCALE_TYPE = SPEC_SCALE_TYPE, OFFSET_TYPE = SPEC_OFFSET_TYPE;
 constexpr int ZERO_BITS = SPEC_ZERO_BITS, FIXED_ZERO = SPEC_FIXED_ZERO;
 
@@ -29,7 +29,8 @@ constexpr int RECORD_BYTES = record_bytes(FORMAT), BAND_RECORDS_BYTES = BAND_TIL
 constexpr int SCALES_AT = record_scales_at(FORMAT), OFFSETS_AT = record_offsets_at(FORMAT);
 constexpr int ZEROS_AT = record_zeros_at(FORMAT);
 
-constexpr bool PLAIN = BITS > 8, SHARED_SCALES = SPEC_SHARED_SCALES;
+constexpr bool INTEGER = number_type_of(CODE_TYPE).kind == KIND_INTEGER, PLAIN = BITS > 8;
+constexpr bool SHARED_SCALES = SPEC_SHARED_SCALES;
 constexpr int FRAGMENTS = RECORD_COLUMNS / 16, GROUPS = RECORD_COLUMNS / GROUP;
 constexpr int LANE_WORDS = 2 * BITS;
 constexpr int WORD_QUADS = PLAIN ? 1 : 8 / BITS, QUAD_WORDS = 2 * FRAGMENTS / WORD_QUADS;

@@ -13,11 +13,10 @@ double mc_record_instructions(const struct mc_problem *problem,
     const struct record_format *format = &problem->format;
     const int groups = RECORD_COLUMNS / format->group,
               width = MAX(kernel_config->tokens, MMA_TOKENS);
-    double count = 0;
-    if (format->code_type == TYPE_INTEGER)
-        count = 72 + (format->bits == 5 ? 60 : format->bits % 3 == 0 ? 4 * format->bits : 0);
-    else if (format->code_type != mc_operand_type(problem))
-        count = 128 * mc_weight_terms(problem);
+    const double count =
+        format->code_type == mc_operand_type(problem)
+            ? 0
+            : number_type_of(format->code_type).instructions * mc_weight_terms(problem);
     const bool two_factors = format->offset_type != TYPE_NONE || problem->fp8_input;
     if (kernel_config->scale_sums)
         return count + groups * (12 + width / 2.0 * (two_factors ? 2 : 1));

@@ -7,7 +7,7 @@ enum { BARRIER_BYTES = 8, MAX_STAGES = 32, MOST_RESIDENTS = 4, STATIC_BYTES = 10
 
 static bool is_plain(const struct mc_problem *problem)
 {
-    return problem->format.bits > 8;
+    return type_bits(problem->format.code_type) > 8;
 }
 
 int mc_operand_type(const struct mc_problem *problem)
@@ -69,10 +69,10 @@ bool mc_needs_input_pass(const struct mc_problem *problem,
 // A lane's share of a record.
 static int record_registers(struct record_format format)
 {
-    const int widened_fields = format.group < RECORD_COLUMNS ? 6 : 0,
-              joined_words = format.bits == 3 ? 2 : 0;
-    return 2 * format.bits + (int)ceil_div(record_bytes(format) - record_scales_at(format), 32) +
-           widened_fields + joined_words;
+    const struct number_type codes = number_type_of(format.code_type);
+    const int widened_fields = format.group < RECORD_COLUMNS ? 6 : 0;
+    return 2 * codes.bits + (int)ceil_div(record_bytes(format) - record_scales_at(format), 32) +
+           widened_fields + codes.record_registers;
 }
 
 int mc_block_tiles(const struct mc_kernel_config *kernel_config)
@@ -99,7 +99,7 @@ int mc_wgmma_widths(const struct mc_problem *problem, const struct mc_kernel_con
     int count = 1;
     // Each width costs registers, which wide codes leave few of.
     const int most = problem->kind != MC_GROUPED || kernel_config->swapped ? 1
-                     : problem->format.bits >= 8                           ? 2
+                     : type_bits(problem->format.code_type) >= 8           ? 2
                                                                            : WGMMA_WIDTHS;
     while (count < most && wgmma_width(tokens, count) < wgmma_width(tokens, count - 1))
         count++;
@@ -111,7 +111,7 @@ int mc_wgmma_batch(const struct mc_problem *problem, const struct mc_kernel_conf
     const int spare =
         wgmma_registers(kernel_config->row_warps * kernel_config->k_slices, kernel_config->blocks) -
         sum_registers(kernel_config) - kernel_config->tiles * record_registers(problem->format) -
-        (problem->format.code_type == TYPE_E4M3 && !problem->fp8_input ? 28 : 24);
+        24 - (problem->fp8_input ? 0 : number_type_of(problem->format.code_type).decoder_registers);
     // ptxas shares only some of the operands' registers between the widths of a kernel.
     const double copies =
         1 + (kernel_config->scale_sums ? 1 : 0.55) * (mc_wgmma_widths(problem, kernel_config) - 1);

@@ -82,25 +82,33 @@ static mircuda_status check_tensor(const struct mircuda_tensor *tensor, const ch
 // Which of a tensor's two dimensions runs over the matrix's rows.
 enum order { ROWS_FIRST, ROWS_LAST };
 
+// The dtypes that a tensor may have, and what its elements are unless it has a float's dtype.
+struct elements {
+    unsigned dtypes;
+    int type;
+};
+static const struct elements floats = {FLOATS};
+
+static struct elements integers(const struct mc_source *source)
+{
+    return (struct elements){WORDS, integer_type(source->matrix.bits)};
+}
+
 // Checks a tensor and notes where its numbers are. `rows` and `columns` count its elements.
-static mircuda_status take(struct mc_source *source, enum mc_role role, unsigned dtypes,
+static mircuda_status take(struct mc_source *source, enum mc_role role, struct elements elements,
                            int arrangement, enum order order, int64_t rows, int64_t columns)
 {
     const struct mircuda_tensor *tensor = mc_source_tensor(source, role);
     const int64_t shape[] = {order == ROWS_FIRST ? rows : columns,
                              order == ROWS_FIRST ? columns : rows};
-    TRY(check_tensor(tensor, role_names[role], dtypes, role == MC_BIAS ? 1 : 2, shape,
+    TRY(check_tensor(tensor, role_names[role], elements.dtypes, role == MC_BIAS ? 1 : 2, shape,
                      &source->bytes[role]));
-    const unsigned given = BIT(tensor->dtype);
     *mc_source_field(&source->where, role) = (struct pack_field){
         .data = tensor->data,
         .row_stride = order == ROWS_FIRST ? columns : 1,
         .column_stride = order == ROWS_FIRST ? 1 : rows,
         .arrangement = arrangement,
-        .type = given & FLOATS     ? tensor->dtype
-                : given & WORDS    ? TYPE_INTEGER
-                : role == MC_CODES ? TYPE_E4M3
-                                   : TYPE_E8M0,
+        .type = BIT(tensor->dtype) & FLOATS ? tensor->dtype : elements.type,
     };
     return MIRCUDA_OK;
 }
@@ -112,21 +120,21 @@ static int64_t words(const struct mc_source *source, int64_t count)
 
 static mircuda_status take_per_group(struct mc_source *source, enum mc_role role, enum order order)
 {
-    return take(source, role, FLOATS, ARRAY, order, source->matrix.outputs, source->groups);
+    return take(source, role, floats, ARRAY, order, source->matrix.outputs, source->groups);
 }
 
 static mircuda_status take_code_streams(struct mc_source *source, enum order order)
 {
-    return take(source, MC_CODES, WORDS, STREAM_ALONG_COLUMNS, order, source->matrix.outputs,
-                words(source, source->matrix.inputs));
+    return take(source, MC_CODES, integers(source), STREAM_ALONG_COLUMNS, order,
+                source->matrix.outputs, words(source, source->matrix.inputs));
 }
 
 static mircuda_status take_zero_streams(struct mc_source *source, int arrangement, enum order order)
 {
     source->format.zero_bits = source->matrix.bits <= 4 ? 4 : 8;
     source->where.zero_mask = BIT(source->matrix.bits) - 1;
-    return take(source, MC_ZEROS, WORDS, arrangement, order, words(source, source->matrix.outputs),
-                source->groups);
+    return take(source, MC_ZEROS, integers(source), arrangement, order,
+                words(source, source->matrix.outputs), source->groups);
 }
 
 static mircuda_status require_multiple(const char *what, int64_t value, int64_t multiple)
@@ -140,14 +148,16 @@ static mircuda_status read_awq(struct mc_source *source)
 {
     const struct mircuda_matrix *m = &source->matrix;
     TRY(require_multiple("outputs", m->outputs, 8));
-    TRY(take(source, MC_CODES, WORDS, AWQ_NIBBLES, ROWS_LAST, m->outputs / 8, m->inputs));
+    TRY(take(source, MC_CODES, integers(source), AWQ_NIBBLES, ROWS_LAST, m->outputs / 8,
+             m->inputs));
     TRY(take_per_group(source, MC_SCALES, ROWS_LAST));
     if (m->format == MIRCUDA_FORMAT_AWQ)
         return take_zero_streams(source, AWQ_NIBBLES, ROWS_LAST);
     // A zero that is no integer becomes the offset (8 - zero) * scale.
     source->format.fixed_zero = 8;
     source->format.offset_type = TYPE_F32;
-    return take(source, MC_ZEROS, BIT(MIRCUDA_F32), ARRAY, ROWS_LAST, m->outputs, source->groups);
+    return take(source, MC_ZEROS, (struct elements){BIT(MIRCUDA_F32)}, ARRAY, ROWS_LAST, m->outputs,
+                source->groups);
 }
 
 static mircuda_status read_gptq(struct mc_source *source)
@@ -182,8 +192,9 @@ static mircuda_status read_marlin(struct mc_source *source)
     TRY(require_multiple("inputs", m->inputs, 16));
     TRY(require_multiple("outputs", m->outputs, 64));
     source->format.fixed_zero = 8;
-    TRY(take(source, MC_CODES, WORDS, MARLIN_CODES, ROWS_LAST, 2 * m->outputs, m->inputs / 16));
-    return take(source, MC_SCALES, FLOATS,
+    TRY(take(source, MC_CODES, integers(source), MARLIN_CODES, ROWS_LAST, 2 * m->outputs,
+             m->inputs / 16));
+    return take(source, MC_SCALES, floats,
                 source->groups > 1 ? MARLIN_GROUP_SCALES : MARLIN_CHANNEL_SCALES, ROWS_LAST,
                 m->outputs, source->groups);
 }
@@ -213,18 +224,15 @@ static mircuda_status read_affine(struct mc_source *source)
 static mircuda_status read_plain(struct mc_source *source)
 {
     const struct mircuda_matrix *m = &source->matrix;
-    TRY(take(source, MC_CODES, FLOATS, ARRAY,
-             m->format == MIRCUDA_FORMAT_PLAIN ? ROWS_FIRST : ROWS_LAST, m->outputs, m->inputs));
-    source->format.bits = type_bits(m->codes.dtype);
-    return MIRCUDA_OK;
+    return take(source, MC_CODES, floats, ARRAY,
+                m->format == MIRCUDA_FORMAT_PLAIN ? ROWS_FIRST : ROWS_LAST, m->outputs, m->inputs);
 }
 
 static mircuda_status read_fp8(struct mc_source *source)
 {
     struct mircuda_matrix *m = &source->matrix;
-    TRY(take(source, MC_CODES, BIT(MIRCUDA_F8_E4M3) | BIT(MIRCUDA_U8), ARRAY, ROWS_FIRST,
-             m->outputs, m->inputs));
-    source->format.bits = 8;
+    TRY(take(source, MC_CODES, (struct elements){BIT(MIRCUDA_F8_E4M3) | BIT(MIRCUDA_U8), TYPE_E4M3},
+             ARRAY, ROWS_FIRST, m->outputs, m->inputs));
     source->where.scale_rows = (int)m->block_rows;
     const int64_t rows = ceil_div(m->outputs, m->block_rows);
     // Trailing dimensions of 1 are often left out.
@@ -234,7 +242,7 @@ static mircuda_status read_fp8(struct mc_source *source)
         m->scales.shape[0] = rows;
         m->scales.shape[1] = 1;
     }
-    return take(source, MC_SCALES, FLOATS | EXPONENTS,
+    return take(source, MC_SCALES, (struct elements){FLOATS | EXPONENTS, TYPE_E8M0},
                 m->format == MIRCUDA_FORMAT_FP8 ? ARRAY : DIVISORS, ROWS_FIRST, rows,
                 source->groups);
 }
@@ -323,7 +331,6 @@ mircuda_status mc_source_init(struct mc_source *source, const struct mircuda_mat
     REQUIRE(format, "format: expected a MIRCUDA_FORMAT value, got %d", m->format);
     TRY(check_settings(m, format));
     source->groups = ceil_div(m->inputs, m->group_size);
-    source->format.bits = m->bits;
     TRY(format->read(source));
     source->format.code_type = source->where.codes.type;
     const struct pack_field *scales = &source->where.scales;
@@ -331,7 +338,7 @@ mircuda_status mc_source_init(struct mc_source *source, const struct mircuda_mat
         scales->type == TYPE_E8M0 || scales->arrangement == DIVISORS ? TYPE_F32 : scales->type;
 
     if (m->bias.data)
-        TRY(take(source, MC_BIAS, FLOATS, ARRAY, ROWS_FIRST, m->outputs, 1));
+        TRY(take(source, MC_BIAS, floats, ARRAY, ROWS_FIRST, m->outputs, 1));
     for (enum mc_role role = 0; role < MC_ROLES; role++) {
         const struct mircuda_tensor *tensor = mc_source_tensor(source, role);
         REQUIRE(source->bytes[role] || !tensor->data, "%s: the format %s has no %s",

@@ -233,9 +233,9 @@ mircuda_status mircuda_layout_merge(mircuda_layout *layout, const mircuda_layout
                     "%s: expected the same shape, bits and types as %s, got %d-bit %dx%d beside "
                     "%d-bit %dx%d",
                     *added.names[i] ? added.names[i] : "other",
-                    *merged.names[i] ? merged.names[i] : "layout", added.parts[i].format.bits,
-                    other->inputs, other->rows, merged.parts[i].format.bits, layout->inputs,
-                    layout->rows);
+                    *merged.names[i] ? merged.names[i] : "layout",
+                    type_bits(added.parts[i].format.code_type), other->inputs, other->rows,
+                    type_bits(merged.parts[i].format.code_type), layout->inputs, layout->rows);
     assign_memory(&merged);
     *layout = merged;
     return MIRCUDA_OK;
@@ -281,7 +281,6 @@ mircuda_status mc_require_layout(const mircuda_layout *expected, const mircuda_l
 void mc_spec_format(struct mc_spec *spec, struct record_format format)
 {
     mc_spec_define(spec, "CODE_TYPE", format.code_type);
-    mc_spec_define(spec, "BITS", format.bits);
     mc_spec_define(spec, "GROUP", format.group);
     mc_spec_define(spec, "SCALE_TYPE", format.scale_type);
     mc_spec_define(spec, "ZERO_BITS", format.zero_bits);

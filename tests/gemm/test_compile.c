@@ -10,11 +10,11 @@
 
 #define INT4                                                                                       \
     {                                                                                              \
-        TYPE_INTEGER, 4, 128, TYPE_F16, 4                                                          \
+        TYPE_U4, 128, TYPE_F16, 4                                                                  \
     }
 #define FP8                                                                                        \
     {                                                                                              \
-        TYPE_E4M3, 8, 128, TYPE_F32, .shared_scales = true                                         \
+        TYPE_E4M3, 128, TYPE_F32, .shared_scales = true                                            \
     }
 #define TYPES(type) .input_type = (type), .output_type = (type)
 #define SWIGLU .gating = GATING_PAIRED, .activation = ACTIVATION_SILU
@@ -31,16 +31,13 @@ static const struct mc_problem problems[] = {
     {MC_DIRECT_DOWN, INT4, TYPES(TYPE_BF16), EXPERTS},
     {MC_DENSE, FP8, TYPES(TYPE_BF16)},
     {MC_DENSE, INT4, TYPES(TYPE_F16), SWIGLU, .norm = true, .gather = true},
-    {MC_DENSE,
-     {TYPE_INTEGER, 4, 128, TYPE_F32, .offset_type = TYPE_F32},
-     TYPES(TYPE_F32),
-     .precise = true},
-    {MC_DENSE, {TYPE_INTEGER, 8, 32, TYPE_F16, 8}, TYPES(TYPE_F16), .residual = true},
-    {MC_DENSE, {TYPE_INTEGER, 3, 64, TYPE_BF16, .offset_type = TYPE_BF16}, TYPES(TYPE_BF16)},
-    {MC_DENSE, {TYPE_BF16, 16, 128}, TYPES(TYPE_BF16)},
+    {MC_DENSE, {TYPE_U4, 128, TYPE_F32, .offset_type = TYPE_F32}, TYPES(TYPE_F32), .precise = true},
+    {MC_DENSE, {TYPE_U8, 32, TYPE_F16, 8}, TYPES(TYPE_F16), .residual = true},
+    {MC_DENSE, {TYPE_U3, 64, TYPE_BF16, .offset_type = TYPE_BF16}, TYPES(TYPE_BF16)},
+    {MC_DENSE, {TYPE_BF16, 128}, TYPES(TYPE_BF16)},
     {MC_GROUPED, FP8, TYPES(TYPE_BF16), EXPERTS},
     {MC_GROUPED, FP8, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .fp8_input = MIRCUDA_FP8_INPUT_SCALED},
-    {MC_GROUPED, {TYPE_INTEGER, 4, 64, TYPE_F16, 4}, TYPES(TYPE_BF16), EXPERTS},
+    {MC_GROUPED, {TYPE_U4, 64, TYPE_F16, 4}, TYPES(TYPE_BF16), EXPERTS},
 };
 
 // The planner's counts of registers are this release's. Others may spill a few.

@@ -29,8 +29,9 @@ static double print_case(const struct timed_case *timed)
     }
     const struct mc_problem *problem = &best->sample.problem;
     printf("%d,%s,%d,%d,%dx%d,%d,%.3f", best->sample.problem.features, kinds[problem->kind],
-           problem->format.bits, mc_column_bytes(problem) * 8, problem->k_tiles * RECORD_COLUMNS,
-           problem->rows, best->sample.tokens, chosen->us / best->us);
+           type_bits(problem->format.code_type), mc_column_bytes(problem) * 8,
+           problem->k_tiles * RECORD_COLUMNS, problem->rows, best->sample.tokens,
+           chosen->us / best->us);
     print_plan(chosen);
     print_plan(best);
     printf(",%d\n", best->sample.in_step);

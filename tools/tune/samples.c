@@ -9,7 +9,7 @@
     X(hardware.bytes_per_us) X(hardware.clusters[1]) X(hardware.clusters[2]) \
     X(hardware.clusters[3]) X(hardware.clusters[4]) X(hardware.clusters[5]) \
     X(hardware.clusters[6]) X(hardware.clusters[7]) X(hardware.clusters[8]) \
-    X(problem.kind) X(problem.format.code_type) X(problem.format.bits) X(problem.format.group) \
+    X(problem.kind) X(problem.format.code_type) X(problem.format.group) \
     X(problem.format.scale_type) X(problem.format.zero_bits) X(problem.format.offset_type) \
     X(problem.format.shared_scales) \
     X(problem.k_tiles) X(problem.rows) X(problem.input_type) X(problem.fp8_input) X(problem.norm) X(problem.residual) \
