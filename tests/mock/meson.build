@@ -10,6 +10,14 @@ mock_driver = shared_library(
 # For tests that include "mock/mock.h". One that only needs a driver says `depends: mock_driver`.
 mock_dep = declare_dependency(include_directories: test_includes, link_with: mock_driver)
 
+# The reference's decoder, for tests/python/emulation.py, which finds it beside the mock.
+mock_decoder = shared_library(
+  'decoder',
+  files('../../tools/reference/decode.c', '../../tools/reference/elements.c'),
+  dependencies: reference_dependencies,
+  include_directories: tools_includes,
+)
+
 # The user's own library path may be what leads to NVRTC.
 library_path = run_command('printenv', 'LD_LIBRARY_PATH', check: false).stdout().strip()
 mock_env = test_env + {

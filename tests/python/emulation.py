@@ -9,16 +9,19 @@ import ctypes
 import runpy
 import sys
 import weakref
+from types import SimpleNamespace
 
 import torch
 from mircuda import _checkpoint, _gpu, _library, _ops, _packing, _structs
-from mircuda._library import ACTIVATIONS, DTYPES, FORMATS, decode
-from quantizer import dequantize, unpack
+from mircuda._library import ACTIVATIONS, DTYPES, decode
 from torch.nn import functional
 
 CPU = torch.device("cpu")
 library = _library._library
-packed = {}  # by handle: a list of (weight, bias) and whether it starts at column 0; or a bank
+decode_row = ctypes.CDLL("libdecoder.so").reference_decode_row
+decode_row.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+# Packed memory starts with an index into this, so that a copy of it stands for the same weights.
+decoded = []
 
 
 class BufferParams(_structs.Params):
@@ -45,34 +48,20 @@ class MockGpu(_gpu.Gpu):
         return torch.frombuffer(memory, dtype=torch.uint8).view(shape)
 
 
-def read(address, count, dtype):
-    memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
-    return torch.frombuffer(memory, dtype=dtype).float()
-
-
 def decode_matrix(matrix):
-    codes, scales, zeros, offsets, bias = (
-        _checkpoint._copy(x) if x.data else None
-        for x in (matrix.codes, matrix.scales, matrix.zeros, matrix.offsets, matrix.bias)
-    )
-    name = decode(matrix.format, FORMATS)
-    if name == "compressed-tensors":
-        offsets = -scales.float() * (8 if zeros is None else unpack(zeros.T.contiguous()).T)
-    if offsets is not None:
-        codes = dequantize(codes, scales, offsets, matrix.bits)
-    weight = (codes.T if name == "plain_transposed" else codes).float()
-    bias = torch.zeros(len(weight)) if bias is None else bias.float()
-    rows = torch.arange(matrix.first_row, len(weight), matrix.row_step or 1)
-    rows = rows[: matrix.row_count or None]
-    return weight[rows], bias[rows]
+    rows = range(matrix.first_row, matrix.outputs, matrix.row_step or 1)[: matrix.row_count or None]
+    *weight, sizes = torch.empty(len(rows) + 1, matrix.inputs, dtype=torch.float64)
+    for row, into in zip(rows, weight, strict=True):
+        decode_row(ctypes.addressof(matrix), row, into.data_ptr(), sizes.data_ptr())
+    bias = _checkpoint._copy(matrix.bias) if matrix.bias.data else torch.zeros(matrix.outputs)
+    return torch.stack(weight).float(), bias[rows].float()
 
 
 def decode_source(source):
-    params = source.params()._obj
-    columns = slice(params.first_input, params.first_input + params.input_count)
-    first = params.first_input == 0
-    matrices = (decode_matrix(pointer.contents) for pointer in params.matrices if pointer)
-    return [(weight[:, columns], bias * first) for weight, bias in matrices], first
+    """The weights and biases, and whether they start at column 0."""
+    first = source.columns.start == 0
+    matrices = (decode_matrix(matrix._struct) for matrix in source.matrices)
+    return [(weight[:, source.columns], bias * first) for weight, bias in matrices], first
 
 
 def project(source, input, params=None):
@@ -93,17 +82,16 @@ def project(source, input, params=None):
 
 
 def run_linear(params, call, input, residual):
-    source = packed[call.weights]
-    output = project(source, input, params)
-    return output + residual if residual is not None and source[1] else output
+    output = project(call.weights, input, params)
+    return output + residual if residual is not None and call.weights[1] else output
 
 
 def route(routing, call, scores):
     """A weight for every expert, which is 0 unless it is chosen."""
     scores = scores * (routing.score_scale or 1)
     scores = ranks = scores.sigmoid() if routing.scoring else scores.softmax(-1)
-    if call.choice_bias:
-        ranks = ranks + read(call.choice_bias, routing.experts, torch.float32)
+    if routing.choice_bias_dtype:
+        ranks = ranks + call.choice_bias.view(torch.float32)
     if routing.groups:
         groups = ranks.unflatten(-1, (routing.groups, -1))
         merit = groups.topk(1 + routing.groups_by_best_two).values.sum(-1)
@@ -112,8 +100,8 @@ def route(routing, call, scores):
     weights = scores * torch.zeros_like(scores).scatter(-1, ranks.topk(routing.top_k).indices, 1)
     if routing.renormalize:
         weights /= weights.sum(-1, keepdim=True)
-    if call.expert_scale:
-        weights *= read(call.expert_scale, routing.experts, torch.float32)
+    if routing.expert_scale_dtype:
+        weights *= call.expert_scale.view(torch.float32)
     return weights * (routing.weight_scale or 1)
 
 
@@ -121,11 +109,11 @@ def run_moe(params, call, input, residual, router_input):
     routing = params.routing.contents
     seen = (input if router_input is None else router_input).float()
     if params.router_norm:
-        weight = read(call.router_norm_weight, seen.shape[-1], input.dtype)
+        weight = call.router_norm_weight.view(input.dtype).float()
         seen = functional.rms_norm(seen, weight.shape, weight, params.norm_epsilon)
-    scores = project(packed[call.router], seen)
+    scores = project(call.router, seen)
     weights = route(routing, call, scores[..., : routing.experts])
-    ups, downs = packed[call.up], packed[call.down]
+    ups, downs = call.up, call.down
     output = 0
     for expert in ups:
         weight = weights[..., expert, None]
@@ -133,21 +121,20 @@ def run_moe(params, call, input, residual, router_input):
         output += after * project(downs[expert], project(ups[expert], input * before, params))
     if not (0 in downs and downs[0][1]):
         return output
-    if call.shared_up:
-        shared = project(packed[call.shared_down], project(packed[call.shared_up], input, params))
+    if params.shared_up:
+        shared = project(call.shared_down, project(call.shared_up, input, params))
         output += shared * (scores[..., -1:].sigmoid() if params.shared_gate else 1)
     return output if residual is None else output + residual
 
 
-def run_head(params, call, input):
-    ((first_pass, bias),), _ = packed[call.weights.quantized]
-    original = read(call.weights.original, first_pass.numel(), input.dtype).view_as(first_pass)
-    logits, ids = functional.linear(input.float(), original, bias).topk(params.top_k)
+def run_head(params, call, input, weight):
+    ((_, bias),), _ = call.quantized
+    logits, ids = functional.linear(input.float(), weight.float(), bias).topk(params.top_k)
     return ids + params.vocabulary_offset, logits
 
 
 def run_dequantize(params, call, ids):
-    return packed[call.weights][0][0][0][ids]
+    return call.weights[0][0][0][ids]
 
 
 def after(owner, name, action):
@@ -156,33 +143,39 @@ def after(owner, name, action):
     setattr(owner, name, lambda *arguments: action(method(*arguments), *arguments))
 
 
-def note_arguments(_, handle, kind, *arguments):
-    handle.arguments = arguments
+def note_weights(part, layout, gpu, memory, first_expert=None):
+    sources = [*map(decode_source, layout.sources)]
+    memory[:8].view(torch.int64).fill_(len(decoded))
+    decoded.append(sources[0] if first_expert is None else dict(enumerate(sources, first_expert)))
+    return part
 
 
-def note_weights(handle, layout, *_):
-    packed[handle.address] = decode_source(layout.sources[0])
-    return handle
+def add_results(operation, gpu, prepared, params, _, packed, parts, *__):
+    launch, compute = operation.run, globals()[f"run_{prepared.kind}"]
+    if hasattr(launch, "__wrapped__"):
+        return operation
+    pieces = {
+        name: (memory.data_ptr() - packed.data_ptr(), len(memory), bool(handle))
+        for name, (memory, handle) in parts.items()
+    }
 
-
-def note_bank(handle, layout, *_):
-    first = handle.arguments[1]._obj.first_expert
-    packed[handle.address] = dict(enumerate(map(decode_source, layout.sources), first))
-    return handle
-
-
-def add_results(launch, owner, prepared, call, *_):
-    compute, params = globals()[f"run_{prepared.kind}"], prepared.arguments[1]._obj
+    def find(packed, start, size, is_weights):
+        piece = packed[start : start + size]
+        return decoded[piece[:8].view(torch.int64).item()] if is_weights else piece
 
     @torch.no_grad()
-    def run(*inputs):
-        outputs, results = launch(*inputs), compute(params, call, *inputs)
+    @torch.autocast("cpu", enabled=False)
+    def run(input, packed, *more):
+        on_mock = gpu.allocator(torch.uint8)(packed.shape) if packed.data_ptr() % 256 else packed
+        outputs = launch(input, on_mock, *more)
+        call = SimpleNamespace(**{name: find(packed, *piece) for name, piece in pieces.items()})
+        results = compute(params, call, input, *more)
         if isinstance(outputs, tuple):
             return tuple(map(torch.Tensor.copy_, outputs, results))
         return outputs.copy_(results)
 
-    owner.runs[prepared.kind] = run
-    return run
+    _ops._operations[operation.description] = operation._replace(run=run)
+    return _ops._operations[operation.description]
 
 
 def install():
@@ -194,10 +187,9 @@ def install():
         return MockGpu(CPU, _gpu._open_handle(0), lambda: 0)
 
     _gpu.open_gpu = open_gpu
-    after(_library.Handle, "__init__", note_arguments)
     after(_packing.Layout, "pack", note_weights)
-    after(_packing.Layout, "pack_bank", note_bank)
-    after(_ops.Packed, "bind", add_results)
+    after(_packing.Layout, "pack_bank", note_weights)
+    after(_ops, "register", add_results)
     # PyTorch must not take the mock for a GPU of its own.
     torch.cuda.is_available = lambda: False
     torch.cuda.device_count = lambda: 0

@@ -26,7 +26,7 @@ def dequantize(codes, scales, offsets, bits=4):
     return (groups * scales.float()[..., None] + offsets.float()[..., None]).flatten(1)
 
 
-def random_matrix(inputs, outputs, bias=None, device="cpu"):
+def random_matrix(inputs, outputs, bias=None, device="cpu", scale_dtype=torch.bfloat16):
     """A Matrix, and its weights in f32 on the CPU."""
     codes, scales, offsets = quantize(torch.randn(outputs, inputs) / inputs**0.5)
     matrix = mircuda.Matrix(
@@ -36,8 +36,8 @@ def random_matrix(inputs, outputs, bias=None, device="cpu"):
         inputs=inputs,
         outputs=outputs,
         codes=codes.view(torch.int32).to(device),
-        scales=scales.to(device),
-        offsets=offsets.to(device),
+        scales=scales.to(device, scale_dtype),
+        offsets=offsets.to(device, scale_dtype),
         bias=bias,
     )
     return matrix, dequantize(codes, scales, offsets)

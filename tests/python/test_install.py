@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from models import save_model
+from models import load, save_model
 
 HERE = Path(__file__).parent
 PIP = (sys.executable, "-m", "pip")
@@ -21,7 +21,7 @@ model = mircuda.from_pretrained(sys.argv[1], device_map="cpu", max_tokens=8)
 print(model.generate(torch.tensor([[5, 6]]), min_new_tokens=3, max_new_tokens=3).shape[1])
 version, path = ctypes.c_int32(), ctypes.c_char_p()
 ctypes.CDLL(mircuda._native.__file__).mircuda_compiler_query(*map(ctypes.byref, (version, path)))
-print(mircuda.__file__, path.value.decode(), sep="\\n")
+print(mircuda.__file__, path.value.decode(), model.model.layers[0].mlp.down_proj.description)
 """
 
 
@@ -51,8 +51,11 @@ def assert_installs_and_runs(requirement, folder):
     run(python, "-c", BORROW, "\n".join(site.getsitepackages()), cwd=folder)
     (folder / "job.py").write_text(JOB)
     model = save_model(folder / "model", "llama")
-    tokens, package, nvrtc = run(python, HERE / "emulation.py", "job.py", model, cwd=folder).split()
+    output = run(python, HERE / "emulation.py", "job.py", model, cwd=folder)
+    tokens, package, nvrtc, description = output.split()
     assert tokens == "5"
+    # PyTorch finds compiled code on disk by it.
+    assert description == load(model, "cpu").model.layers[0].mlp.down_proj.description
     assert Path(package).is_relative_to(folder / "venv")
     assert "-packages/nvidia/" in str(Path(nvrtc).resolve())
 

@@ -31,7 +31,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture
 def nothing_may_load(monkeypatch):
-    monkeypatch.setattr(mircuda._ops.Packed, "__init__", lambda *_: pytest.fail("packed weights"))
+    monkeypatch.setattr(mircuda._packing.Layout, "pack", lambda *_: pytest.fail("packed weights"))
 
 
 @pytest.mark.parametrize(

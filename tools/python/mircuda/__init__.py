@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 from ._block import Block, Expert
 from ._checkpoint import Checkpoint
 from ._head import Head
+from ._library import VERSION as _VERSION
 from ._library import ArgumentError, Error, FileError, UnsupportedError
-from ._library import function as _function
 from ._linear import Embedding, Linear
 from ._matrix import Matrix
 from ._moe import MoE
 from ._replace import replace_layers
 
-__version__: str = _function("version")().decode()
+__version__ = _VERSION
 
 # from_pretrained is left out, so that `import *` works without transformers.
 __all__ = [

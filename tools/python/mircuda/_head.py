@@ -9,8 +9,8 @@ from . import _gpu, _ops, _structs
 from ._library import DTYPES, ArgumentError, Handle, encode, function, positive
 from ._matrix import Matrix, check_matrix_shape
 from ._module import PackedModule
-from ._ops import Operand, Packed, needs_op
-from ._packing import Layout, Source
+from ._ops import Operand
+from ._packing import Layout, Part, Source
 
 
 class Head(PackedModule):
@@ -48,29 +48,34 @@ class Head(PackedModule):
             vocabulary_offset=vocabulary_offset,
         )
         prepared = Handle("head", gpu.handle, byref(params))
-        super().__init__(Packed(gpu, layout.nbytes), weight.dtype)
-        self.register_buffer("weight", weight, persistent=False)
-        self.top_k = top_k
-        first_pass = layout.pack(gpu, self.packed)
-        error_norms = gpu.allocator(torch.float32)(layout.outputs)
+        sizes = [layout.nbytes, layout.outputs * torch.float32.itemsize]
+        packed = gpu.allocator(torch.uint8)(sum(sizes))
+        memory, error_norms = packed.split(sizes)
+        first_pass = layout.pack(gpu, memory)
+        assert first_pass.handle
         weights = _structs.HeadWeights(
-            first_pass.address, weight.data_ptr(), error_norms.data_ptr()
+            first_pass.handle.address, weight.data_ptr(), error_norms.data_ptr()
         )
         function("head_measure")(prepared, byref(weights), gpu.current_stream())
         # Like packed weights, the norms are then ready for a call on any stream.
         function("stream_synchronize")(gpu.handle, gpu.current_stream())
-        self._run = self._owner.bind(
+        dtype = weight.dtype
+        operation = _ops.register(
+            gpu,
             prepared,
-            _structs.HeadCall(weights=weights),
-            max_tokens,
-            [Operand("input", weight.dtype, layout.inputs)],
+            params,
+            _structs.HeadCall(),
+            packed,
+            {"quantized": first_pass, "error_norms": Part(error_norms)},
+            [Operand("input", dtype, layout.inputs), Operand("weight", dtype, shape=(*shape,))],
             [Operand("ids", torch.int32, top_k), Operand("logits", torch.float32, top_k)],
-            (first_pass, weight, error_norms),
         )
+        super().__init__(operation, packed, dtype)
+        self.register_buffer("weight", weight, persistent=False)
+        self.top_k = top_k
 
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor]:
-        best: tuple[Tensor, Tensor]
-        best = _ops.head(input, self.packed, self.top_k) if needs_op(input) else self._run(input)
+        best: tuple[Tensor, Tensor] = self._call(_ops.head, input, self.weight)
         return best
 
     def extra_repr(self) -> str:

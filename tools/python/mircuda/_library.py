@@ -103,6 +103,8 @@ class Handle:
         weakref.finalize(self, function(f"{kind}_{destroy}"), pointer).atexit = False
 
 
+VERSION: str = function("version")().decode()
+
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu", "relu_squared"]
 Fp8Input = Literal["never", "scaled", "powers_of_two"]
 Scoring = Literal["softmax", "sigmoid"]

@@ -18,9 +18,9 @@ from ._library import (
     positive,
 )
 from ._matrix import Matrix
-from ._module import MAX_TOKENS, PackedModule, WeightInfo
-from ._ops import Operand, Packed, needs_op
-from ._packing import Layout, Source
+from ._module import PackedModule, WeightInfo
+from ._ops import MAX_TOKENS, Operand
+from ._packing import Layout, Part, Source
 
 
 class Linear(PackedModule):
@@ -60,28 +60,27 @@ class Linear(PackedModule):
             fp8_input=encode("fp8_input", fp8_input, FP8_INPUTS),
         )
         prepared = Handle("linear", gpu.handle, byref(params))
-        super().__init__(Packed(gpu, layout.nbytes), dtype)
-        self.in_features, self.out_features = layout.inputs, layout.outputs
-        self._layout, self._weights = layout.handle, layout.pack(gpu, self.packed)
-        self._run = self._owner.bind(
+        weights = layout.pack(gpu, gpu.allocator(torch.uint8)(layout.nbytes))
+        operation = _ops.register(
+            gpu,
             prepared,
-            _structs.LinearCall(weights=self._weights.address),
-            max_tokens,
+            params,
+            _structs.LinearCall(),
+            weights.memory,
+            {"weights": weights},
             [Operand("input", dtype, layout.inputs), Operand("residual", dtype, layout.outputs)],
             [Operand("output", dtype, layout.outputs)],
-            self._weights,
         )
+        super().__init__(operation, weights.memory, dtype)
+        self.in_features, self.out_features = layout.inputs, layout.outputs
+        self._layout, self._weights = layout.handle, weights
 
     @property
     def weight(self) -> WeightInfo:
         return WeightInfo(self.packed.device, self.dtype, (self.out_features, self.in_features))
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        output: Tensor
-        if needs_op(input) or (residual is not None and needs_op(residual)):
-            output = _ops.linear(input, self.packed, self.out_features, residual)
-        else:
-            output = self._run(input, residual)
+        output: Tensor = self._call(_ops.linear, input, residual)
         return output
 
     def extra_repr(self) -> str:
@@ -94,53 +93,43 @@ class Embedding(PackedModule):
     def __init__(
         self, matrix: Matrix, *, dtype: torch.dtype = torch.bfloat16, device: _gpu.Device = "cuda"
     ) -> None:
-        layout = Layout(Source([matrix]))
-        owner = Packed(_gpu.open_gpu(device), layout.nbytes)
-        weights = layout.pack(owner.gpu, owner.memory)
-        self._prepare(owner, layout.handle, weights, dtype, (layout.outputs, layout.inputs))
+        layout, gpu = Layout(Source([matrix])), _gpu.open_gpu(device)
+        weights = layout.pack(gpu, gpu.allocator(torch.uint8)(layout.nbytes))
+        self._prepare(layout.handle, weights, dtype, (layout.outputs, layout.inputs))
 
     @classmethod
     def tied_to(cls, linear: Linear) -> "Embedding":
         """An embedding that shares the layer's packed weights."""
         tied = cls.__new__(cls)
-        shape = linear.weight.shape
-        tied._prepare(linear._owner, linear._layout, linear._weights, linear.dtype, shape)
+        tied._prepare(linear._layout, linear._weights, linear.dtype, linear.weight.shape)
         return tied
 
     def _prepare(
-        self,
-        owner: Packed,
-        layout: Handle,
-        weights: Handle,
-        dtype: torch.dtype,
-        shape: Sequence[int],
+        self, layout: Handle, weights: Part, dtype: torch.dtype, shape: Sequence[int]
     ) -> None:
-        super().__init__(owner, dtype)
-        self.num_embeddings, self.embedding_dim = shape
+        gpu = _gpu.open_gpu(weights.memory.device)
         params = _structs.DequantizeParams(
             layout=layout.address, output_dtype=encode("dtype", dtype, DTYPES)
         )
-        self._run = owner.bind(
-            Handle("dequantize", owner.gpu.handle, byref(params)),
-            _structs.DequantizeCall(weights=weights.address, id_dtype=DTYPES[torch.int64]),
-            MAX_TOKENS,
-            [Operand("ids", torch.int64, 0)],
-            [Operand("output", dtype, self.embedding_dim)],
-            weights,
+        operation = _ops.register(
+            gpu,
+            Handle("dequantize", gpu.handle, byref(params)),
+            params,
+            _structs.DequantizeCall(id_dtype=DTYPES[torch.int64]),
+            weights.memory,
+            {"weights": weights},
+            [Operand("ids", torch.int64)],
+            [Operand("output", dtype, shape[1])],
         )
+        super().__init__(operation, weights.memory, dtype)
+        self.num_embeddings, self.embedding_dim = shape
 
     @property
     def weight(self) -> WeightInfo:
         return WeightInfo(self.packed.device, self.dtype, (self.num_embeddings, self.embedding_dim))
 
     def forward(self, ids: Tensor) -> Tensor:
-        if ids.dtype == torch.int32:
-            ids = ids.long()
-        output: Tensor
-        if needs_op(ids):
-            output = _ops.embedding(ids, self.packed, self.embedding_dim, self.dtype)
-        else:
-            output = self._run(ids)
+        output: Tensor = self._call(_ops.embedding, ids.long() if ids.dtype == torch.int32 else ids)
         return output
 
     def extra_repr(self) -> str:

@@ -22,7 +22,8 @@ from ._block import Block
 from ._checkpoint import Checkpoint
 from ._library import ArgumentError, FileError, UnsupportedError
 from ._matrix import Matrix
-from ._module import MAX_TOKENS, Fixed, refuse_saving
+from ._module import Fixed, refuse_saving
+from ._ops import MAX_TOKENS
 from ._placement import DeviceMap, Placement, connect_devices
 from ._replace import Replacement, plan
 

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ._library import UnsupportedError
-from ._ops import Packed
+from ._ops import Operation, needs_op
 
 Self = TypeVar("Self", bound="Fixed")
-
-MAX_TOKENS = 8192
 
 
 def refuse_saving(*_arguments: object, **_keywords: object) -> NoReturn:
@@ -57,7 +55,11 @@ class WeightInfo(NamedTuple):
 class PackedModule(Fixed):
     packed: Tensor
 
-    def __init__(self, owner: Packed, dtype: torch.dtype) -> None:
-        super().__init__([owner.gpu.device], dtype)
-        self._owner = owner
-        self.register_buffer("packed", owner.memory, persistent=False)
+    def __init__(self, operation: Operation, packed: Tensor, dtype: torch.dtype) -> None:
+        super().__init__([packed.device], dtype)
+        self.description, self._run = operation.description, operation.run
+        self.register_buffer("packed", packed, persistent=False)
+
+    def _call(self, op: Callable[..., Any], input: Tensor, *more: Tensor | None) -> Any:
+        tensors = (input, self._buffers["packed"], *more)  # self.packed takes ten times as long
+        return op(self.description, *tensors) if needs_op(tensors) else self._run(*tensors)

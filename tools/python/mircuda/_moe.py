@@ -20,11 +20,12 @@ from ._library import (
     positive,
 )
 from ._matrix import check_range
-from ._module import MAX_TOKENS, PackedModule
-from ._ops import Operand, Packed, needs_op
-from ._packing import Layout, Source
+from ._module import PackedModule
+from ._ops import MAX_TOKENS, Operand
+from ._packing import Layout, Part, Source
 
 _BANKS = ("up", "down")
+_ALIGNMENT = 256
 
 
 def _expert_layouts(experts: Sequence[Expert], width: range | None) -> tuple[Layout, Layout]:
@@ -50,7 +51,7 @@ def block_layouts(
     return layouts
 
 
-def _upload_vectors(block: Block, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+def _vector_bytes(block: Block, dtype: torch.dtype) -> dict[str, Tensor]:
     vectors = {}
     for name in VECTORS:
         vector = getattr(block, name)
@@ -60,7 +61,8 @@ def _upload_vectors(block: Block, device: torch.device, dtype: torch.dtype) -> d
         length = block.router.inputs if is_norm else len(block.experts)
         if vector.shape != (length,):
             raise ArgumentError(f"{name}: expected the shape [{length}], got {list(vector.shape)}")
-        vectors[name] = vector.detach().to(device, dtype if is_norm else torch.float32, copy=True)
+        vector = vector.detach().to(dtype if is_norm else torch.float32)
+        vectors[name] = vector.contiguous().view(torch.uint8)
     return vectors
 
 
@@ -114,40 +116,30 @@ class MoE(PackedModule):
             **{name: layout.handle.address for name, layout in layouts.items()},
         )
         prepared = Handle("moe", gpu.handle, byref(params))
-        vectors = _upload_vectors(block, gpu.device, dtype)
-        sizes = [layout.nbytes for layout in layouts.values()]
-        super().__init__(Packed(gpu, sum(sizes)), dtype)
-        parts = {
-            name: layout.pack_bank(gpu, memory, experts.start)
-            if name in _BANKS
-            else layout.pack(gpu, memory)
-            for (name, layout), memory in zip(
-                layouts.items(), self.packed.split(sizes), strict=True
-            )
-        }
-        call = _structs.MoeCall(
-            **{name: part.address for name, part in parts.items()},
-            **{name: vector.data_ptr() for name, vector in vectors.items()},
-        )
-        self.hidden_size, self.experts, self.top_k = block.router.inputs, experts, block.top_k
-        self._run = self._owner.bind(
-            prepared,
-            call,
-            max_tokens,
-            [Operand(x, dtype, self.hidden_size) for x in ("input", "residual", "router_input")],
-            [Operand("output", dtype, self.hidden_size)],
-            (parts, vectors),
-        )
+        vectors = _vector_bytes(block, dtype)
+        sizes = {name: x.nbytes + -x.nbytes % _ALIGNMENT for name, x in (vectors | layouts).items()}
+        packed = gpu.allocator(torch.uint8)(sum(sizes.values()))
+        memory = dict(zip(sizes, packed.split([*sizes.values()]), strict=True))
+        # The vectors go first, as packing waits for the stream.
+        parts = {name: Part(memory[name][: len(x)].copy_(x)) for name, x in vectors.items()}
+        for name, layout in layouts.items():
+            if name in _BANKS:
+                parts[name] = layout.pack_bank(gpu, memory[name], experts.start)
+            else:
+                parts[name] = layout.pack(gpu, memory[name])
+        hidden = block.router.inputs
+        inputs = [Operand(x, dtype, hidden) for x in ("input", "residual", "router_input")]
+        outputs = [Operand("output", dtype, hidden)]
+        call = _structs.MoeCall()
+        operation = _ops.register(gpu, prepared, params, call, packed, parts, inputs, outputs)
+        super().__init__(operation, packed, dtype)
+        self.hidden_size, self.experts, self.top_k = hidden, experts, block.top_k
 
     def forward(
         self, input: Tensor, residual: Tensor | None = None, router_input: Tensor | None = None
     ) -> Tensor:
         """The router sees `router_input`, if there is one, instead of `input`."""
-        output: Tensor
-        if needs_op(input) or needs_op(residual) or needs_op(router_input):
-            output = _ops.moe(input, self.packed, residual, router_input)
-        else:
-            output = self._run(input, residual, router_input)
+        output: Tensor = self._call(_ops.moe, input, residual, router_input)
         return output
 
     def extra_repr(self) -> str:

@@ -5,8 +5,10 @@
 #include <string.h>
 
 #include "mircuda/mircuda.h"
+#include "weights/weights.h"
 
-enum { MAX_INPUTS = 3, MAX_OUTPUTS = 2, ROW_ALIGNMENT = 16 };
+enum { MAX_INPUTS = 4, MAX_OUTPUTS = 2, MAX_PARTS = 8, ROW_ALIGNMENT = 16, PACKED_ALIGNMENT = 256 };
+enum { PACKED = 1 }; // the input that holds the packed weights
 
 // Up to max_tokens tokens of a call. What is absent is NULL.
 struct batch {
@@ -16,7 +18,6 @@ struct batch {
     size_t scratch_bytes;
 };
 
-// What stays the same from call to call, such as the weights.
 union call {
     struct mircuda_linear_call linear;
     struct mircuda_moe_call moe;
@@ -32,7 +33,7 @@ union call {
 static mircuda_status run_linear(const void *linear, union call call, const struct batch *batch)
 {
     SET_COMMON_FIELDS(call.linear, batch);
-    call.linear.residual = batch->inputs[1];
+    call.linear.residual = batch->inputs[2];
     call.linear.output = batch->outputs[0];
     return mircuda_linear_run(linear, &call.linear);
 }
@@ -40,8 +41,8 @@ static mircuda_status run_linear(const void *linear, union call call, const stru
 static mircuda_status run_moe(const void *moe, union call call, const struct batch *batch)
 {
     SET_COMMON_FIELDS(call.moe, batch);
-    call.moe.residual = batch->inputs[1];
-    call.moe.router_input = batch->inputs[2];
+    call.moe.residual = batch->inputs[2];
+    call.moe.router_input = batch->inputs[3];
     call.moe.output = batch->outputs[0];
     return mircuda_moe_run(moe, &call.moe);
 }
@@ -49,6 +50,7 @@ static mircuda_status run_moe(const void *moe, union call call, const struct bat
 static mircuda_status run_head(const void *head, union call call, const struct batch *batch)
 {
     SET_COMMON_FIELDS(call.head, batch);
+    call.head.weights.original = batch->inputs[2];
     call.head.ids = batch->outputs[0];
     call.head.logits = batch->outputs[1];
     return mircuda_head_run(head, &call.head);
@@ -91,10 +93,24 @@ static const struct kind {
     {0},
 };
 
-// A tensor with a row for each token. A width of 0 stands for one number and no last dimension.
+// As Operand in _ops.py. Weights have a `shape`, and no `row_bytes`.
 struct operand {
-    PyObject *name, *dtype, *allocate;
+    PyObject *name, *dtype, *shape, *allocate;
     Py_ssize_t width, row_bytes;
+};
+
+// The pointer at `field` in the call leads to `offset` in the packed tensor: through a copy of
+// `handle` if there is one, since the library ties its handles to the memory that they packed.
+struct part {
+    Py_ssize_t field, offset;
+    const void *handle;
+    int is_bank;
+};
+
+// Room for weights, or for a bank, which starts with its weights.
+struct handle_copy {
+    mircuda_weights weights;
+    char rest[sizeof(mircuda_bank) - sizeof(mircuda_weights)];
 };
 
 // Every object is borrowed from `arguments`.
@@ -105,8 +121,9 @@ struct operation {
     union call call;
     PyObject *device, *current_stream, *allocate_scratch;
     long long max_tokens;
-    Py_ssize_t input_count, output_count;
+    Py_ssize_t input_count, output_count, part_count;
     struct operand inputs[MAX_INPUTS], outputs[MAX_OUTPUTS];
+    struct part parts[MAX_PARTS];
 };
 
 // The references that one call owns.
@@ -184,6 +201,8 @@ static PyObject *batch_shape_of(const struct operand *operand, PyObject *tensor)
 
 static bool check_shape(const struct operand *operand, PyObject *tensor, struct frame *frame)
 {
+    if (!operand->row_bytes)
+        return expect(operand, tensor, names.shape, operand->shape);
     if (!frame->batch_shape)
         return (frame->batch_shape = batch_shape_of(operand, tensor));
     PyObject *expected = shape_of(operand, frame->batch_shape);
@@ -193,11 +212,11 @@ static bool check_shape(const struct operand *operand, PyObject *tensor, struct 
 }
 
 // Kernels read dense, aligned rows, so any other tensor is copied.
-static bool make_dense(PyObject *tensor, PyObject **dense, void **data)
+static bool make_dense(PyObject *tensor, size_t alignment, PyObject **dense, void **data)
 {
     if (!find_data(*dense = PyObject_CallMethodObjArgs(tensor, names.contiguous, NULL), data))
         return false;
-    if ((uintptr_t)*data % ROW_ALIGNMENT == 0)
+    if ((uintptr_t)*data % alignment == 0)
         return true;
     PyObject *unaligned = *dense;
     *dense = PyObject_CallMethodObjArgs(unaligned, names.clone, NULL);
@@ -210,12 +229,15 @@ static bool read_inputs(const struct operation *operation, PyObject *const *tens
 {
     for (Py_ssize_t i = 0; i < operation->input_count; i++) {
         const struct operand *operand = &operation->inputs[i];
-        if (i > 0 && tensors[i] == Py_None)
+        if (i > 0 && operand->row_bytes && tensors[i] == Py_None)
             continue;
+        const size_t alignment = i == PACKED          ? PACKED_ALIGNMENT
+                                 : operand->row_bytes ? ROW_ALIGNMENT
+                                                      : 1;
         if (!expect(operand, tensors[i], names.device, operation->device) ||
             !expect(operand, tensors[i], names.dtype, operand->dtype) ||
             !check_shape(operand, tensors[i], frame) ||
-            !make_dense(tensors[i], &frame->inputs[i], &whole->inputs[i]))
+            !make_dense(tensors[i], alignment, &frame->inputs[i], &whole->inputs[i]))
             return false;
     }
     whole->tokens = 1;
@@ -255,13 +277,28 @@ static void skip_rows(void **rows, const struct operand *operands, int count, in
             rows[i] = (char *)rows[i] + tokens * operands[i].row_bytes;
 }
 
+static void aim(union call *call, const struct part *part, void *packed, struct handle_copy *copy)
+{
+    void *pointer = (char *)packed + part->offset;
+    if (part->handle) {
+        memcpy(copy, part->handle, part->is_bank ? sizeof *copy : sizeof copy->weights);
+        copy->weights.memory = pointer;
+        pointer = copy;
+    }
+    memcpy((char *)call + part->field, &pointer, sizeof pointer);
+}
+
 static bool enqueue(const struct operation *operation, struct batch batch)
 {
+    union call call = operation->call;
+    struct handle_copy copies[MAX_PARTS];
+    for (Py_ssize_t i = 0; i < operation->part_count; i++)
+        aim(&call, &operation->parts[i], batch.inputs[PACKED], &copies[i]);
     mircuda_status status = MIRCUDA_OK;
     PyThreadState *thread = PyEval_SaveThread(); // a launch blocks while the GPU's queue is full
     for (int64_t left = batch.tokens; left && !status; left -= batch.tokens) {
         batch.tokens = left < operation->max_tokens ? left : operation->max_tokens;
-        status = operation->kind->run(operation->prepared, operation->call, &batch);
+        status = operation->kind->run(operation->prepared, call, &batch);
         skip_rows(batch.inputs, operation->inputs, MAX_INPUTS, batch.tokens);
         skip_rows(batch.outputs, operation->outputs, MAX_OUTPUTS, batch.tokens);
     }
@@ -304,8 +341,25 @@ static bool read_operands(PyObject *tuple, int most, struct operand *operands, P
     if (*count < 1 || *count > most)
         return REFUSE("expected 1 to %d operands, got %zd", most, *count);
     for (struct operand *to = operands; to < operands + *count; to++)
-        if (!PyArg_ParseTuple(PyTuple_GetItem(tuple, to - operands), "UOOnn", &to->name, &to->dtype,
-                              &to->allocate, &to->width, &to->row_bytes))
+        if (!PyArg_ParseTuple(PyTuple_GetItem(tuple, to - operands), "UOnOOn", &to->name,
+                              &to->dtype, &to->width, &to->shape, &to->allocate, &to->row_bytes))
+            return false;
+    return true;
+}
+
+static int read_pointer(PyObject *number, void *pointer)
+{
+    return to_pointer(Py_NewRef(number), pointer);
+}
+
+static bool read_parts(PyObject *tuple, struct part *parts, Py_ssize_t *count)
+{
+    *count = PyTuple_Size(tuple);
+    if (*count > MAX_PARTS)
+        return REFUSE("expected at most %d parts, got %zd", MAX_PARTS, *count);
+    for (struct part *to = parts; to < parts + *count; to++)
+        if (!PyArg_ParseTuple(PyTuple_GetItem(tuple, to - parts), "(nn)(O&p)", &to->field,
+                              &to->offset, read_pointer, &to->handle, &to->is_bank))
             return false;
     return true;
 }
@@ -313,11 +367,11 @@ static bool read_operands(PyObject *tuple, int most, struct operand *operands, P
 static bool read_operation(PyObject *arguments, struct operation *operation)
 {
     const char *kind;
-    PyObject *prepared, *call, *inputs, *outputs, *keep;
-    if (!PyArg_ParseTuple(arguments, "sOSLOOOO!O!O", &kind, &prepared, &call,
-                          &operation->max_tokens, &operation->device, &operation->current_stream,
-                          &operation->allocate_scratch, &PyTuple_Type, &inputs, &PyTuple_Type,
-                          &outputs, &keep))
+    PyObject *call, *inputs, *outputs, *parts, *keep;
+    if (!PyArg_ParseTuple(arguments, "sO&SLOOOO!O!O!O", &kind, read_pointer, &operation->prepared,
+                          &call, &operation->max_tokens, &operation->device,
+                          &operation->current_stream, &operation->allocate_scratch, &PyTuple_Type,
+                          &inputs, &PyTuple_Type, &outputs, &PyTuple_Type, &parts, &keep))
         return false;
     for (operation->kind = kinds; operation->kind->name; operation->kind++)
         if (!strcmp(operation->kind->name, kind))
@@ -325,7 +379,7 @@ static bool read_operation(PyObject *arguments, struct operation *operation)
     if (!operation->kind->name || (size_t)PyBytes_Size(call) > sizeof operation->call)
         return REFUSE("%s: expected an operation and its call", kind);
     memcpy(&operation->call, PyBytes_AsString(call), PyBytes_Size(call));
-    return to_pointer(Py_NewRef(prepared), (void **)&operation->prepared) &&
+    return read_parts(parts, operation->parts, &operation->part_count) &&
            read_operands(inputs, MAX_INPUTS, operation->inputs, &operation->input_count) &&
            read_operands(outputs, MAX_OUTPUTS, operation->outputs, &operation->output_count);
 }
@@ -356,9 +410,25 @@ static PyObject *bind_operation(PyObject *module, PyObject *arguments)
     return function;
 }
 
+// All that a run reads from weights or a bank, except for their memory and device.
+static PyObject *describe(PyObject *module, PyObject *arguments)
+{
+    (void)module;
+    const mircuda_weights *weights;
+    int is_bank;
+    if (!PyArg_ParseTuple(arguments, "O&p", read_pointer, &weights, &is_bank))
+        return NULL;
+    const mircuda_bank *bank = is_bank ? (const mircuda_bank *)weights : &(mircuda_bank){0};
+    PyObject *layout =
+        PyBytes_FromStringAndSize((const char *)&weights->layout, sizeof weights->layout);
+    return Py_BuildValue("NiiiL", layout, weights->adds_residual, bank->first_expert, bank->experts,
+                         (long long)bank->first_input);
+}
+
 PyMODINIT_FUNC PyInit__native(void)
 {
-    static PyMethodDef methods[] = {{"bind", bind_operation, METH_VARARGS}, {0}};
+    static PyMethodDef methods[] = {
+        {"bind", bind_operation, METH_VARARGS}, {"describe", describe, METH_VARARGS}, {0}};
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, "mircuda._native", NULL, -1, methods};
 #define INTERN(name) (names.name = PyUnicode_InternFromString(#name))
     return INTERN(clone) && INTERN(contiguous) && INTERN(data_ptr) && INTERN(device) &&

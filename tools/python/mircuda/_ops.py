@@ -1,151 +1,137 @@
-"""The custom ops, torch.ops.mircuda.*, through which torch.compile and autograd see a call.
+"""The custom ops, torch.ops.mircuda.*, through which compilers, tracers and autograd see a call.
 
-An op names its layer by the tensor `packed`, so that layers of one shape share compiled code. Sizes
-are arguments too, because PyTorch's compile caches outlive the process and know only arguments.
+An op is a pure function of its arguments, since PyTorch's guards, CUDA graphs and caches know
+nothing else. All memory comes as tensors, and every setting is in the string `description`.
 """
 
-import weakref
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
 
 from . import _native, _structs
 from ._gpu import Gpu
-from ._library import ArgumentError, Handle, UnsupportedError
+from ._library import VERSION, ArgumentError, Handle, UnsupportedError
+from ._packing import Part
 
-Run = Callable[..., Any]
-
-_by_address: weakref.WeakValueDictionary[int, "Packed"] = weakref.WeakValueDictionary()
+MAX_TOKENS = 8192
+_NO_GRADIENTS = "mircuda's layers are for inference, and have no gradients"
 
 
 class Operand(NamedTuple):
     name: str
     dtype: torch.dtype
-    width: int  # 0 for one number a token, without a last dimension
+    width: int = 0  # 0 for one number a token, without a last dimension
+    shape: tuple[int, ...] | None = None  # of weights, which have no row for each token
 
 
-class Packed:
-    """The GPU memory of packed weights, and the operations that are prepared to run on them."""
+class Operation(NamedTuple):
+    """Holds no GPU memory. `run` takes the tensors of the op, and is all that the op does."""
 
-    def __init__(self, gpu: Gpu, nbytes: int) -> None:
-        self.gpu = gpu
-        self.memory = gpu.allocator(torch.uint8)(nbytes)
-        self.runs: dict[str, Run] = {}
-        _by_address[self.memory.data_ptr()] = self
+    description: str
+    run: Callable[..., Any]
+    outputs: Sequence[Operand]
 
-    def bind(
-        self,
-        prepared: Handle,
-        call: _structs.Params,
-        max_tokens: int,
-        inputs: Sequence[Operand],
-        outputs: Sequence[Operand],
-        keep: object,
-    ) -> Run:
-        """A function from the inputs to the outputs. `keep` owns what `call` points to."""
-        gpu = self.gpu
 
-        def spell(operands: Sequence[Operand]) -> Any:
-            return tuple(
-                (name, dtype, gpu.allocator(dtype), width, max(width, 1) * dtype.itemsize)
-                for name, dtype, width in operands
-            )
+# Never dropped, since compiled code may outlive the modules. There are a few for each model.
+_operations: dict[str, Operation] = {}
 
-        self.runs[prepared.kind] = _native.bind(
-            prepared.kind,
-            prepared.address,
-            bytes(call),
-            max_tokens,
-            gpu.device,
-            gpu.current_stream,
-            gpu.allocator(torch.uint8),
-            spell(inputs),
-            spell(outputs),
-            (prepared, self.memory, keep),
+
+def register(
+    gpu: Gpu,
+    prepared: Handle,
+    params: _structs.Params,
+    call: _structs.Params,
+    packed: Tensor,
+    parts: Mapping[str, Part],
+    inputs: Sequence[Operand],
+    outputs: Sequence[Operand],
+) -> Operation:
+    """The operation that all layers like this one share.
+
+    Args:
+        params: What `prepared` was made from.
+        parts: The fields of `call` that lead into `packed`, which is the second tensor of a call.
+    """
+    inputs = [inputs[0], Operand("packed", packed.dtype, shape=tuple(packed.shape)), *inputs[1:]]
+    fields, handles = [], []
+    for name, (memory, handle) in parts.items():
+        fields.append((getattr(type(call), name).offset, memory.data_ptr() - packed.data_ptr()))
+        handles.append((handle.address, handle.kind == "bank") if handle else (0, False))
+    layouts = [_native.describe(*handle) for handle in handles if handle[0]]
+    facts = (VERSION, gpu.device, params.settings(), bytes(call), fields, layouts, inputs, outputs)
+    description = f"{prepared.kind}:{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
+
+    def spell(operands: Sequence[Operand]) -> Any:
+        return tuple(
+            (*x, gpu.allocator(x.dtype), 0 if x.shape else max(x.width, 1) * x.dtype.itemsize)
+            for x in operands
         )
-        return self.runs[prepared.kind]
 
-
-def needs_op(tensor: Tensor | None) -> bool:
-    """Whether the call has to pass PyTorch's dispatcher, which takes several times as long."""
-    return tensor is not None and (
-        is_compiling()
-        or type(tensor) is not Tensor
-        or (tensor.requires_grad and torch.is_grad_enabled())
+    run = _native.bind(
+        prepared.kind,
+        prepared.address,
+        bytes(call),
+        getattr(params, "max_tokens", MAX_TOKENS),
+        gpu.device,
+        gpu.current_stream,
+        gpu.allocator(torch.uint8),
+        spell(inputs),
+        spell(outputs),
+        tuple(zip(fields, handles, strict=True)),
+        (prepared, [part.handle for part in parts.values()]),
     )
+    return _operations.setdefault(description, Operation(description, run, outputs))
 
 
-def _run(kind: str, packed: Tensor, input: Tensor, *more: Tensor | None) -> Any:
-    owner = _by_address.get(packed.data_ptr())
-    if owner is None or kind not in owner.runs:
-        raise ArgumentError(f"packed: expected the tensor of a live module that runs {kind}")
-    return owner.runs[kind](input, *more)
+def needs_op(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether anything watches the call. The dispatcher takes several times as long as the rest."""
+    if (
+        is_compiling()
+        or has_torch_function(tensors)
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return True
+    for x in tensors:
+        if x is not None and (type(x) is not Tensor or (x.requires_grad and is_grad_enabled())):
+            return True
+    return False
 
 
-def _check_width(name: str, given: int, output: Tensor) -> None:
-    if given != output.shape[-1]:
-        raise ArgumentError(f"{name}: expected {output.shape[-1]}, got {given}")
+def _find(description: str) -> Operation:
+    # PyTorch would drop the tangents, and hides from an op whether its inputs have any.
+    if forward_ad._current_level >= 0:
+        raise UnsupportedError(f"forward-mode AD: {_NO_GRADIENTS}")
+    if description not in _operations:
+        raise ArgumentError(f"description: expected a module's, got {description!r}")
+    return _operations[description]
 
 
-@torch.library.custom_op("mircuda::linear", mutates_args=())
-def linear(input: Tensor, packed: Tensor, outputs: int, residual: Tensor | None) -> Tensor:
-    output: Tensor = _run("linear", packed, input, residual)
-    _check_width("outputs", outputs, output)
-    return output
+def _run(description: str, *tensors: Tensor | None) -> Any:
+    return _find(description).run(*tensors)
 
 
-@linear.register_fake
-def _linear_shape(input: Tensor, packed: Tensor, outputs: int, residual: Tensor | None) -> Tensor:
-    return input.new_empty((*input.shape[:-1], outputs))
-
-
-@torch.library.custom_op("mircuda::moe", mutates_args=())
-def moe(
-    input: Tensor, packed: Tensor, residual: Tensor | None, router_input: Tensor | None
-) -> Tensor:
-    output: Tensor = _run("moe", packed, input, residual, router_input)
-    return output
-
-
-@moe.register_fake
-def _moe_shape(
-    input: Tensor, packed: Tensor, residual: Tensor | None, router_input: Tensor | None
-) -> Tensor:
-    return input.new_empty(input.shape)
-
-
-@torch.library.custom_op("mircuda::head", mutates_args=())
-def head(input: Tensor, packed: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    ids, logits = _run("head", packed, input)
-    _check_width("top_k", top_k, ids)
-    return ids, logits
-
-
-@head.register_fake
-def _head_shape(input: Tensor, packed: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    shape = (*input.shape[:-1], top_k)
-    return input.new_empty(shape, dtype=torch.int32), input.new_empty(shape, dtype=torch.float32)
-
-
-@torch.library.custom_op("mircuda::embedding", mutates_args=())
-def embedding(ids: Tensor, packed: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    output: Tensor = _run("dequantize", packed, ids)
-    _check_width("width", width, output)
-    return output.to(dtype)
-
-
-@embedding.register_fake
-def _embedding_shape(ids: Tensor, packed: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    return ids.new_empty((*ids.shape, width), dtype=dtype)
+def _predict(description: str, input: Tensor, *_: Tensor | None) -> Any:
+    batch = input.shape[:-1] if input.is_floating_point() else input.shape
+    outputs = [
+        input.new_empty((*batch, x.width), dtype=x.dtype) for x in _find(description).outputs
+    ]
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 # An op, so that it raises when a backward pass runs and not when torch.compile traces one.
 @torch.library.custom_op("mircuda::refuse_backward", mutates_args=())
 def _refuse_backward(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    raise UnsupportedError("backward: mircuda's layers are for inference, and have no gradients")
+    raise UnsupportedError(f"backward: {_NO_GRADIENTS}")
 
 
 @_refuse_backward.register_fake
@@ -163,5 +149,15 @@ def _backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(x and _refuse_backward(gradients[-1], *x) for x in ctx.inputs)
 
 
-for _op in (linear, moe, head):
-    _op.register_autograd(_backward, setup_context=_remember_inputs)
+def _define(name: str, more: str, results: str = "Tensor") -> Any:
+    schema = f"(str description, Tensor input, Tensor packed{more}) -> {results}"
+    op = torch.library.custom_op(f"mircuda::{name}", _run, mutates_args=(), schema=schema)
+    op.register_fake(_predict)
+    op.register_autograd(_backward, setup_context=_remember_inputs)
+    return op
+
+
+linear = _define("linear", ", Tensor? residual")
+moe = _define("moe", ", Tensor? residual, Tensor? router_input")
+head = _define("head", ", Tensor weight", "(Tensor, Tensor)")
+embedding = _define("embedding", "")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from ctypes import byref, pointer
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +10,13 @@ from . import _structs
 from ._gpu import Gpu
 from ._library import ArgumentError, Handle, function
 from ._matrix import Matrix, check_range
+
+
+class Part(NamedTuple):
+    """A piece of a module's packed tensor: weights or a bank, or without a handle a plain array."""
+
+    memory: Tensor
+    handle: Handle | None = None
 
 
 class Source:
@@ -57,12 +64,14 @@ class Layout:
         self.outputs: int = function("layout_outputs")(self.handle)
         self.nbytes: int = function("layout_bytes")(self.handle) * len(sources)
 
-    def pack(self, gpu: Gpu, memory: Tensor) -> Handle:
+    def pack(self, gpu: Gpu, memory: Tensor) -> Part:
         (source,) = self.sources
         source.check_device(gpu)
-        return Handle("weights", gpu.handle, source.params(**_destination(gpu, memory)))
+        return Part(
+            memory, Handle("weights", gpu.handle, source.params(**_destination(gpu, memory)))
+        )
 
-    def pack_bank(self, gpu: Gpu, memory: Tensor, first_expert: int) -> Handle:
+    def pack_bank(self, gpu: Gpu, memory: Tensor, first_expert: int) -> Part:
         params = _structs.BankParams(
             layout=self.handle.address,
             first_expert=first_expert,
@@ -73,7 +82,7 @@ class Layout:
         for expert, source in enumerate(self.sources, first_expert):
             source.check_device(gpu)
             function("bank_fill")(bank, expert, source.params(stream=params.stream))
-        return bank
+        return Part(memory, bank)
 
 
 def _destination(gpu: Gpu, memory: Tensor) -> dict[str, int]:

@@ -11,8 +11,8 @@ from ._block import Block
 from ._library import Activation, ArgumentError, UnsupportedError
 from ._linear import Embedding, Linear
 from ._matrix import Matrix
-from ._module import MAX_TOKENS
 from ._moe import MoE, block_layouts
+from ._ops import MAX_TOKENS
 from ._packing import Layout, Source
 
 # In these families of transformers, <family>Attention gives q_proj, k_proj and v_proj one

@@ -14,6 +14,11 @@ class Params(ctypes.Structure):
     def __init__(self, **values: Any) -> None:
         super().__init__(struct_size=ctypes.sizeof(self), **values)
 
+    def settings(self) -> list[Any]:
+        """Every value but the addresses, which differ between like layers and between processes."""
+        values = (getattr(self, x[0]) for x in self._fields_ if x[1] is not c_void_p)
+        return [x.contents.settings() if hasattr(x, "contents") else x for x in values]
+
 
 def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in runs for name in names.split()]
@@ -189,6 +194,7 @@ class HeadWeights(ctypes.Structure):
 
 
 class HeadCall(Params):
+    _anonymous_ = ("weights",)
     _fields_ = _params(
         (HeadWeights, "weights"),
         (c_int64, "tokens"),

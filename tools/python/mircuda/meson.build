@@ -49,7 +49,7 @@ python_extension = shared_module(
   c_args: '-DPy_LIMITED_API=0x030a0000',
   dependencies: [python_headers.partial_dependency(compile_args: true, includes: true),
                  library_dependencies],
-  include_directories: public_includes,
+  include_directories: internal_includes,
   install: installs_package,
   install_dir: package_dir,
   install_tag: 'python-runtime',
