@@ -67,6 +67,28 @@ def test_linear_in_other_types(device, dtype, bound):
     assert error(linear_on(device, matrix, dtype=dtype)(x), exact(x) @ weight.T) < bound
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_gives_the_types_of_plain_layers(device, dtype):
+    (matrix, weight), (block, compute) = random_matrix(K, K), random_block()
+    adding = linear_on(device, matrix, residual=True)
+    moe = mircuda.MoE(block, device=device, max_tokens=MAX_TOKENS)
+    head = mircuda.Head(tokens(device, 1000, K), max_tokens=MAX_TOKENS)
+    x = tokens(device, 2, K).float()
+    with torch.autocast(device.type, dtype):
+        outputs = [
+            adding(x, x),
+            torch.compile(adding, fullgraph=True, backend="eager")(x, x),
+            moe(x),
+        ]
+        logits, rows = head(x)[1], mircuda.Embedding.tied_to(adding)(x.argmax(1))
+        with pytest.raises(mircuda.ArgumentError, match="input: expected the dtype"):
+            moe(x.double())
+    added = exact(x) @ weight.T + exact(x)
+    for output, expected in zip(outputs, (added, added, compute(exact(x))), strict=True):
+        assert output.dtype == dtype and error(output, expected) < 1e-2
+    assert torch.equal(logits, head(x.bfloat16())[1]) and rows.dtype == torch.bfloat16
+
+
 def test_no_tokens(device, layer):
     assert layer(tokens(device, 2, 0, K)).shape == (2, 0, N)
 

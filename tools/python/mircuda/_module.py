@@ -5,11 +5,14 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled
 
 from ._library import UnsupportedError
 from ._ops import Operation, needs_op
 
 Self = TypeVar("Self", bound="Fixed")
+
+_AUTOCAST_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def refuse_saving(*_arguments: object, **_keywords: object) -> NoReturn:
@@ -61,5 +64,15 @@ class PackedModule(Fixed):
         self.register_buffer("packed", packed, persistent=False)
 
     def _call(self, op: Callable[..., Any], input: Tensor, *more: Tensor | None) -> Any:
-        tensors = (input, self._buffers["packed"], *more)  # self.packed takes ten times as long
-        return op(self.description, *tensors) if needs_op(tensors) else self._run(*tensors)
+        tensors = [input, self._buffers["packed"], *more]  # self.packed takes ten times as long
+        casts = _is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type)
+        if casts:
+            tensors = [
+                x.to(self.dtype) if x is not None and x.dtype in _AUTOCAST_TYPES else x
+                for x in tensors
+            ]
+        output = op(self.description, *tensors) if needs_op(tensors) else self._run(*tensors)
+        # Autocast leaves the types of an embedding's rows and of a head's results alone.
+        if casts and input.is_floating_point() and isinstance(output, Tensor):
+            return output.to(torch.get_autocast_dtype(input.device.type))
+        return output
