@@ -33,6 +33,24 @@ class BufferParams(_structs.Params):
     )
 
 
+class MockDriver(ctypes.Structure):
+    """The start of the struct in tests/mock/mock.h."""
+
+    _fields_ = _structs._fields(
+        (ctypes.c_int, "version gpus arch"),
+        (ctypes.c_bool, "no_pools"),
+        (ctypes.c_int, "fail_call"),
+        (ctypes.c_char_p, "fail_name"),
+    )
+
+
+def fail_next_staging():
+    """Only staging takes memory outside the pool."""
+    mock = MockDriver.in_dll(ctypes.CDLL("libcuda.so.1"), "mock")
+    _gpu.open_gpu("cpu").release_staging()
+    mock.fail_call, mock.fail_name = 1, b"MemAlloc"
+
+
 class MockGpu(_gpu.Gpu):
     def allocator(self, dtype):
         """Bytes are packed weights or scratch, which the mock driver wants to have allocated."""

@@ -229,6 +229,25 @@ def test_bad_settings_are_refused(device):
             call()
 
 
+def test_packing_empties_the_cache_and_tries_once_more(monkeypatch):
+    from emulation import fail_next_staging
+
+    (matrix, weight), (block, compute), x = random_matrix(K, N), random_block(), tokens("cpu", 2, K)
+    emptied, pack_bank = [], mircuda._packing.Layout.pack_bank
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    monkeypatch.setattr(
+        mircuda._packing.Layout, "pack_bank", lambda *x: fail_next_staging() or pack_bank(*x)
+    )
+    fail_next_staging()
+    assert error(linear_on("cpu", matrix)(x), exact(x) @ weight.T) < BF16_ERROR
+    assert error(mircuda.MoE(block, max_tokens=MAX_TOKENS)(x), compute(exact(x))) < 1e-2
+    assert len(emptied) == 3
+    monkeypatch.setattr(torch.cuda, "empty_cache", fail_next_staging)
+    fail_next_staging()
+    with pytest.raises(mircuda.Error, match="staging"):
+        linear_on("cpu", matrix)
+
+
 def test_weights_are_never_dropped(device, layer):
     x = tokens(device, 2, K)
     before = layer(x)

@@ -41,13 +41,12 @@ def test_structs_match_the_headers():
 
 
 def test_numbers_match_the_headers():
+    errors = {x.__name__.removesuffix("Error"): x.status for x in _library.Error.__subclasses__()}
     enums = {
         "ACTIVATION": _library.ACTIVATIONS,
         "FP8_INPUT": _library.FP8_INPUTS,
         "SCORING": _library.SCORINGS,
-        "ERROR": {
-            x.__name__.removesuffix("Error"): x.status for x in _library.Error.__subclasses__()
-        },
+        "ERROR": errors | {"memory": _library.OUT_OF_MEMORY},
         "MAX": {"rank": _structs.MAX_RANK, "joined": _structs.MAX_JOINED},
     }
     assert_compiles(

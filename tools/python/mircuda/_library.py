@@ -41,6 +41,9 @@ class FileError(Error):
     status = 3
 
 
+OUT_OF_MEMORY = 4  # a status without a class of its own
+
+
 def fail(status: int, message: str) -> NoReturn:
     error = {kind.status: kind for kind in Error.__subclasses__()}.get(status, Error)(message)
     error.status = status

@@ -1,14 +1,15 @@
 """From matrices to packed weights in a PyTorch tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, pointer
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from . import _structs
 from ._gpu import Gpu
-from ._library import ArgumentError, Handle, function
+from ._library import OUT_OF_MEMORY, ArgumentError, Error, Handle, function
 from ._matrix import Matrix, check_range
 
 
@@ -67,9 +68,8 @@ class Layout:
     def pack(self, gpu: Gpu, memory: Tensor) -> Part:
         (source,) = self.sources
         source.check_device(gpu)
-        return Part(
-            memory, Handle("weights", gpu.handle, source.params(**_destination(gpu, memory)))
-        )
+        params = source.params(**_destination(gpu, memory))
+        return Part(memory, _make_room_for(Handle, "weights", gpu.handle, params))
 
     def pack_bank(self, gpu: Gpu, memory: Tensor, first_expert: int) -> Part:
         params = _structs.BankParams(
@@ -81,8 +81,19 @@ class Layout:
         bank = Handle("bank", gpu.handle, byref(params))
         for expert, source in enumerate(self.sources, first_expert):
             source.check_device(gpu)
-            function("bank_fill")(bank, expert, source.params(stream=params.stream))
+            _make_room_for(function("bank_fill"), bank, expert, source.params(stream=params.stream))
         return Part(memory, bank)
+
+
+def _make_room_for(pack: Callable[..., Any], *arguments: object) -> Any:
+    """The library stages tensors in memory from the driver, and PyTorch may have cached it all."""
+    try:
+        return pack(*arguments)
+    except Error as error:
+        if error.status != OUT_OF_MEMORY:
+            raise
+    torch.cuda.empty_cache()
+    return pack(*arguments)
 
 
 def _destination(gpu: Gpu, memory: Tensor) -> dict[str, int]:
