@@ -142,6 +142,22 @@ def test_model_never_drops_weights_or_gradients(device, llama, tmp_path):
     assert not (tmp_path / "saved").exists()
 
 
+def test_state_dict_is_refused_before_anything_is_written(llama, tmp_path):
+    replaced = dequantized(llama, tmp_path, torch.bfloat16)
+    checkpoint, zeros = mircuda.Checkpoint(llama), torch.zeros(256, 128)
+    layers = {path: checkpoint.matrix(path) for path in checkpoint.layers}
+    mircuda.replace_layers(replaced, layers, max_tokens=MAX_TOKENS)
+    for model in (load(llama, "cpu"), replaced):
+        for part, prefix in ((model, "model."), (model.model, "")):
+            for name in ("self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj"):
+                keys = (f"{prefix}embed_tokens.weight", f"{prefix}layers.1.{name}.weight")
+                with pytest.raises(mircuda.UnsupportedError, match=f"{name}.* overwritten"):
+                    part.load_state_dict(dict.fromkeys(keys, zeros), strict=False)
+        assert model.model.embed_tokens.weight.any()
+        model.load_state_dict({"model.embed_tokens.weight": zeros}, strict=False)
+        assert not model.model.embed_tokens.weight.any()
+
+
 def test_shows_progress(device, llama, capsys):
     load(llama, device, progress=True)
     assert "Loading: 100%" in capsys.readouterr().err

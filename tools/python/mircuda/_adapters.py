@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from ._linear import Embedding, Linear
-from ._module import WeightInfo
+from ._module import Sealed, WeightInfo
 from ._moe import MoE
 
 
-class GatedMlp(nn.Module):
+class GatedMlp(Sealed):
     def __init__(self, gate_up_proj: Linear, down_proj: Linear) -> None:
         super().__init__()
         self.gate_up_proj = gate_up_proj
@@ -26,7 +26,7 @@ class _Latest:
     call: tuple[Tensor, Sequence[Tensor]] | None = None
 
 
-class Projection(nn.Module):
+class Projection(Sealed):
     """One of q, k and v. The first runs all three, and the others reuse that for the same input."""
 
     def __init__(self, joined: Linear, widths: Sequence[int], index: int, latest: _Latest) -> None:
@@ -47,7 +47,7 @@ def projections(joined: Linear, widths: Sequence[int]) -> list[nn.Module]:
     return [Projection(joined, widths, index, latest) for index in range(len(widths))]
 
 
-class ScaledEmbedding(nn.Module):
+class ScaledEmbedding(Sealed):
     """Gemma's, whose scale is rounded to the model's type."""
 
     embed_scale: Tensor
@@ -67,7 +67,7 @@ class ScaledEmbedding(nn.Module):
         return output
 
 
-class ScorelessMoE(nn.Module):
+class ScorelessMoE(Sealed):
     """For callers that unpack an output and router scores, and drop the scores."""
 
     def __init__(self, moe: MoE) -> None:
@@ -78,14 +78,14 @@ class ScorelessMoE(nn.Module):
         return self.moe(input), None
 
 
-class DeferredRouter(nn.Module):
+class DeferredRouter(Sealed):
     """Gemma 4 calls router and experts apart. This passes the router's input on as the "ids"."""
 
     def forward(self, input: Tensor) -> tuple[None, None, Tensor]:
         return None, None, input
 
 
-class RoutingExperts(nn.Module):
+class RoutingExperts(Sealed):
     """The experts behind a DeferredRouter."""
 
     def __init__(self, moe: MoE) -> None:

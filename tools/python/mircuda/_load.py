@@ -22,7 +22,7 @@ from ._block import Block
 from ._checkpoint import Checkpoint
 from ._library import ArgumentError, FileError, UnsupportedError
 from ._matrix import Matrix
-from ._module import Fixed, refuse_saving
+from ._module import Fixed, guard_loading, refuse_saving
 from ._ops import MAX_TOKENS
 from ._placement import DeviceMap, Placement, connect_devices
 from ._replace import Replacement, plan
@@ -200,6 +200,7 @@ def _guard(model: Any, dtype: torch.dtype) -> None:
     devices = {x.device for x in chain(model.parameters(), model.buffers())}
     model._modules = {"mircuda_guard": Fixed(devices, dtype), **model._modules}
     model.save_pretrained = model.push_to_hub = refuse_saving
+    guard_loading(model)
 
 
 def from_pretrained(

@@ -21,8 +21,30 @@ def refuse_saving(*_arguments: object, **_keywords: object) -> NoReturn:
     )
 
 
-class Fixed(nn.Module):
-    """Refuses to be moved, cast, copied, saved or overwritten."""
+class Sealed(nn.Module):
+    """Stands for modules whose weights are packed, and so refuses every key of a state dict."""
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+        for key in state:
+            if key.startswith(prefix):
+                raise UnsupportedError(f"{key}: mircuda's packed weights cannot be overwritten")
+
+
+def _ask_sealed_first(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    for path, inner in module.named_modules(remove_duplicate=False):
+        if isinstance(inner, Sealed):
+            inner._load_from_state_dict(state, f"{prefix}{path}.")
+
+
+def guard_loading(model: nn.Module) -> None:
+    """Lets load_state_dict, of the model or of any part, refuse before it has written anything."""
+    for module in model.modules():
+        if not isinstance(module, Sealed) and any(isinstance(x, Sealed) for x in module.modules()):
+            module.register_load_state_dict_pre_hook(_ask_sealed_first)
+
+
+class Fixed(Sealed):
+    """Also refuses to be moved, cast, copied or saved."""
 
     def __init__(self, devices: Collection[torch.device], dtype: torch.dtype) -> None:
         super().__init__()
@@ -38,11 +60,6 @@ class Fixed(nn.Module):
                     f"for {moved.dtype} on {moved.device}"
                 )
         return self
-
-    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
-        for key in state:
-            if key.startswith(prefix):
-                raise UnsupportedError(f"{key}: mircuda's packed weights cannot be overwritten")
 
     __getstate__ = _save_to_state_dict = refuse_saving
 

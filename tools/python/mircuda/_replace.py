@@ -11,6 +11,7 @@ from ._block import Block
 from ._library import Activation, ArgumentError, UnsupportedError
 from ._linear import Embedding, Linear
 from ._matrix import Matrix
+from ._module import guard_loading
 from ._moe import MoE, block_layouts
 from ._ops import MAX_TOKENS
 from ._packing import Layout, Source
@@ -206,3 +207,4 @@ def replace_layers(
     for replacement in planned:
         replacement.install(model, replacement.build(gpu.device))
     gpu.release_staging()
+    guard_loading(model)
