@@ -19,7 +19,7 @@ from models import (
     prompt,
     save_model,
 )
-from quantizer import MAX_TOKENS, error, random_matrix
+from quantizer import MAX_TOKENS, dequantize, error, random_matrix
 
 ATTENTION = "model.layers.1.self_attn"
 
@@ -229,6 +229,73 @@ def test_bad_checkpoint_is_refused_first(llama, tmp_path, nothing_may_load, mess
         load(folder, "cpu")
 
 
+def change(name, new):
+    """Sets a tensor to a function of the old one, if there is one."""
+    return lambda tensors: tensors.update({name: new(tensors.get(name))})
+
+
+def add(name, *shape):
+    return change(name, lambda _: torch.ones(shape))
+
+
+def move(old, new):
+    return lambda x: x.update({k.replace(old, new): x.pop(k) for k in list(x) if old in k})
+
+
+def unquantize(path):
+    def edit(tensors):
+        parts = (tensors.pop(f"{path}.{part}") for part in ("weight", "scales", "biases"))
+        tensors[f"{path}.weight"] = dequantize(*parts).bfloat16()
+
+    return edit
+
+
+def to_fp8(weight):
+    return weight.to(torch.float8_e4m3fn)
+
+
+MLP, EXPERTS = "model.layers.1.mlp", {"num_local_experts": 4, "num_experts_per_tok": 2}
+MODELS = {
+    "llama": {},
+    "granitemoe": EXPERTS,
+    "qwen3_moe": QWEN_EXPERTS,
+    "qwen3_next": QWEN_EXPERTS | {"layer_types": ["linear_attention"] * 2},
+    "hrm_text": {},
+}
+MISREAD = {
+    "input_linear.weight: holds quantized codes, torch.float8_e4m3fn": (
+        "granitemoe",
+        change("model.layers.1.block_sparse_moe.input_linear.weight", to_fp8),
+    ),
+    "input_linear.weight_scale: .* what this tensor does to GraniteMoeExperts": (
+        "granitemoe",
+        add("model.layers.1.block_sparse_moe.input_linear.weight_scale", 4, 256, 1),
+    ),
+    "lm_head.pre_quant_scale: ": ("llama", add("lm_head.pre_quant_scale", 128)),
+    "lm_head.lora_A.weight: ": ("llama", add("lm_head.lora_A.weight", 8, 128)),
+    "both stand for the model's model.norm.weight": ("llama", add("norm.weight", 128)),
+    "v_proj.weight: .* not convert .*self_attn.values": ("llama", move("v_proj", "values")),
+    "mlp.statics.shift: ": ("qwen3_moe", add(f"{MLP}.statics.shift", 4)),
+    "experts.2.down_proj.weight as Matrix..plain": (
+        "qwen3_moe",
+        unquantize(f"{MLP}.experts.2.down_proj"),
+    ),
+    "conv1d.weight: MLX stores convolutions with their channels last": (
+        "qwen3_next",
+        change("model.layers.1.linear_attn.conv1d.weight", lambda x: x.mT.contiguous()),
+    ),
+    r"transformers rearranges this tensor \(Chunk": ("hrm_text", lambda _: None),
+}
+
+
+@pytest.mark.parametrize("message", MISREAD)
+def test_no_tensor_is_misread_or_dropped(tmp_path, nothing_may_load, message):
+    model_type, edit = MISREAD[message]
+    edit_tensors(save_model(tmp_path, model_type, **MODELS[model_type]), edit)
+    with pytest.raises(mircuda.Error, match=message):
+        load(tmp_path, "cpu")
+
+
 def test_bad_options_are_refused_first(llama, tmp_path, nothing_may_load):
     plain = save_model(tmp_path / "plain", "llama", quantized="nothing")
     mixture = save_model(tmp_path / "mixture", "qwen3_moe", **QWEN_EXPERTS)
@@ -250,6 +317,11 @@ def test_unused_tensors_are_reported(llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "model")
     edit_config(folder, num_hidden_layers=1)
     with pytest.warns(UserWarning, match="no use for .* such as model.layers.1"):
+        load(folder, "cpu")
+    edit_config(folder, num_hidden_layers=2)
+    edit_tensors(folder, add("lm_head.input_scale", 1))
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.warns(match="no use for .*input_scale"), pytest.warns(match="adapter is not"):
         load(folder, "cpu")
 
 

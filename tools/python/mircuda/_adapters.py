@@ -1,6 +1,6 @@
 """Modules that give mircuda's layers the calling conventions of transformers' own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
@@ -18,6 +18,18 @@ class GatedMlp(Sealed):
     def forward(self, input: Tensor) -> Tensor:
         output: Tensor = self.down_proj(self.gate_up_proj(input))
         return output
+
+
+class ScaledActivation(nn.Module):
+    """AutoAWQ has multiplied the next layer's columns by `scales`. No layer fuses this one."""
+
+    def __init__(self, activation: Callable[[Tensor], Tensor], scales: Tensor) -> None:
+        super().__init__()
+        self.activation = activation
+        self.scales = nn.Parameter(scales, requires_grad=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.activation(input) / self.scales
 
 
 class _Latest:

@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -15,13 +15,10 @@ from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
 
-from ._block import Block
 from ._checkpoint import Checkpoint
-from ._library import ArgumentError, FileError, UnsupportedError
-from ._matrix import Matrix
+from ._contents import Contents
+from ._library import ArgumentError, FileError
 from ._module import Fixed, guard_loading, refuse_saving
 from ._ops import MAX_TOKENS
 from ._placement import DeviceMap, Placement, connect_devices
@@ -62,77 +59,6 @@ def _empty_model(folder: Path, model_class: Any, dtype: torch.dtype, attention: 
     return model.eval()
 
 
-def _is_under(name: str, paths: Iterable[str]) -> bool:
-    return f"{name}.".startswith(tuple(f"{path}." for path in paths))
-
-
-class _Names:
-    """From a checkpoint's names to the model's, by transformers' own renamings."""
-
-    def __init__(self, model: Any) -> None:
-        conversions = get_model_conversion_mapping(model)
-        self.renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
-        self.known = {*dict(model.named_modules()), *model.state_dict()}
-        self.prefix = f"{model.base_model_prefix}."
-
-    def __call__(self, names: Iterable[str], suffix: str = "") -> dict[str, str]:
-        """Maps the model's name to the checkpoint's, and leaves out what the model lacks."""
-        found = {}
-        for name in names:
-            renamed = name + suffix
-            for renaming in self.renamings:
-                renamed, _ = renaming.rename_source_key(renamed)
-            renamed = renamed.removesuffix(suffix)
-            for key in (renamed, name, self.prefix + renamed, renamed.removeprefix(self.prefix)):
-                if key in self.known:
-                    found[key] = name
-                    break
-        return found
-
-
-class _Contents:
-    """What the checkpoint has for the model, by the model's names."""
-
-    def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
-        names = _Names(model)
-        layers, blocks = names(checkpoint.layers, ".weight"), names(checkpoint.blocks, ".")
-        self.checkpoint = checkpoint
-        self.layers: dict[str, Matrix | Block] = {
-            **{path: checkpoint.matrix(name) for path, name in layers.items()},
-            **{path: checkpoint.block(name) for path, name in blocks.items()},
-        }
-        if not self.layers:
-            raise UnsupportedError(
-                f"the checkpoint has no quantized layer or MoE block of {type(model).__name__}"
-            )
-        routed = [
-            f"{name}.{part}" for name in blocks.values() for part in ("experts", "switch_mlp")
-        ]
-        packed = tuple(f"{name}." for name in (*layers.values(), *routed))
-        plain = [name for name in checkpoint.tensors if not name.startswith(packed)]
-        self.tensors = names(plain)
-        used = set(self.tensors.values())
-        self.unused = [x for x in plain if x not in used and not _is_under(x, blocks.values())]
-        for pair in model.get_expanded_tied_weights_keys(all_submodels=True).items():
-            self._tie(*pair)
-
-    def _tie(self, target: str, source: str) -> None:
-        """Gives a tied tensor that is missing, or is a mere copy, what the other one has."""
-        tensors, read = self.tensors, self.checkpoint.tensor
-        if {target, source} <= tensors.keys():
-            if torch.equal(read(tensors[target]), read(tensors[source])):
-                tensors[target] = tensors[source]
-            return
-        for one, other in ((target, source), (source, target)):
-            path, other_path = one.removesuffix(".weight"), other.removesuffix(".weight")
-            if one in tensors or path in self.layers:
-                continue
-            if other_path in self.layers:
-                self.layers[path] = self.layers[other_path]
-            elif other in tensors:
-                tensors[one] = tensors[other]
-
-
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_parameters(remove_duplicate=False)
     yield from model.named_buffers(remove_duplicate=False)
@@ -144,39 +70,6 @@ def _set_tensor(model: nn.Module, names: Sequence[str], value: Tensor) -> None:
         path, _, leaf = name.rpartition(".")
         module = model.get_submodule(path)
         setattr(module, leaf, parameter if leaf in module._parameters else value)
-
-
-def _match_tensors(
-    model: Any, contents: _Contents, replaced: Sequence[str]
-) -> Mapping[str, list[str]]:
-    """For each checkpoint tensor to load as it is, the model's tensors that take it."""
-    ignorable = model._keys_to_ignore_on_load_missing or ()
-    takers: dict[str, list[str]] = {}
-    for name, expected in model.state_dict().items():
-        if _is_under(name, replaced):
-            continue
-        if name not in contents.tensors:
-            if expected.is_meta or not any(re.search(x, name) for x in ignorable):
-                raise ArgumentError(
-                    f"{name}: the model has this tensor, but the checkpoint lacks it"
-                )
-            continue
-        source = contents.tensors[name]
-        found = contents.checkpoint.tensor(source, meta=True)
-        if found.shape != expected.shape:
-            raise ArgumentError(
-                f"{source}: expected {list(expected.shape)} from config.json, "
-                f"got {list(found.shape)}"
-            )
-        takers.setdefault(source, []).append(name)
-    ignorable = [*(model._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$"]
-    if unused := [x for x in contents.unused if not any(re.search(y, x) for y in ignorable)]:
-        warnings.warn(
-            f"{type(model).__name__} has no use for {len(unused)} of the checkpoint's tensors, "
-            f"such as {unused[0]}",
-            stacklevel=3,
-        )
-    return takers
 
 
 def _stand_in(replacement: Replacement) -> list[nn.Module]:
@@ -235,10 +128,12 @@ def from_pretrained(
         raise ArgumentError(f"dtype: expected bfloat16, float16, float32 or auto, got {dtype!r}")
     assert isinstance(chosen, torch.dtype)
 
+    if (folder / "adapter_config.json").exists():
+        warnings.warn(f"{folder}: its adapter is not applied", stacklevel=2)
     model = _empty_model(folder, model_class, chosen, attn_implementation)
-    contents = _Contents(checkpoint, model)
+    contents = Contents(checkpoint, model)
     replacements = plan(model, contents.layers, chosen, max_tokens, join)
-    takers = _match_tensors(model, contents, [path for x in replacements for path in x.paths])
+    takers = contents.match({path for x in replacements for path in x.paths})
     tensors = dict(_named_tensors(model))
     for names in takers.values():
         _set_tensor(model, names, tensors[names[0]].to("meta"))

@@ -56,7 +56,8 @@ def _is_embedding(module: nn.Module) -> bool:
 def _check_fit(path: str, module: nn.Module, matrix: Matrix) -> None:
     kind = type(module)
     transposed = kind.__name__ == "Conv1D"
-    if not (kind.forward is nn.Linear.forward or transposed or _is_embedding(module)):
+    is_linear = kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear"
+    if not (is_linear or transposed or _is_embedding(module)):
         raise UnsupportedError(f"{path}: expected a Linear or an Embedding, got {kind.__name__}")
     expected = list(module.get_parameter("weight").shape)[:: -1 if transposed else 1]
     if [matrix.outputs, matrix.inputs] != expected:

@@ -14,6 +14,7 @@ package_sources = [
   '_adapters.py',
   '_block.py',
   '_checkpoint.py',
+  '_contents.py',
   '_gpu.py',
   '_head.py',
   '_library.py',
