@@ -62,12 +62,16 @@ def save_model(folder, model_type, quantized=LAYERS, **settings):
     return folder
 
 
+def quantized_paths(tensors):
+    return [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]
+
+
 def dequantized(folder, scratch, dtype=torch.float32):
     """The same model, loaded by transformers alone."""
     bits = json.loads((folder / "config.json").read_text())["quantization"]["bits"]
 
     def dequantize(tensors):
-        for path in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
+        for path in quantized_paths(tensors):
             parts = (tensors.pop(f"{path}.{part}") for part in ("weight", "scales", "biases"))
             tensors[f"{path}.weight"] = quantizer.dequantize(*parts, bits)
 
@@ -80,6 +84,29 @@ def dequantized(folder, scratch, dtype=torch.float32):
     )
     assert not any(report.values())
     return model.requires_grad_(False)
+
+
+def convert_to_awq(folder, scratch):
+    """Rewrites a saved model with every zero point at 8, and returns its dequantized twin."""
+
+    def center(tensors):
+        for path in quantized_paths(tensors):
+            tensors[f"{path}.biases"] = -8 * tensors[f"{path}.scales"]
+
+    def repack(tensors):
+        for path in quantized_paths(tensors):
+            codes = quantizer.unpack(tensors.pop(f"{path}.weight")).T
+            groups = tensors.pop(f"{path}.biases").T
+            tensors[f"{path}.qweight"] = quantizer.pack_awq(codes)
+            tensors[f"{path}.qzeros"] = quantizer.pack_awq(torch.full(groups.shape, 8))
+            tensors[f"{path}.scales"] = tensors[f"{path}.scales"].T.contiguous()
+
+    edit_tensors(folder, center)
+    twin = dequantized(folder, scratch)
+    edit_tensors(folder, repack)
+    settings = {"quant_method": "awq", "bits": 4, "group_size": quantizer.GROUP, "version": "gemm"}
+    edit_config(folder, quantization=None, quantization_config=settings | {"zero_point": False})
+    return twin
 
 
 def load(folder, device, **options):

@@ -12,6 +12,12 @@ def unpack(words, bits=4):
     return (words.view(torch.int32)[..., None] >> shifts & (1 << bits) - 1).flatten(-2)
 
 
+def pack_awq(codes):
+    return (
+        (codes.unflatten(1, (-1, 8)) << torch.tensor([0, 16, 4, 20, 8, 24, 12, 28])).sum(-1).int()
+    )
+
+
 def quantize(weight):
     groups = weight.float().unflatten(1, (-1, GROUP))
     low, high = groups.aminmax(dim=2)

@@ -12,6 +12,7 @@ from models import (
     LAYERS,
     QWEN_EXPERTS,
     assert_logits_match,
+    convert_to_awq,
     dequantized,
     edit_config,
     edit_tensors,
@@ -21,7 +22,9 @@ from models import (
 )
 from quantizer import MAX_TOKENS, dequantize, error, random_matrix
 
-ATTENTION = "model.layers.1.self_attn"
+ATTENTION, MLP = "model.layers.1.self_attn", "model.layers.1.mlp"
+LINEAR_ATTENTION = "model.layers.1.linear_attn"
+GRANITE = "model.layers.1.block_sparse_moe.input_linear"
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +47,21 @@ def test_dense_model(device, llama, tmp_path, options):
         "join" in options
     )
     assert_logits_match(model, llama, tmp_path, prompt(2, 7))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "activation", "down"),
+    [("starcoder2", "act", "c_proj"), ("llama", "act_fn", "down_proj")],
+)
+def test_awq_scales_divide_the_activation(device, tmp_path, model_type, activation, down):
+    folder = save_model(tmp_path / "model", model_type)
+    twin, scales, ids = convert_to_awq(folder, tmp_path), torch.rand(128).half() + 0.2, prompt(2, 4)
+    edit_tensors(folder, lambda x: x.update({f"{MLP}.{activation}.scales": scales}))
+    twin.get_submodule(f"{MLP}.{down}").weight /= scales
+    assert error(load(folder, device)(ids.to(device)).logits, twin(ids).logits) < 0.03
+    edit_tensors(folder, add(f"{MLP}.{activation}.scales", 1))
+    with pytest.raises(mircuda.ArgumentError, match="scales: expected the MLP's width"):
+        load(folder, device)
 
 
 def test_moe_model(device, tmp_path):
@@ -97,6 +115,7 @@ def test_compiles_as_one_graph(device, llama):
         assert error(compiled(ids).logits, model(ids).logits) < 1e-2
     (graph,) = graphs
     assert graph.code.count("torch.ops.mircuda.linear") == 4 * model.config.num_hidden_layers
+    assert len({layer.mlp.down_proj.description for layer in model.model.layers}) == 1
 
 
 @pytest.mark.real_gpu
@@ -172,6 +191,45 @@ def test_takes_a_hub_id(device, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     model, ids = load("tiny/llama", device, revision="v1"), prompt(1, 3).to(device)
     assert torch.equal(model(ids).logits, load(llama, device)(ids).logits)
+
+
+def test_downloads_what_the_library_reads(llama, tmp_path, monkeypatch):
+    remote, local = shutil.copytree(llama, tmp_path / "remote"), tmp_path / "local"
+
+    def download(*_, revision, **patterns):
+        names = (str(x.relative_to(remote)) for x in remote.rglob("*.*"))
+        for name in huggingface_hub.utils.filter_repo_objects(names, **patterns):
+            (local / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(remote / name, local / name)
+        return local
+
+    def fetched():
+        return sorted(x.name for x in local.rglob("*.safetensors"))
+
+    monkeypatch.setitem(mircuda.from_pretrained.__globals__, "snapshot_download", download)
+    edit_config(remote, quantization={"quant_method": "bitsandbytes"})
+    with pytest.raises(mircuda.UnsupportedError, match="bitsandbytes"):
+        load("tiny/llama", "cpu")
+    assert not fetched()
+    shutil.copy(llama / "config.json", remote)
+    (remote / "more").mkdir()
+    shutil.copy(llama / "model.safetensors", remote / "more/shard.safetensors")
+    index = '{"weight_map": {"lm_head.weight": "more/shard.safetensors"}}'
+    (remote / "model.safetensors.index.json").write_text(index)
+    load("tiny/llama", "cpu")
+    assert fetched() == ["model.safetensors"]
+    for folder in (remote, local):
+        (folder / "model.safetensors").unlink()
+    load("tiny/llama", "cpu")
+    assert fetched() == ["shard.safetensors"]
+
+
+def test_unknown_setting_is_logged(llama, tmp_path, caplog):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    edit_config(folder, quantization={"bits": 4, "group_size": 64, "novelty": 1})
+    load(folder, "cpu")
+    (record,) = (x for x in caplog.records if x.name == "mircuda")
+    assert record.levelname == "WARNING" and "novelty" in record.message
 
 
 @pytest.mark.real_gpu
@@ -254,35 +312,32 @@ def to_fp8(weight):
     return weight.to(torch.float8_e4m3fn)
 
 
-MLP, EXPERTS = "model.layers.1.mlp", {"num_local_experts": 4, "num_experts_per_tok": 2}
 MODELS = {
     "llama": {},
-    "granitemoe": EXPERTS,
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": QWEN_EXPERTS,
     "qwen3_next": QWEN_EXPERTS | {"layer_types": ["linear_attention"] * 2},
     "hrm_text": {},
 }
 MISREAD = {
-    "input_linear.weight: holds quantized codes, torch.float8_e4m3fn": (
-        "granitemoe",
-        change("model.layers.1.block_sparse_moe.input_linear.weight", to_fp8),
-    ),
+    "input_linear.weight: .* a stack of": ("granitemoe", change(f"{GRANITE}.weight", to_fp8)),
+    "A_log: holds quantized codes": ("qwen3_next", change(f"{LINEAR_ATTENTION}.A_log", to_fp8)),
     "input_linear.weight_scale: .* what this tensor does to GraniteMoeExperts": (
         "granitemoe",
-        add("model.layers.1.block_sparse_moe.input_linear.weight_scale", 4, 256, 1),
+        add(f"{GRANITE}.weight_scale", 4, 256, 1),
     ),
     "lm_head.pre_quant_scale: ": ("llama", add("lm_head.pre_quant_scale", 128)),
     "lm_head.lora_A.weight: ": ("llama", add("lm_head.lora_A.weight", 8, 128)),
     "both stand for the model's model.norm.weight": ("llama", add("norm.weight", 128)),
     "v_proj.weight: .* not convert .*self_attn.values": ("llama", move("v_proj", "values")),
     "mlp.statics.shift: ": ("qwen3_moe", add(f"{MLP}.statics.shift", 4)),
-    "experts.2.down_proj.weight as Matrix..plain": (
+    "experts.2.down_proj.weight: expected the same shape, bits": (
         "qwen3_moe",
         unquantize(f"{MLP}.experts.2.down_proj"),
     ),
     "conv1d.weight: MLX stores convolutions with their channels last": (
         "qwen3_next",
-        change("model.layers.1.linear_attn.conv1d.weight", lambda x: x.mT.contiguous()),
+        change(f"{LINEAR_ATTENTION}.conv1d.weight", lambda x: x.mT.contiguous()),
     ),
     r"transformers rearranges this tensor \(Chunk": ("hrm_text", lambda _: None),
 }

@@ -46,12 +46,6 @@ def _matrices(layer: Matrix | Block) -> list[Matrix]:
     return [matrix for matrix in (layer.router, layer.shared_gate, *experts) if matrix]
 
 
-def _claims(matrix: Matrix) -> list[str]:
-    """The library answers for all that is under a quantized layer."""
-    names = [x.name.decode() for x in (matrix._struct.codes, matrix._struct.bias) if x.data]
-    return names if matrix.format.startswith("plain") else [names[0].rpartition(".")[0]]
-
-
 class _Names:
     """From a checkpoint's names to the model's, by transformers' own renamings."""
 
@@ -103,14 +97,15 @@ class Contents:
         self.checkpoint, self.model = checkpoint, model
         self._scale_activations()
         names = self.names = _Names(model)
-        layers, self.blocks = names(checkpoint.layers, ".weight"), names(checkpoint.blocks, ".")
+        layers, blocks = names(checkpoint.layers, ".weight"), names(checkpoint.blocks, ".")
         self.layers: dict[str, Matrix | Block] = {
             **{path: checkpoint.matrix(name) for path, name in layers.items()},
-            **{path: checkpoint.block(name) for path, name in self.blocks.items()},
+            **{path: checkpoint.block(name) for path, name in blocks.items()},
         }
         matrices = [matrix for layer in self.layers.values() for matrix in _matrices(layer)]
         self.is_mlx = any(matrix.format == "mlx" for matrix in matrices)
-        claimed = {name for matrix in matrices for name in _claims(matrix)}
+        # The library answers for every tensor under a matrix that it reads.
+        claimed = {x._struct.codes.name.decode().rpartition(".")[0] for x in matrices}
         plain = [name for name in checkpoint.tensors if not _is_under(name, claimed)]
         for name in (*plain, *(f"{path}.weight" for path in checkpoint.layers)):
             names.refuse_conversion(name)
@@ -192,13 +187,11 @@ class Contents:
             f"{message}, and mircuda does not convert {' or '.join(sorted(others)[:2])} to it"
         )
 
-    def _report_unused(self, replaced: Collection[str]) -> None:
+    def _report_unused(self) -> None:
         """A module that the model lacks is not missed. An addition to one that it has would be."""
         for name in self.unused:
-            path = self.names.owner(name)
-            owner = self.model.get_submodule(path)
-            in_block = _is_under(path, replaced) and _is_under(path, self.blocks)
-            if (_is_layer(owner) or in_block) and not _HARMLESS.search(name):
+            owner = self.names.modules[self.names.owner(name)]
+            if _is_layer(owner) and not _HARMLESS.search(name):
                 raise UnsupportedError(
                     f"{name}: mircuda does not know what this tensor does to {type(owner).__name__}"
                 )
@@ -221,5 +214,5 @@ class Contents:
                 takers.setdefault(self.tensors[name], []).append(name)
             elif expected.is_meta or not any(re.search(x, name) for x in ignorable):
                 raise self._missing(name)
-        self._report_unused(replaced)
+        self._report_unused()
         return takers

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -25,24 +26,33 @@ from ._placement import DeviceMap, Placement, connect_devices
 from ._replace import Replacement, plan
 
 
-def _find_folder(name: str | os.PathLike[str], revision: str | None) -> Path:
+def _check_settings(folder: Path, name: str) -> None:
+    """Lets the library read them beside a file without tensors."""
+    with TemporaryDirectory() as scratch, suppress(FileError, ArgumentError):
+        (probe := Path(scratch, name)).mkdir(parents=True)
+        for file in folder.glob("*.json"):
+            (probe / file.name).symlink_to(file.absolute())
+        (probe / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
+        Checkpoint(probe)
+
+
+def _open(name: str | os.PathLike[str], revision: str | None) -> tuple[Path, Checkpoint]:
     is_hub_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
     if not is_hub_id or os.path.exists(name):
-        return Path(name)
+        return Path(name), Checkpoint(name)
 
-    def download(*patterns: str) -> str:
-        folder: str = snapshot_download(
-            str(name),
-            revision=revision,
-            allow_patterns=list(patterns),
-            ignore_patterns=["*/*", "consolidated*"],
-        )
-        return folder
+    def download(*patterns: str, ignored: Sequence[str] = ("*/*", "consolidated*")) -> Path:
+        chosen = {"allow_patterns": list(patterns), "ignore_patterns": list(ignored)}
+        return Path(snapshot_download(str(name), revision=revision, **chosen))
 
     # The settings alone show an unsupported format, before gigabytes are fetched.
+    _check_settings(download("*.json"), str(name))
+    # The files left out are mostly further copies of the model, but the library may want one.
+    folder = download("*.json", "*.safetensors")
     with suppress(FileError):
-        Checkpoint(download("*.json"))
-    return Path(download("*.json", "*.safetensors"))
+        return folder, Checkpoint(folder)
+    folder = download("*.json", "*.safetensors", ignored=())
+    return folder, Checkpoint(folder)
 
 
 def _empty_model(folder: Path, model_class: Any, dtype: torch.dtype, attention: str | None) -> Any:
@@ -119,8 +129,7 @@ def from_pretrained(
         max_tokens: As in Linear.
         join: Run q, k and v, and gate and up, as one layer where the model allows it.
     """
-    folder = _find_folder(name_or_path, revision)
-    checkpoint = Checkpoint(folder)
+    folder, checkpoint = _open(name_or_path, revision)
     if dtype == "auto":
         dtype = torch.float16 if checkpoint.dtype == torch.float16 else torch.bfloat16
     chosen = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype

@@ -420,7 +420,7 @@ static PyObject *describe(PyObject *module, PyObject *arguments)
         return NULL;
     const mircuda_bank *bank = is_bank ? (const mircuda_bank *)weights : &(mircuda_bank){0};
     PyObject *layout =
-        PyBytes_FromStringAndSize((const char *)&weights->layout, sizeof weights->layout);
+        PyBytes_FromStringAndSize((const char *)&weights->layout, offsetof(mircuda_layout, names));
     return Py_BuildValue("NiiiL", layout, weights->adds_residual, bank->first_expert, bank->experts,
                          (long long)bank->first_input);
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _structs
 from ._gpu import Gpu
-from ._library import OUT_OF_MEMORY, ArgumentError, Error, Handle, UnsupportedError, function
+from ._library import OUT_OF_MEMORY, ArgumentError, Error, Handle, function
 from ._matrix import Matrix, check_range
 
 
@@ -45,10 +45,6 @@ class Source:
             )
         )
 
-    def name(self, expert: int) -> str:
-        matrix = self.matrices[0]
-        return f"{(matrix._struct.codes.name or b'').decode() or f'expert {expert}'} as {matrix}"
-
     def check_device(self, gpu: Gpu) -> None:
         for owner in (owner for matrix in self.matrices for owner in matrix._owners):
             if isinstance(owner, Tensor) and owner.is_cuda and owner.device != gpu.device:
@@ -63,14 +59,8 @@ class Layout:
     def __init__(self, *sources: Source) -> None:
         self.sources = sources
         self.handle = Handle("layout", None, sources[0].params())
-        for index, source in enumerate(sources[1:], 1):
-            try:
-                function("layout_merge")(self.handle, Handle("layout", None, source.params()))
-            except UnsupportedError:
-                raise UnsupportedError(
-                    "experts: expected all of one shape, bit width and type, got "
-                    f"{source.name(index)} beside {sources[0].name(0)}"
-                ) from None
+        for source in sources[1:]:
+            function("layout_merge")(self.handle, Handle("layout", None, source.params()))
         self.inputs: int = function("layout_inputs")(self.handle)
         self.outputs: int = function("layout_outputs")(self.handle)
         self.nbytes: int = function("layout_bytes")(self.handle) * len(sources)
