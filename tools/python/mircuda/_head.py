@@ -24,6 +24,8 @@ class Head(PackedModule):
         max_tokens: As in Linear. Scratch takes about 12 bytes for each token and row.
     """
 
+    weight: Tensor
+
     def __init__(
         self,
         weight: Tensor,

@@ -42,8 +42,10 @@ def _open(name: str | os.PathLike[str], revision: str | None) -> tuple[Path, Che
         return Path(name), Checkpoint(name)
 
     def download(*patterns: str, ignored: Sequence[str] = ("*/*", "consolidated*")) -> Path:
-        chosen = {"allow_patterns": list(patterns), "ignore_patterns": list(ignored)}
-        return Path(snapshot_download(str(name), revision=revision, **chosen))
+        folder = snapshot_download(
+            str(name), revision=revision, allow_patterns=[*patterns], ignore_patterns=[*ignored]
+        )
+        return Path(folder)
 
     # The settings alone show an unsupported format, before gigabytes are fetched.
     _check_settings(download("*.json"), str(name))
