@@ -21,6 +21,6 @@ subdir('kernels_src')
 subdir('lib')
 if has_checkpoint and not meson.is_subproject()
   subdir('tools')
-  subdir('tools/python/mircuda')
+  subdir('python/mircuda')
   subdir('tests')
 endif

@@ -13,6 +13,7 @@ from models import load, save_model
 
 HERE = Path(__file__).parent
 PIP = (sys.executable, "-m", "pip")
+SUFFIXES = (".py", ".pyi", ".typed")
 # The dependencies are gigabytes, so the new environment borrows this one's.
 BORROW = "import site, sys; open(site.getsitepackages()[0] + '/more.pth', 'w').write(sys.argv[1])"
 JOB = """
@@ -65,8 +66,8 @@ def test_wheel(sources, tmp_path):
     (wheel,) = tmp_path.glob("mircuda-*-abi3-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
-    package = sources / "tools/python/mircuda"
-    files = [file.name for file in package.iterdir() if file.suffix in (".py", ".pyi", ".typed")]
+    package = sources / "python/mircuda"
+    files = [x.relative_to(package) for x in package.rglob("*") if x.suffix in SUFFIXES]
     assert held == {f"mircuda/{name}" for name in (*files, "_native.abi3.so")}
     assert_installs_and_runs(wheel, tmp_path)
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-EXAMPLE = HERE.parents[1] / "tools/python/examples/parallel.py"
+EXAMPLE = HERE.parents[1] / "python/examples/parallel.py"
 
 
 def test_two_ranks(device, mocked):

@@ -10,8 +10,8 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.utils import get_balanced_memory
 from torch import nn
 
-from . import _gpu
-from ._library import ArgumentError, UnsupportedError
+from .. import _gpu
+from .._library import ArgumentError, UnsupportedError
 
 DeviceMap: TypeAlias = "_gpu.Device | Mapping[str, _gpu.Device]"
 

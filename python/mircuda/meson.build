@@ -11,23 +11,18 @@ endif
 
 package_sources = [
   '__init__.py',
-  '_adapters.py',
   '_block.py',
   '_checkpoint.py',
-  '_contents.py',
   '_gpu.py',
   '_head.py',
   '_library.py',
   '_linear.py',
-  '_load.py',
   '_matrix.py',
   '_module.py',
   '_moe.py',
   '_native.pyi',
   '_ops.py',
   '_packing.py',
-  '_placement.py',
-  '_replace.py',
   '_structs.py',
   'py.typed',
 ]
@@ -42,6 +37,7 @@ endforeach
 if installs_package
   python.install_sources(package_sources, pure: false, subdir: 'mircuda')
 endif
+subdir('_transformers')
 
 # It holds the whole library, so that the package never meets a libmircuda.so of another version.
 python_extension = shared_module(

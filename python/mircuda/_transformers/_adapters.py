@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from ._linear import Embedding, Linear
-from ._module import Sealed, WeightInfo
-from ._moe import MoE
+from .._linear import Embedding, Linear
+from .._module import Sealed, WeightInfo
+from .._moe import MoE
 
 
 class GatedMlp(Sealed):

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from ._checkpoint import Checkpoint
+from .._checkpoint import Checkpoint
+from .._library import ArgumentError, FileError
+from .._module import Fixed, guard_loading, refuse_saving
+from .._ops import MAX_TOKENS
 from ._contents import Contents
-from ._library import ArgumentError, FileError
-from ._module import Fixed, guard_loading, refuse_saving
-from ._ops import MAX_TOKENS
 from ._placement import DeviceMap, Placement, connect_devices
 from ._replace import Replacement, plan
 

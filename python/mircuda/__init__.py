@@ -10,7 +10,7 @@ from ._library import ArgumentError, Error, FileError, UnsupportedError
 from ._linear import Embedding, Linear
 from ._matrix import Matrix
 from ._moe import MoE
-from ._replace import replace_layers
+from ._transformers._replace import replace_layers
 
 __version__ = _VERSION
 
@@ -32,14 +32,14 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ._load import from_pretrained as from_pretrained
+    from ._transformers._load import from_pretrained as from_pretrained
 else:
 
     def __getattr__(name: str) -> object:
         if name != "from_pretrained":
             raise AttributeError(f"module 'mircuda' has no attribute {name!r}")
         try:
-            from ._load import from_pretrained
+            from ._transformers._load import from_pretrained
         except ModuleNotFoundError as error:
             raise ImportError(
                 f"from_pretrained needs {error.name}: install mircuda[transformers]"

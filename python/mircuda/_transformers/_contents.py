@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 
+from .._block import Block
+from .._checkpoint import Checkpoint
+from .._library import ArgumentError, UnsupportedError
+from .._matrix import Matrix
 from ._adapters import ScaledActivation
-from ._block import Block
-from ._checkpoint import Checkpoint
-from ._library import ArgumentError, UnsupportedError
-from ._matrix import Matrix
 
 _ACTIVATION_SCALES = re.compile(r"(.+)\.(act\w*|gelu_impl)\.scales")
 _NUMBERS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

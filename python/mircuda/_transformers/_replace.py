@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from . import _adapters, _gpu
-from ._block import Block
-from ._library import Activation, ArgumentError, UnsupportedError
-from ._linear import Embedding, Linear
-from ._matrix import Matrix
-from ._module import guard_loading
-from ._moe import MoE, block_layouts
-from ._ops import MAX_TOKENS
-from ._packing import Layout, Source
+from .. import _gpu
+from .._block import Block
+from .._library import Activation, ArgumentError, UnsupportedError
+from .._linear import Embedding, Linear
+from .._matrix import Matrix
+from .._module import guard_loading
+from .._moe import MoE, block_layouts
+from .._ops import MAX_TOKENS
+from .._packing import Layout, Source
+from . import _adapters
 
 # In these families of transformers, <family>Attention gives q_proj, k_proj and v_proj one
 # unchanged input, and <family>MLP is down_proj(activation(gate_proj(x)) * up_proj(x)).

@@ -1,0 +1,1 @@
+"""What loads checkpoints into transformers models, and fits the layers into them."""
