@@ -9,10 +9,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from models import save_model
+from models import load, save_model
 
 HERE = Path(__file__).parent
 PIP = (sys.executable, "-m", "pip")
+SUFFIXES = (".py", ".pyi", ".typed")
 # The dependencies are gigabytes, so the new environment borrows this one's.
 BORROW = "import site, sys; open(site.getsitepackages()[0] + '/more.pth', 'w').write(sys.argv[1])"
 JOB = """
@@ -21,7 +22,7 @@ model = mircuda.from_pretrained(sys.argv[1], device_map="cpu", max_tokens=8)
 print(model.generate(torch.tensor([[5, 6]]), min_new_tokens=3, max_new_tokens=3).shape[1])
 version, path = ctypes.c_int32(), ctypes.c_char_p()
 ctypes.CDLL(mircuda._native.__file__).mircuda_compiler_query(*map(ctypes.byref, (version, path)))
-print(mircuda.__file__, path.value.decode(), sep="\\n")
+print(mircuda.__file__, path.value.decode(), model.model.layers[0].mlp.down_proj.description)
 """
 
 
@@ -51,8 +52,11 @@ def assert_installs_and_runs(requirement, folder):
     run(python, "-c", BORROW, "\n".join(site.getsitepackages()), cwd=folder)
     (folder / "job.py").write_text(JOB)
     model = save_model(folder / "model", "llama")
-    tokens, package, nvrtc = run(python, HERE / "emulation.py", "job.py", model, cwd=folder).split()
+    output = run(python, HERE / "emulation.py", "job.py", model, cwd=folder)
+    tokens, package, nvrtc, description = output.split()
     assert tokens == "5"
+    # PyTorch finds compiled code on disk by it.
+    assert description == load(model, "cpu").model.layers[0].mlp.down_proj.description
     assert Path(package).is_relative_to(folder / "venv")
     assert "-packages/nvidia/" in str(Path(nvrtc).resolve())
 
@@ -62,8 +66,8 @@ def test_wheel(sources, tmp_path):
     (wheel,) = tmp_path.glob("mircuda-*-abi3-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
-    package = sources / "tools/python/mircuda"
-    files = [file.name for file in package.iterdir() if file.suffix in (".py", ".pyi", ".typed")]
+    package = sources / "python/mircuda"
+    files = [x.relative_to(package) for x in package.rglob("*") if x.suffix in SUFFIXES]
     assert held == {f"mircuda/{name}" for name in (*files, "_native.abi3.so")}
     assert_installs_and_runs(wheel, tmp_path)
 

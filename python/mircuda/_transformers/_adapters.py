@@ -1,15 +1,15 @@
 """Modules that give mircuda's layers the calling conventions of transformers' own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from ._linear import Embedding, Linear
-from ._module import WeightInfo
-from ._moe import MoE
+from .._linear import Embedding, Linear
+from .._module import Sealed, WeightInfo
+from .._moe import MoE
 
 
-class GatedMlp(nn.Module):
+class GatedMlp(Sealed):
     def __init__(self, gate_up_proj: Linear, down_proj: Linear) -> None:
         super().__init__()
         self.gate_up_proj = gate_up_proj
@@ -20,13 +20,25 @@ class GatedMlp(nn.Module):
         return output
 
 
+class ScaledActivation(nn.Module):
+    """AutoAWQ has multiplied the next layer's columns by `scales`. No layer fuses this one."""
+
+    def __init__(self, activation: Callable[[Tensor], Tensor], scales: Tensor) -> None:
+        super().__init__()
+        self.activation = activation
+        self.scales = nn.Parameter(scales, requires_grad=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.activation(input) / self.scales
+
+
 class _Latest:
     """The input of a joined call, and its outputs. Threads replace and read the pair as a whole."""
 
     call: tuple[Tensor, Sequence[Tensor]] | None = None
 
 
-class Projection(nn.Module):
+class Projection(Sealed):
     """One of q, k and v. The first runs all three, and the others reuse that for the same input."""
 
     def __init__(self, joined: Linear, widths: Sequence[int], index: int, latest: _Latest) -> None:
@@ -47,7 +59,7 @@ def projections(joined: Linear, widths: Sequence[int]) -> list[nn.Module]:
     return [Projection(joined, widths, index, latest) for index in range(len(widths))]
 
 
-class ScaledEmbedding(nn.Module):
+class ScaledEmbedding(Sealed):
     """Gemma's, whose scale is rounded to the model's type."""
 
     embed_scale: Tensor
@@ -67,7 +79,7 @@ class ScaledEmbedding(nn.Module):
         return output
 
 
-class ScorelessMoE(nn.Module):
+class ScorelessMoE(Sealed):
     """For callers that unpack an output and router scores, and drop the scores."""
 
     def __init__(self, moe: MoE) -> None:
@@ -78,14 +90,14 @@ class ScorelessMoE(nn.Module):
         return self.moe(input), None
 
 
-class DeferredRouter(nn.Module):
+class DeferredRouter(Sealed):
     """Gemma 4 calls router and experts apart. This passes the router's input on as the "ids"."""
 
     def forward(self, input: Tensor) -> tuple[None, None, Tensor]:
         return None, None, input
 
 
-class RoutingExperts(nn.Module):
+class RoutingExperts(Sealed):
     """The experts behind a DeferredRouter."""
 
     def __init__(self, moe: MoE) -> None:
