@@ -1,63 +1,6 @@
 // What NVRTC and the host give a kernel, so that clang-tidy can parse one without the toolkit.
 #pragma clang system_header
 
-// One spec that suits every kernel: an asymmetric int4 layer on Hopper, with all fusions.
-#define MIRCUDA_ARCH 90
-#define SPEC_CODE_TYPE TYPE_U4
-#define SPEC_GROUP 128
-#define SPEC_SCALE_TYPE TYPE_BF16
-#define SPEC_ZERO_BITS 4
-#define SPEC_FIXED_ZERO 0
-#define SPEC_OFFSET_TYPE TYPE_BF16
-#define SPEC_SHARED_SCALES 0
-#define SPEC_INPUT_TYPE TYPE_BF16
-#define SPEC_OPERAND_TYPE TYPE_BF16
-#define SPEC_OUTPUT_TYPE TYPE_BF16
-#define SPEC_ALIGNED 1
-#define SPEC_GATHER 1
-#define SPEC_NORM 1
-#define SPEC_FUSED 1
-#define SPEC_ALTERNATES 0
-#define SPEC_GATING GATING_PAIRED
-#define SPEC_ACTIVATION ACTIVATION_SILU
-#define SPEC_RESIDUAL 1
-#define SPEC_SCALE_SUMS 1
-#define SPEC_FACTOR_GROUP 128
-#define SPEC_GROUPED 0
-#define SPEC_ROUNDS_INNER 1
-#define SPEC_TOKENS 8
-#define SPEC_TILES 2
-#define SPEC_TEAMS 2
-#define SPEC_ROW_WARPS 1
-#define SPEC_INPUT_STAGES 2
-#define SPEC_SPLIT 2
-#define SPEC_WARPGROUPS 2
-#define SPEC_BLOCKS 1
-#define SPEC_BATCH 4
-#define SPEC_WIDTHS 1
-#define SPEC_OUTBOX 1
-#ifndef SPEC_SWAPPED
-#define SPEC_SWAPPED 0
-#endif
-#define SPEC_SLOTS 8
-#define SPEC_EXPERTS 128
-#define SPEC_EXPERT_GROUPS 8
-#define SPEC_TOP_GROUPS 4
-#define SPEC_BEST_TWO 1
-#define SPEC_SIGMOID 1
-#define SPEC_RENORMALIZE 1
-#define SPEC_ROUNDS_SCORES 1
-#define SPEC_WEIGHT_TYPE TYPE_F32
-#define SPEC_CHOICE_BIAS_TYPE TYPE_F32
-#define SPEC_EXPERT_SCALE_TYPE TYPE_F32
-#define SPEC_WEIGHS_INPUT 1
-#define SPEC_SORTS 1
-#define WGMMA_FUNCTIONS                                                                            \
-    template <int WIDTH>                                                                           \
-    DEVICE void wgmma(AccumFragment(&)[WIDTH], const u32(&)[4], u64, bool)                         \
-    {                                                                                              \
-    }
-
 #define __host__ __attribute__((host))
 #define __device__ __attribute__((device))
 #define __global__ __attribute__((global))
@@ -66,6 +9,31 @@
 #define __grid_constant__
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
+
+#include "common/types.h"
+
+// One Config that suits every kernel: an asymmetric int4 layer on Hopper, with all fusions.
+#define MIRCUDA_ARCH 90
+struct Config {
+    static constexpr int code_type = TYPE_U4, group = 128, scale_type = TYPE_BF16, zero_bits = 4,
+                         fixed_zero = 0, offset_type = TYPE_BF16, input_type = TYPE_BF16,
+                         operand_type = TYPE_BF16, factor_group = 128, output_type = TYPE_BF16,
+                         gating = 1, activation = 1, tokens = 8, tiles = 2,
+                         row_warps = LINT_ROW_WARPS, k_slices = 2, input_stages = 2, blocks = 1,
+                         batch = 4, widths = 1, slots = 8, weight_type = TYPE_F32, experts = 128,
+                         expert_groups = 8, top_groups = 4, choice_bias_type = TYPE_F32,
+                         expert_scale_type = TYPE_F32;
+    static constexpr bool shared_scales = false, gather = true, norm = true, residual = true,
+                          rounds_inner = true, scale_sums = true, grouped = false, fused = true,
+                          alternates = false, is_split_k = true, swapped = LINT_SWAPPED,
+                          staged_store = true, sigmoid = true, renormalize = true, best_two = true,
+                          rounds_scores = true, weighs_input = true, sorts = true;
+};
+#define WGMMA_FUNCTIONS                                                                            \
+    template <int WIDTH>                                                                           \
+    DEVICE void wgmma(AccumFragment(&)[WIDTH], const u32(&)[4], u64, bool)                         \
+    {                                                                                              \
+    }
 
 // clang-format off
 struct float2 { float x, y; };

@@ -7,14 +7,11 @@
 #include "gemm/args.h"
 #include "record/converter.cuh"
 
-constexpr int OUTPUT_TYPE = SPEC_OUTPUT_TYPE, GATING = SPEC_GATING, ACTIVATION = SPEC_ACTIVATION;
+constexpr int OUTPUT_TYPE = Config::output_type;
 constexpr int OUTPUT_BYTES = type_bits(OUTPUT_TYPE) / 8;
-constexpr bool RESIDUAL = SPEC_RESIDUAL,
-               PAIRED_ROWS = GATING == GATING_PAIRED || GATING == GATING_APART;
+constexpr bool PAIRED_ROWS = Config::gating == GATING_PAIRED || Config::gating == GATING_APART;
 
-constexpr bool STAGED_STORE = SPEC_OUTBOX; // outputs go to shared memory first
-
-using Weights = Converter<SPEC_OPERAND_TYPE>;
+using Weights = Converter<Config::operand_type>;
 using AccumFragment = float[4];
 
 // A group's exact sums join the totals. `factors` are the two tokens': their scales for FP8 input,
@@ -25,7 +22,7 @@ DEVICE void add_group(AccumFragment &total, const AccumFragment &partial, float2
     UNROLL
     for (int i = 0; i < 4; i++) {
         const float factor = i % 2 ? factors.y : factors.x;
-        const float sum = SPEC_OPERAND_TYPE == TYPE_E4M3 ? partial[i] * factor : partial[i];
+        const float sum = Config::operand_type == TYPE_E4M3 ? partial[i] * factor : partial[i];
         total[i] = fmaf(sum, i / 2 ? scale.y : scale.x, total[i]);
         if constexpr (OFFSET_TYPE != TYPE_NONE)
             total[i] = fmaf(factor, i / 2 ? offset.y : offset.x, total[i]);
@@ -46,7 +43,7 @@ DEVICE void add_from_shared(AccumFragment &sums, const u8 *from)
 // The separate expert operations round gate and up before the activation.
 DEVICE float inner(float value)
 {
-    return SPEC_ROUNDS_INNER ? rounded<OUTPUT_TYPE>(value) : value;
+    return Config::rounds_inner ? rounded<OUTPUT_TYPE>(value) : value;
 }
 
 // Intrinsics, so that no variant of a kernel contracts the last product with what follows.
@@ -54,18 +51,18 @@ DEVICE float inner(float value)
 DEVICE float activate(float gate, float up, float limit)
 {
     gate = inner(gate), up = inner(up);
-    if constexpr (ACTIVATION == ACTIVATION_RELU_SQUARED)
+    if constexpr (Config::activation == ACTIVATION_RELU_SQUARED)
         return gate < 0 ? 0 : __fmul_rn(gate, gate);
-    if constexpr (ACTIVATION == ACTIVATION_CLAMPED_SWIGLU) {
+    if constexpr (Config::activation == ACTIVATION_CLAMPED_SWIGLU) {
         gate = gate > limit ? limit : gate;
         up = (up > limit ? limit : up < -limit ? -limit : up) + 1;
     }
     // The tanh form of GELU is also gate * sigmoid(something).
     constexpr float GELU = 2 * 0.7978845608f;
-    const float slope = ACTIVATION == ACTIVATION_GELU_TANH
+    const float slope = Config::activation == ACTIVATION_GELU_TANH
                             ? fmaf(gate * gate, GELU * 0.044715f, GELU)
-                        : ACTIVATION == ACTIVATION_SILU ? 1
-                                                        : 1.702f;
+                        : Config::activation == ACTIVATION_SILU ? 1
+                                                                : 1.702f;
     return __fmul_rn(__fdividef(gate, 1 + __expf(-gate * slope)), up);
 }
 
@@ -79,7 +76,7 @@ DEVICE gemm_output of_expert(gemm_output output, i64 offset)
 
 // One lane's outputs in one tile. Making it reads only packed weights, so may precede the wait.
 class Epilogue {
-    static constexpr int LANE_TOKENS = SPEC_TOKENS == 1 ? 1 : 2; // of a fragment
+    static constexpr int LANE_TOKENS = Config::tokens == 1 ? 1 : 2; // of a fragment
     const gemm_output &output;
     const int row, first_token;
     int tokens; // from this lane's first on; none if its rows do not exist
@@ -124,7 +121,7 @@ class Epilogue {
     {
         const u8 *to = first_output + (u32)token * (u64)(output.stride * OUTPUT_BYTES);
         const bool wanted = token < tokens;
-        if constexpr (STAGED_STORE) { // it has room for all
+        if constexpr (Config::staged_store) { // it has room for all
             __builtin_assume(__isShared(to));
             PAIRED_ROWS ? store_number<OUTPUT_TYPE>((void *)to, 0, low)
                         : store_two<OUTPUT_TYPE>((void *)to, 0, low, high);
@@ -132,7 +129,7 @@ class Epilogue {
             store_if<2 * OUTPUT_BYTES>(wanted, to, bits_of(low, high), __float_as_uint(high));
         } else {
             store_if<OUTPUT_BYTES>(wanted, to, bits_of(low));
-            if constexpr (GATING == GATING_APART)
+            if constexpr (Config::gating == GATING_APART)
                 store_if<OUTPUT_BYTES>(wanted,
                                        to + ((const u8 *)output.other - (const u8 *)output.data),
                                        bits_of(high));
@@ -145,7 +142,8 @@ class Epilogue {
     template <bool IN_PAIRS, int TOKEN_FRAGMENTS>
     DEVICE void finish_all(const AccumFragment (&sums)[TOKEN_FRAGMENTS]) const
     {
-        constexpr int BATCH = IN_PAIRS && OUTPUT_BYTES == 2 && GATING == GATING_NONE ? 8 : 4;
+        constexpr int BATCH =
+            IN_PAIRS && OUTPUT_BYTES == 2 && Config::gating == GATING_NONE ? 8 : 4;
         UNROLL
         for (int first = 0; first < TOKEN_FRAGMENTS; first += BATCH) {
             Extras<IN_PAIRS> extras[BATCH];
@@ -200,9 +198,9 @@ class Epilogue {
         UNROLL
         for (int i = 0; i < LANE_TOKENS; i++) {
             const int token = token_fragment * MMA_TOKENS + i;
-            if constexpr (RESIDUAL)
+            if constexpr (Config::residual)
                 extras.added[i].load(*this, output.residual, output.residual_stride, token);
-            if constexpr (GATING == GATING_STORED)
+            if constexpr (Config::gating == GATING_STORED)
                 extras.gates[i].load(*this, output.other, output.rows, token);
         }
         return extras;
@@ -223,13 +221,13 @@ class Epilogue {
             auto [low, high] = values(sums, i);
             const float2 gates = extras.gates[i].values(), added = extras.added[i].values();
             const float limit = output.activation_limit;
-            if constexpr (GATING == GATING_PAIRED)
+            if constexpr (Config::gating == GATING_PAIRED)
                 low = activate(low, high, limit);
-            else if constexpr (GATING == GATING_STORED)
+            else if constexpr (Config::gating == GATING_STORED)
                 low = activate(gates.x, low, limit), high = activate(gates.y, high, limit);
-            else if constexpr (ACTIVATION != ACTIVATION_NONE)
+            else if constexpr (Config::activation != ACTIVATION_NONE)
                 low = activate(low, 0, limit), high = activate(high, 0, limit);
-            if constexpr (RESIDUAL)
+            if constexpr (Config::residual)
                 low += added.x, high += added.y;
             store<IN_PAIRS>(token_fragment * MMA_TOKENS + i, low, high);
         }
@@ -238,7 +236,7 @@ class Epilogue {
     template <int TOKEN_FRAGMENTS>
     DEVICE void finish(const AccumFragment (&sums)[TOKEN_FRAGMENTS]) const
     {
-        if (!STAGED_STORE && output.in_pairs && has_second())
+        if (!Config::staged_store && output.in_pairs && has_second())
             finish_all<true>(sums);
         else
             finish_all<false>(sums);

@@ -5,12 +5,10 @@
 #include "common/numbers.cuh"
 #include "gemm/args.h"
 
-constexpr int INPUT_TYPE = SPEC_INPUT_TYPE, OPERAND_TYPE = SPEC_OPERAND_TYPE;
+constexpr int INPUT_TYPE = Config::input_type, OPERAND_TYPE = Config::operand_type;
 constexpr bool FP8_INPUT = OPERAND_TYPE == TYPE_E4M3;
 constexpr int INPUT_TERMS = terms_of(INPUT_TYPE, OPERAND_TYPE);
 constexpr int INPUT_BYTES = type_bits(INPUT_TYPE) / 8;
-constexpr bool GATHER = SPEC_GATHER; // columns are mapped or unaligned, so are read one by one
-constexpr bool NORM = SPEC_NORM;
 
 // An expert's arrays lie `offset` bytes after the first expert's.
 DEVICE gemm_input of_expert(gemm_input input, i64 offset)
@@ -23,7 +21,7 @@ DEVICE gemm_input of_expert(gemm_input input, i64 offset)
 template <int WARPS>
 DEVICE void prefetch_norm_weight(const gemm_input &input)
 {
-    if (!NORM || blockIdx.x)
+    if (!Config::norm || blockIdx.x)
         return;
     NO_UNROLL
     for (int at = threadIdx.x * 128; at < input.width * INPUT_BYTES; at += WARPS * 32 * 128)
@@ -32,7 +30,7 @@ DEVICE void prefetch_norm_weight(const gemm_input &input)
 
 // Eight numbers as they were loaded. Nothing waits for them until they are widened.
 struct Loaded {
-    u32 words[GATHER ? 8 : 2 * INPUT_BYTES];
+    u32 words[Config::gather ? 8 : 2 * INPUT_BYTES];
 
     DEVICE Eight widened() const
     {
@@ -43,14 +41,14 @@ struct Loaded {
         UNROLL
         for (int i = 0; i < 4; i++)
             values.pairs[i] =
-                GATHER ? float2{one(2 * i), one(2 * i + 1)} : two_of<INPUT_TYPE>(words, i);
+                Config::gather ? float2{one(2 * i), one(2 * i + 1)} : two_of<INPUT_TYPE>(words, i);
         return values;
     }
 };
 
 // Eight neighbouring packed columns, and where a token keeps them.
 class Columns {
-    int sources[GATHER ? 8 : 1] = {};
+    int sources[Config::gather ? 8 : 1] = {};
     u32 width = 0;
 
   public:
@@ -58,11 +56,11 @@ class Columns {
 
     DEVICE Columns(const int *map, int first, int lead, int width) : width(width)
     {
-        if (GATHER && map) {
-            load_words<GATHER ? 8 : 0>((u32 *)sources, map + first);
+        if (Config::gather && map) {
+            load_words<Config::gather ? 8 : 0>((u32 *)sources, map + first);
         } else {
             UNROLL
-            for (int i = 0; i < (GATHER ? 8 : 1); i++)
+            for (int i = 0; i < (Config::gather ? 8 : 1); i++)
                 sources[i] = first + i - lead;
         }
     }
@@ -71,11 +69,11 @@ class Columns {
     {
         Loaded loaded = {};
         UNROLL
-        for (int i = 0; i < (GATHER ? 8 : 1); i++) {
+        for (int i = 0; i < (Config::gather ? 8 : 1); i++) {
             const u8 *from = (const u8 *)token + (u32)sources[i] * INPUT_BYTES;
             if ((u32)sources[i] >= width)
                 continue;
-            if constexpr (GATHER)
+            if constexpr (Config::gather)
                 loaded.words[i] = INPUT_BYTES == 4 ? *(const u32 *)from : *(const u16 *)from;
             else
                 load_words<2 * INPUT_BYTES>(loaded.words, from);
@@ -109,7 +107,7 @@ class InputTransform {
         return {input.columns, first, input.lead, input.width};
     }
 
-    DEVICE Fetched fetch(const Columns &columns, bool with_weights = NORM) const
+    DEVICE Fetched fetch(const Columns &columns, bool with_weights = Config::norm) const
     {
         Fetched fetched = {};
         UNROLL
@@ -126,14 +124,14 @@ class InputTransform {
     template <int WARPS>
     DEVICE void measure()
     {
-        if constexpr (NORM) {
+        if constexpr (Config::norm) {
             constexpr int threads = WARPS * 32;
             const int thread = threadIdx.x;
             __shared__ __align__(16) float room[MAX * WARPS];
             const float share = __frcp_rn(input.width);
             float squares[MAX] = {};
             // Each iteration waits for L2, so one covers a typical token where registers allow.
-            constexpr int BATCH = GATHER || MAX > 1 || WARPS >= 16 ? 1 : WARPS >= 8 ? 2 : 4;
+            constexpr int BATCH = Config::gather || MAX > 1 || WARPS >= 16 ? 1 : WARPS >= 8 ? 2 : 4;
             NO_UNROLL
             for (int first = 8 * thread; first < input.width; first += 8 * threads * BATCH) {
                 Fetched fetched[BATCH];
@@ -180,8 +178,9 @@ class InputTransform {
                 const auto times = [&](float number) {
                     return multiplier == 1 ? number : rounded<INPUT_TYPE>(number * multiplier);
                 };
-                return NORM ? rounded<INPUT_TYPE>(value * norm_factors[token] * times(weight))
-                            : times(value);
+                return Config::norm
+                           ? rounded<INPUT_TYPE>(value * norm_factors[token] * times(weight))
+                           : times(value);
             };
             UNROLL
             for (int i = 0; i < 4; i++) {

@@ -3,8 +3,6 @@
 #include "gemm/input.cuh"
 #include "record/format.h"
 
-constexpr int FACTOR_GROUP = SPEC_FACTOR_GROUP; // columns per token factor; 0 for none
-
 // Gathering from global memory would fetch a whole sector for each number.
 DEVICE const void *cache_token(const u8 *token, int width)
 {
@@ -36,7 +34,7 @@ DEVICE float group_sum(const Eight &values)
     UNROLL
     for (int i = 0; i < 4; i++)
         sum += values.pairs[i].x + values.pairs[i].y;
-    return across_columns<FACTOR_GROUP>(sum, [](float a, float b) { return a + b; });
+    return across_columns<Config::factor_group>(sum, [](float a, float b) { return a + b; });
 }
 
 // Rounds a K tile to E4M3, and returns its scale. Every 16 columns are stored in the order that a
@@ -82,16 +80,16 @@ DEVICE void store_row(const input_pass_args &args, i64 row, int first, const Eig
         store_terms(to, columns * BYTES, values);
         factor = group_sum(values);
     }
-    if constexpr (FACTOR_GROUP > 0)
-        if (first % FACTOR_GROUP == 0)
-            args.token_factors[first / FACTOR_GROUP * args.factor_stride + row] = factor;
+    if constexpr (Config::factor_group > 0)
+        if (first % Config::factor_group == 0)
+            args.token_factors[first / Config::factor_group * args.factor_stride + row] = factor;
 }
 
 extern "C" __global__ void __launch_bounds__(INPUT_PASS_THREADS) input_pass(input_pass_args args)
 {
     const int start = (blockIdx.y * INPUT_PASS_THREADS + threadIdx.x) * 8,
               columns = args.k_tiles * RECORD_COLUMNS;
-    if (GATHER && args.input.columns && start < columns)
+    if (Config::gather && args.input.columns && start < columns)
         prefetch(args.input.columns + start);
     prefetch_norm_weight<INPUT_PASS_THREADS / 32>(args.input);
     wait_for_previous_kernel();
@@ -102,23 +100,23 @@ extern "C" __global__ void __launch_bounds__(INPUT_PASS_THREADS) input_pass(inpu
     const u32 pair = blockIdx.x * args.block_pairs;
     i64 from = blockIdx.x;
     float multiplier = 1;
-    if constexpr (SPEC_GROUPED) {
+    if constexpr (Config::grouped) {
         prefetch(pairs.rows + pair);
         if (args.block_pairs == 1 && pairs.rows[pair] < 0)
             return;
         from = pairs.per_source ? pair / pairs.per_source : pairs.rows[pair];
-        if (GATHER)
+        if (Config::gather)
             input = of_expert(input, (pairs.ids[pair] - pairs.first_expert) * pairs.expert_bytes);
         multiplier = pairs.weights ? pairs.weights[pair] : 1;
     }
     const void *token = (const u8 *)input.data + from * input.stride * INPUT_BYTES;
-    if (GATHER && args.cached)
+    if (Config::gather && args.cached)
         token = cache_token((const u8 *)token, input.width);
     InputTransform<1> transform(input, token, 1);
     transform.measure<INPUT_PASS_THREADS / 32>();
     for (int first = start; first < columns; first += gridDim.y * INPUT_PASS_THREADS * 8)
         transform.transform(first, multiplier, [&](int, const Eight &values) {
-            if constexpr (!SPEC_GROUPED)
+            if constexpr (!Config::grouped)
                 return store_row(args, from, first, values);
             NO_UNROLL
             for (int i = 0; i < args.block_pairs; i++)

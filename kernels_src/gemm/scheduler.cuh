@@ -4,6 +4,11 @@
 #include "common/ptx.cuh"
 #include "gemm/args.h"
 
+// A block has K_SLICES slices of ROW_WARPS warps that multiply. Each warp has TILES tiles of rows.
+constexpr int TOKENS = Config::tokens, TILES = Config::tiles;
+constexpr int ROW_WARPS = Config::row_warps, K_SLICES = Config::k_slices,
+              WARPS = ROW_WARPS * K_SLICES;
+
 // A stage of a ring, and the parity of its barrier's phase in this round.
 struct RingCursor {
     int stage = 0, parity = 0;
@@ -33,13 +38,12 @@ struct WorkTile {
 };
 
 // A grouped GEMM reads the sort's tiles before its wait, so it is never launched right after it.
-template <bool GROUPED, int TOKENS>
 DEVICE WorkTile tile_at(const gemm_args &args, u32 index)
 {
     const gemm_tiling &tiling = args.tiling;
     if (index >= (u32)(tiling.row_blocks * tiling.token_blocks))
         return {};
-    if constexpr (GROUPED) {
+    if constexpr (Config::grouped) {
         const token_tile *tile = args.tiles + index / tiling.row_blocks;
         int fields[4];
         asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"

@@ -5,8 +5,8 @@
 #include "common/numbers.cuh"
 #include "head/exact_args.h"
 
-constexpr int INPUT_TYPE = SPEC_INPUT_TYPE;
-constexpr bool ALIGNED = SPEC_ALIGNED; // every row starts on a multiple of 16 bytes
+constexpr int INPUT_TYPE = Config::input_type;
+constexpr bool ALIGNED = !Config::gather; // every row starts on a multiple of 16 bytes
 constexpr int WARP_COLUMNS = 32 * 8;
 
 DEVICE const u16 *input_of(const exact_operands &operands, i64 token)

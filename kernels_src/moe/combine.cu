@@ -2,7 +2,7 @@
 // token, and its y shares the columns.
 #include "moe/routing.cuh"
 
-constexpr int TYPE = SPEC_OUTPUT_TYPE;
+constexpr int TYPE = Config::output_type;
 
 DEVICE void add(Eight &sum, float weight, const Eight &values)
 {

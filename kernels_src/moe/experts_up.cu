@@ -4,8 +4,6 @@
 #include "gemm/mma_sync/mainloop.cuh"
 #include "moe/routing.cuh"
 
-constexpr bool WEIGHS_INPUT = SPEC_WEIGHS_INPUT;
-
 struct Slot {
     int id;
     float weight;
@@ -18,13 +16,14 @@ DEVICE Slot find_slot(const route &route, Selection &selection, int token, int s
 {
     if constexpr (!SELECTS) {
         const int pair = token * SLOTS + slot;
-        return {route.ids[pair], WEIGHS_INPUT ? load_number<WEIGHT_TYPE>(route.weights, pair) : 1};
+        return {route.ids[pair],
+                Config::weighs_input ? load_number<WEIGHT_TYPE>(route.weights, pair) : 1};
     } else {
         __shared__ Slot found;
         const bool records_route = slot == SLOTS - 1 && blockIdx.x == 0;
         if (warp.index == 0) {
-            selection.choose(WEIGHS_INPUT ? SLOTS : slot + 1);
-            if (WEIGHS_INPUT || records_route)
+            selection.choose(Config::weighs_input ? SLOTS : slot + 1);
+            if (Config::weighs_input || records_route)
                 selection.weigh();
             if (warp.lane == slot)
                 found = {selection.ids[0], selection.weights[0]};
@@ -77,15 +76,15 @@ extern "C" __global__ void experts_up(const __grid_constant__ experts_up_args al
     // Once all blocks ask for weights, any other load takes microseconds. So the input comes first,
     // unless each expert has its own order of columns.
     float input_weight = 1;
-    if constexpr (GATHER) {
+    if constexpr (Config::gather) {
         wait_and_load_scores();
         input_weight = shared ? 1 : start_expert();
     }
     SliceInputRing input(args, warp, range, token, 1);
-    if constexpr (!GATHER)
+    if constexpr (!Config::gather)
         wait_and_load_scores();
     input.start();
-    if constexpr (!GATHER)
+    if constexpr (!Config::gather)
         input_weight = shared ? 1 : start_expert();
 
     const int row = shared ? token : token * SLOTS + slot;
@@ -102,7 +101,7 @@ extern "C" __global__ void experts_up(const __grid_constant__ experts_up_args al
         return;
     AccumFragment sums = {};
     reduce.add(sums, warp.k_slice);
-    if constexpr (WEIGHS_INPUT)
+    if constexpr (Config::weighs_input)
         sums[0] *= input_weight, sums[2] *= input_weight;
     epilogue.finish_fragment(sums, extras, 0);
 }

@@ -13,6 +13,6 @@ extern "C" __global__ void __launch_bounds__(INPUT_PASS_THREADS) normalize(norma
     for (int column = threadIdx.x * 8; column < input.width; column += INPUT_PASS_THREADS * 8)
         transform.transform(column, args.multiplier, [&](int, const Eight &values) {
             store_eight<INPUT_TYPE>(args.output, first + column, values,
-                                    GATHER ? input.width - column : WHOLE_AND_ALIGNED);
+                                    Config::gather ? input.width - column : WHOLE_AND_ALIGNED);
         });
 }

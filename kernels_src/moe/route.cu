@@ -1,8 +1,7 @@
 // Selects experts with a warp for each token, sorts the pairs by expert in one block, or both.
 #include "moe/routing.cuh"
 
-constexpr bool SORTS = SPEC_SORTS;
-constexpr int WARPS = route_warps(SELECTS, SORTS), THREADS = 32 * WARPS;
+constexpr int WARPS = route_warps(SELECTS, Config::sorts), THREADS = 32 * WARPS;
 
 // The sum of the lanes before this one.
 DEVICE int sum_before(int value, int lane)
@@ -135,9 +134,9 @@ DEVICE void sort(const route_args &args, const Selection &chosen, int *counts, i
 extern "C" __global__ void __launch_bounds__(THREADS)
     route_tokens(const __grid_constant__ route_args args)
 {
-    __shared__ int counts[SORTS ? MAX_EXPERTS + 1 : 1];
+    __shared__ int counts[Config::sorts ? MAX_EXPERTS + 1 : 1];
     const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
-    if constexpr (SORTS) {
+    if constexpr (Config::sorts) {
         for (int expert = threadIdx.x; expert <= MAX_EXPERTS; expert += THREADS)
             counts[expert] = 0;
         __syncthreads();
@@ -150,6 +149,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         selection.choose_and_weigh(token);
         selection.store(token);
     }
-    if constexpr (SORTS)
+    if constexpr (Config::sorts)
         sort(args, selection, counts, warp, lane);
 }

@@ -4,8 +4,8 @@
 #include "common/numbers.cuh"
 #include "moe/args.h"
 
-constexpr int SLOTS = SPEC_SLOTS, WEIGHT_TYPE = SPEC_WEIGHT_TYPE;
-constexpr int EXPERTS = SPEC_EXPERTS; // 0 where the kernel is given the ids
+constexpr int SLOTS = Config::slots, WEIGHT_TYPE = Config::weight_type;
+constexpr int EXPERTS = Config::experts; // 0 where the kernel is given the ids
 constexpr bool SELECTS = EXPERTS > 0;
 constexpr int LANE_SLOTS = (SLOTS + 31) / 32;
 
@@ -25,10 +25,10 @@ DEVICE int in_bank(const route &route, int id)
 // reads the same few lines of scores, so each line must take only one request.
 class Selection {
     static constexpr int EACH = SELECTS ? (EXPERTS + 31) / 32 : 1;
-    static constexpr int EXPERT_GROUPS = SPEC_EXPERT_GROUPS, BIAS_TYPE = SPEC_CHOICE_BIAS_TYPE;
-    static constexpr bool SIGMOID = SPEC_SIGMOID, RENORMALIZE = SPEC_RENORMALIZE;
+    static constexpr int EXPERT_GROUPS = Config::expert_groups,
+                         BIAS_TYPE = Config::choice_bias_type;
     // Otherwise the scores rank the experts just as well, and without rounding.
-    static constexpr bool RANKS_BY_SHARE = BIAS_TYPE != TYPE_NONE || SPEC_BEST_TWO;
+    static constexpr bool RANKS_BY_SHARE = BIAS_TYPE != TYPE_NONE || Config::best_two;
     // Keys order as the floats do. These two lie below -infinity.
     static constexpr u32 TAKEN = 0, EXCLUDED = 1;
 
@@ -94,7 +94,7 @@ class Selection {
                 second = max(second, min(first, key)), first = max(first, key);
             }
             u32 best = __reduce_max_sync(~0u, first);
-            if constexpr (SPEC_BEST_TWO && SIZE > 1) {
+            if constexpr (Config::best_two && SIZE > 1) {
                 const u32 rest = is_first(first == best, lane) ? second : first;
                 best = key_of(value_of(best) + value_of(__reduce_max_sync(~0u, rest)));
             }
@@ -106,7 +106,7 @@ class Selection {
             const u32 other = __shfl_sync(~0u, my_group, group);
             rank += other > my_group || (other == my_group && group < lane);
         }
-        const u32 kept = __ballot_sync(~0u, rank < SPEC_TOP_GROUPS);
+        const u32 kept = __ballot_sync(~0u, rank < Config::top_groups);
         UNROLL
         for (int i = 0; i < EACH; i++)
             if (!(kept >> expert(i) / SIZE % 32 & 1))
@@ -139,7 +139,7 @@ class Selection {
             const float offered = __shfl_sync(~0u, scores[i], id % 32);
             score = id / 32 == i ? offered : score;
         }
-        return SPEC_ROUNDS_SCORES ? rounded<TYPE_BF16>(score) : score;
+        return Config::rounds_scores ? rounded<TYPE_BF16>(score) : score;
     }
 
   public:
@@ -180,8 +180,8 @@ class Selection {
         float ranked[EACH];
         UNROLL
         for (int i = 0; i < EACH; i++)
-            ranked[i] = RANKS_BY_SHARE && SIGMOID ? sigmoid(scores[i]) : scores[i];
-        if constexpr (RANKS_BY_SHARE && !SIGMOID) {
+            ranked[i] = RANKS_BY_SHARE && Config::sigmoid ? sigmoid(scores[i]) : scores[i];
+        if constexpr (RANKS_BY_SHARE && !Config::sigmoid) {
             const Softmax all(scores);
             UNROLL
             for (int i = 0; i < EACH; i++)
@@ -213,18 +213,18 @@ class Selection {
             weights[i] = sigmoid(chosen[i]);
             sum += weights[i];
         }
-        if constexpr (!SIGMOID) {
-            const Softmax softmax = RENORMALIZE ? Softmax(chosen) : Softmax(scores);
+        if constexpr (!Config::sigmoid) {
+            const Softmax softmax = Config::renormalize ? Softmax(chosen) : Softmax(scores);
             UNROLL
             for (int i = 0; i < LANE_SLOTS; i++)
                 weights[i] = softmax.share(chosen[i]);
         }
-        const float divisor = SIGMOID && RENORMALIZE ? warp_sum(sum) + 1e-20f : 1;
+        const float divisor = Config::sigmoid && Config::renormalize ? warp_sum(sum) + 1e-20f : 1;
         UNROLL
         for (int i = 0; i < LANE_SLOTS; i++) {
             weights[i] = weights[i] / divisor * from.weight_scale;
-            if constexpr (SPEC_EXPERT_SCALE_TYPE != TYPE_NONE)
-                weights[i] *= load_fresh<SPEC_EXPERT_SCALE_TYPE>(from.expert_scale, ids[i]);
+            if constexpr (Config::expert_scale_type != TYPE_NONE)
+                weights[i] *= load_fresh<Config::expert_scale_type>(from.expert_scale, ids[i]);
         }
     }
 

@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(DEQUANTIZE_THREADS) dequantize(dequ
         row = row < args.rows / 2 ? 2 * row : 2 * row - args.rows + 1;
 
     decode_k_tile(args, row, k_tile, [&](int column, float weight, float) {
-        store_number<SPEC_OUTPUT_TYPE>(args.output, slot * args.stride + column,
-                                       outside ? 0 : weight);
+        store_number<Config::output_type>(args.output, slot * args.stride + column,
+                                          outside ? 0 : weight);
     });
 }

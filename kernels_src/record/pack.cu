@@ -106,7 +106,7 @@ DEVICE void write_group(const pack_args &args, u8 *record, int index, int row, i
     const pack_source &source = args.source;
     if constexpr (!PLAIN) {
         // A NaN goes into a scale that only its own row has.
-        float scale = has_nan && !SHARED_SCALES
+        float scale = has_nan && !Config::shared_scales
                           ? __uint_as_float(0x7fffffff)
                           : read_float(source.scales, row / source.scale_rows, group);
         if (CODE_TYPE == TYPE_E4M3 && source.scales.arrangement == DIVISORS)
@@ -114,9 +114,9 @@ DEVICE void write_group(const pack_args &args, u8 *record, int index, int row, i
         if constexpr (SCALE_TYPE != TYPE_NONE)
             store_number<SCALE_TYPE>(record + SCALES_AT, index, scale);
         // Every record writes the row's scale, and a NaN must win.
-        if constexpr (SCALE_TYPE == TYPE_NONE || SHARED_SCALES)
+        if constexpr (SCALE_TYPE == TYPE_NONE || Config::shared_scales)
             atomicMax((u32 *)args.row_scales + packed_row,
-                      has_nan ? ~0u : __float_as_uint(SHARED_SCALES ? 1 : scale));
+                      has_nan ? ~0u : __float_as_uint(Config::shared_scales ? 1 : scale));
         if constexpr (OFFSET_TYPE != TYPE_NONE)
             store_number<OFFSET_TYPE>(
                 record + OFFSETS_AT, index,

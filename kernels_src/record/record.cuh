@@ -18,19 +18,18 @@
 #include "common/numbers.cuh"
 #include "record/format.h"
 
-constexpr record_format FORMAT = {SPEC_CODE_TYPE,    SPEC_GROUP,      SPEC_SCALE_TYPE,
-                                  SPEC_ZERO_BITS,    SPEC_FIXED_ZERO, SPEC_OFFSET_TYPE,
-                                  SPEC_SHARED_SCALES};
-constexpr int CODE_TYPE = SPEC_CODE_TYPE, BITS = type_bits(CODE_TYPE), GROUP = SPEC_GROUP;
-constexpr int SCALE_TYPE = SPEC_SCALE_TYPE, OFFSET_TYPE = SPEC_OFFSET_TYPE;
-constexpr int ZERO_BITS = SPEC_ZERO_BITS, FIXED_ZERO = SPEC_FIXED_ZERO;
+constexpr record_format FORMAT = {Config::code_type,    Config::group,      Config::scale_type,
+                                  Config::zero_bits,    Config::fixed_zero, Config::offset_type,
+                                  Config::shared_scales};
+constexpr int CODE_TYPE = Config::code_type, BITS = type_bits(CODE_TYPE), GROUP = Config::group;
+constexpr int SCALE_TYPE = Config::scale_type, OFFSET_TYPE = Config::offset_type;
+constexpr int ZERO_BITS = Config::zero_bits, FIXED_ZERO = Config::fixed_zero;
 
 constexpr int RECORD_BYTES = record_bytes(FORMAT), BAND_RECORDS_BYTES = BAND_TILES * RECORD_BYTES;
 constexpr int SCALES_AT = record_scales_at(FORMAT), OFFSETS_AT = record_offsets_at(FORMAT);
 constexpr int ZEROS_AT = record_zeros_at(FORMAT);
 
 constexpr bool INTEGER = number_type_of(CODE_TYPE).kind == KIND_INTEGER, PLAIN = BITS > 8;
-constexpr bool SHARED_SCALES = SPEC_SHARED_SCALES;
 constexpr int FRAGMENTS = RECORD_COLUMNS / 16, GROUPS = RECORD_COLUMNS / GROUP;
 constexpr int LANE_WORDS = 2 * BITS;
 constexpr int WORD_QUADS = PLAIN ? 1 : 8 / BITS, QUAD_WORDS = 2 * FRAGMENTS / WORD_QUADS;
@@ -74,5 +73,5 @@ struct SparePiece {
 // Among a record's scales, offsets or zeros, the number of the one for row 2q.
 DEVICE int field_index(int q, int group)
 {
-    return ((SHARED_SCALES ? 0 : q) * GROUPS + group) * 2;
+    return ((Config::shared_scales ? 0 : q) * GROUPS + group) * 2;
 }

@@ -2,7 +2,7 @@
 #include "gemm/cost_table.h"
 
 // clang-format off
-const struct mc_rates mc_fitted_rates[MC_FAMILIES] = {
+const struct mc_rates mc_fitted_rates[MC_COST_CLASSES] = {
     [MC_DECODE] = {
         .pipe_tensor = 1.051, .pipe_instruction = 0.05422, .pipe_record = 0.4995,
         .chain_tensor = 0.06329, .chain_instruction = 0.1428, .chain_step = 259.3,

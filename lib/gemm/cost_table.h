@@ -16,7 +16,7 @@
     X(MC_WGMMA_SWAPPED)
 
 #define MC_DECLARE_FAMILY(name) name,
-enum mc_family { MC_EACH_FAMILY(MC_DECLARE_FAMILY) MC_FAMILIES };
+enum mc_cost_class { MC_EACH_FAMILY(MC_DECLARE_FAMILY) MC_COST_CLASSES };
 
 // Nanoseconds, unless they say otherwise.
 #define MC_EACH_RATE(X)                                                                            \
@@ -63,6 +63,9 @@ struct mc_rates {
     MC_EACH_RATE(MC_DECLARE_RATE)
 };
 
-extern const struct mc_rates mc_fitted_rates[MC_FAMILIES];
-
+extern const struct mc_rates mc_fitted_rates[MC_COST_CLASSES];
+static inline const struct mc_rates *mc_cost_table(void)
+{
+    return mc_fitted_rates;
+}
 #endif

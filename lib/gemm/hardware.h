@@ -1,10 +1,19 @@
+// What the planner knows of a card.
 #ifndef MC_GEMM_HARDWARE_H
 #define MC_GEMM_HARDWARE_H
 
-#include "gemm/plan.h"
+#include "gemm/args.h"
 #include "mircuda/device.h"
 
-// What the cost model needs to know of a device. A described one has no multiprocessors.
+enum { MC_RESERVED_BYTES = 1024 }; // of shared memory, that the driver adds to each block's
+
+struct mc_hardware {
+    int multiprocessors;                   // 0 for a described device
+    int block_bytes, multiprocessor_bytes; // of shared memory
+    double bytes_per_us;
+    int clusters[MAX_SPLIT_K + 1]; // by size: how many fit, at one block per multiprocessor
+};
+
 mircuda_status mc_hardware_of(mircuda_device *device, struct mc_hardware *hardware);
 
 #endif

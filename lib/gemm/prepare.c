@@ -1,58 +1,80 @@
-// Preparing a product: its ranges of token counts, and their kernels.
-#include "gemm/gemm.h"
-
+// Preparing a product: its problem, its ranges of token counts, and their kernels.
 #include <stdlib.h>
 
-#include "gemm/hardware.h"
-#include "gemm/ranges.h"
+#include "gemm/gemm.h"
 #include "runtime/device.h"
 #include "runtime/parallel.h"
 
-enum { MOST_WITHOUT_FP8_INPUT = 64 };
-
-struct build {
-    mircuda_device *device;
-    struct mc_token_range *ranges;
-    int count;
-};
-
-struct mc_problem mc_problem_at(const struct mc_gemm *gemm, int64_t tokens)
+struct mc_problem mc_problem_of_part(const mircuda_device *device, const mircuda_layout *layout,
+                                     int part, struct mc_problem wanted,
+                                     mircuda_fp8_input fp8_input)
 {
-    struct mc_problem problem = gemm->problem;
-    if (tokens <= MOST_WITHOUT_FP8_INPUT)
-        problem.fp8_input = 0;
+    const struct mc_part *from = &layout->parts[part];
+    struct mc_problem problem = wanted;
+    problem.features = device->features;
+    problem.format = from->format;
+    problem.k_tiles = from->k_tiles;
+    problem.rows = from->rows;
+    problem.gather |= from->columns_at || from->lead % 8 || layout->inputs % 8;
+
+    const mircuda_fp8_input asked = fp8_input ? fp8_input : layout->fp8_input;
+    const bool possible = mc_batch_family(device->features)->operand_types >> TYPE_E4M3 & 1 &&
+                          from->format.code_type == TYPE_E4M3 &&
+                          from->format.group == RECORD_COLUMNS && wanted.input_type != TYPE_F32 &&
+                          !wanted.invariant;
+    if (possible && asked >= MIRCUDA_FP8_INPUT_SCALED)
+        problem.quantization =
+            (struct mc_quantization){TYPE_E4M3, asked == MIRCUDA_FP8_INPUT_POWERS_OF_TWO};
+
+    if (!mc_stores_gate(layout)) {
+        problem.gating = !layout->gated      ? GATING_NONE
+                         : wanted.activation ? GATING_PAIRED
+                                             : GATING_APART;
+    } else if (wanted.activation && part == 1) {
+        problem.gating = GATING_STORED;
+    } else if (wanted.activation) {
+        problem.output_type = TYPE_F32;
+        problem.activation = problem.residual = problem.rounds_inner = false;
+    }
     return problem;
 }
 
 static mircuda_status load_kernels(mircuda_device *device, struct mc_token_range *range, int launch)
 {
-    const struct mc_plan *plan = &range->plans[launch];
-    TRY(mc_gemm_kernel_load(device, &range->problem, &plan->config.kernel_config,
-                            &range->kernels[launch]));
+    const struct mc_problem *problem = &range->problem;
+    const struct mc_plan *plan = &range->launches.plans[launch];
+    TRY(mc_families[plan->config.kernel.family]->load(device, problem, &plan->config.kernel,
+                                                      &range->kernels[launch]));
     return plan->has_input_pass && launch == 0
-               ? mc_input_pass_load(device, &range->problem, &range->input_pass)
+               ? mc_input_pass_load(device, problem, mc_factor_group(problem), &range->input_pass)
                : MIRCUDA_OK;
 }
+
+struct build {
+    mircuda_device *device;
+    struct mc_gemm *gemm;
+};
 
 // A later use of a kernel would only keep a thread waiting for the first. The last ranges have the
 // kernels that take longest to compile, so they start first.
 static mircuda_status load_if_first(void *context, int index)
 {
     const struct build *build = context;
-    struct mc_token_range *range = &build->ranges[build->count - 1 - index / MC_MOST_LAUNCHES];
-    const int launch = index % MC_MOST_LAUNCHES;
+    struct mc_token_range *ranges = build->gemm->ranges;
+    struct mc_token_range *range = &ranges[build->gemm->range_count - 1 - index / MC_MAX_LAUNCHES];
+    const int launch = index % MC_MAX_LAUNCHES;
     const bool first =
-        launch < range->launch_count && !mc_kernel_used_before(build->ranges, range, launch);
+        launch < range->launches.count && !mc_kernel_used_before(ranges, range, launch);
     return first ? load_kernels(build->device, range, launch) : MIRCUDA_OK;
 }
 
 mircuda_status mc_gemm_load(struct mc_gemm *gemm, mircuda_device *device)
 {
-    TRY(mc_parallel_for(gemm->range_count * MC_MOST_LAUNCHES, load_if_first,
-                        &(struct build){device, gemm->ranges, gemm->range_count}));
+    TRY(mc_parallel_for(gemm->range_count * MC_MAX_LAUNCHES, load_if_first,
+                        &(struct build){device, gemm}));
     for (struct mc_token_range *range = gemm->ranges; range < gemm->ranges + gemm->range_count;
          range++)
-        for (int launch = 0; launch < range->launch_count; launch++)
+        for (int launch = 0; launch < range->launches.count; launch++)
             if (mc_kernel_used_before(gemm->ranges, range, launch))
                 TRY(load_kernels(device, range, launch));
     return MIRCUDA_OK;
@@ -64,22 +86,11 @@ mircuda_status mc_gemm_prepare(struct mc_gemm *gemm, mircuda_device *device, int
     TRY(mc_hardware_of(device, &hardware));
     if (!(gemm->ranges = calloc(MC_MAX_RANGES, sizeof *gemm->ranges)))
         return OUT_OF_MEMORY;
-    if (device->context)
-        TRY(mc_plan_ranges(gemm, &hardware, max_tokens));
-    else
-        mc_list_all_kernels(gemm, max_tokens);
+    TRY(mc_plan_ranges(gemm, &hardware, max_tokens));
     return mc_gemm_load(gemm, device);
 }
 
 void mc_gemm_free(struct mc_gemm *gemm)
 {
     free(gemm->ranges);
-}
-
-const struct mc_token_range *mc_gemm_range(const struct mc_gemm *gemm, int tokens)
-{
-    const struct mc_token_range *range = gemm->ranges;
-    while (range->max_tokens < tokens)
-        range++;
-    return range;
 }

@@ -2,97 +2,102 @@
 
 #include <math.h>
 
+#include "gemm/wgmma/shape.h"
+#include "moe/args.h"
 #include "runtime/numbers.h"
 
-_Static_assert((int)ACTIVATION_SILU == MIRCUDA_ACTIVATION_SILU &&
-                   (int)ACTIVATION_GELU_TANH == MIRCUDA_ACTIVATION_GELU_TANH &&
-                   (int)ACTIVATION_CLAMPED_SWIGLU == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU &&
-                   (int)ACTIVATION_RELU_SQUARED == MIRCUDA_ACTIVATION_RELU_SQUARED &&
-                   (int)TYPE_BF16 == MIRCUDA_BF16 && (int)TYPE_F16 == MIRCUDA_F16 &&
-                   (int)TYPE_F32 == MIRCUDA_F32,
-               "kernels take these public values as they are");
+// Up to here the input pass costs more than narrow operands gain.
+enum { MOST_UNQUANTIZED_TOKENS = 64 };
 
-mircuda_status mc_check_activation(const mircuda_layout *layout, mircuda_activation activation,
-                                   float limit)
+struct mc_problem mc_problem_at(const struct mc_problem *problem, int64_t tokens)
 {
-    if (layout->gated)
-        REQUIRE(activation >= MIRCUDA_ACTIVATION_SILU &&
-                    activation <= MIRCUDA_ACTIVATION_CLAMPED_SWIGLU,
-                "activation: expected SILU, GELU_TANH or CLAMPED_SWIGLU for gated weights, got %d",
-                activation);
-    else
-        REQUIRE(!activation || activation == MIRCUDA_ACTIVATION_RELU_SQUARED,
-                "activation: expected none or RELU_SQUARED, as the weights are not gated, got %d",
-                activation);
-    REQUIRE(!activation || !layout->column_shard,
-            "activation needs whole rows, and the weights are a column shard");
-    REQUIRE(activation != MIRCUDA_ACTIVATION_CLAMPED_SWIGLU || (isfinite(limit) && limit > 0),
-            "activation_limit: expected a finite positive number, got %g", limit);
-    return MIRCUDA_OK;
+    struct mc_problem solved = *problem;
+    if (tokens <= MOST_UNQUANTIZED_TOKENS)
+        solved.quantization = (struct mc_quantization){TYPE_NONE};
+    return solved;
 }
 
-mircuda_status mc_check_fp8_input(mircuda_fp8_input fp8_input)
+int mc_operand_type(const struct mc_problem *problem)
 {
-    REQUIRE(fp8_input >= 0 && fp8_input <= MIRCUDA_FP8_INPUT_POWERS_OF_TWO,
-            "fp8_input: expected a MIRCUDA_FP8_INPUT value, got %d", fp8_input);
-    return MIRCUDA_OK;
+    if (problem->quantization.type)
+        return problem->quantization.type;
+    const int codes = problem->format.code_type;
+    const bool f16_holds_codes = type_bits(codes) <= 8 || codes == TYPE_F16;
+    return problem->input_type == TYPE_F16 && f16_holds_codes ? TYPE_F16 : TYPE_BF16;
 }
 
-mircuda_status mc_check_norm_epsilon(float epsilon)
+int mc_input_terms(const struct mc_problem *problem)
 {
-    REQUIRE(isfinite(epsilon) && epsilon >= 0,
-            "norm_epsilon: expected a finite number of at least 0, got %g", epsilon);
-    return MIRCUDA_OK;
+    return terms_of(problem->input_type, mc_operand_type(problem));
 }
 
-mircuda_status mc_require_norm_weight_aligned(const void *weight)
+int mc_weight_terms(const struct mc_problem *problem)
 {
-    REQUIRE(is_aligned(weight, 16), "norm_weight: expected alignment to 16 bytes, got %p", weight);
-    return MIRCUDA_OK;
+    return terms_of(problem->format.code_type, mc_operand_type(problem));
 }
 
-struct mc_problem mc_problem_of_part(const mircuda_device *device, const mircuda_layout *layout,
-                                     int part, struct mc_problem wanted)
+int mc_column_bytes(const struct mc_problem *problem)
 {
-    const struct mc_part *from = &layout->parts[part];
-    struct mc_problem problem = wanted;
-    problem.features = device->features;
-    problem.format = from->format;
-    problem.k_tiles = from->k_tiles;
-    problem.rows = from->rows;
-    problem.gather |= from->columns_at || from->lead % 8 || layout->inputs % 8;
-
-    const mircuda_fp8_input asked = wanted.fp8_input ? wanted.fp8_input : layout->fp8_input;
-    const bool possible = device->features == 90 && from->format.code_type == TYPE_E4M3 &&
-                          from->format.group == RECORD_COLUMNS && wanted.input_type != TYPE_F32 &&
-                          !wanted.invariant;
-    problem.fp8_input = possible && asked >= MIRCUDA_FP8_INPUT_SCALED ? asked : 0;
-
-    if (!mc_stores_gate(layout)) {
-        problem.gating = !layout->gated      ? GATING_NONE
-                         : wanted.activation ? GATING_PAIRED
-                                             : GATING_APART;
-    } else if (wanted.activation && part == 1) {
-        problem.gating = GATING_STORED;
-    } else if (wanted.activation) {
-        problem.output_type = TYPE_F32;
-        problem.activation = problem.residual = problem.rounds_inner = false;
-    }
-    return problem;
+    return mc_input_terms(problem) * type_bits(mc_operand_type(problem)) / 8;
 }
 
-struct gemm_args mc_args_of_part(const mircuda_weights *weights, int part, const void *input,
-                                 int64_t stride)
+bool mc_transforms_input(const struct mc_problem *problem)
 {
-    const struct mc_part *from = &weights->layout.parts[part];
-    return (struct gemm_args){
-        .records = weights->memory + from->records_at,
-        .k_tiles = from->k_tiles,
-        .input = {input, stride, mc_weights_array(weights, from->columns_at),
-                  .width = weights->layout.inputs, .lead = from->lead},
-        .output = {.row_scales = mc_weights_array(weights, from->row_scales_at),
-                   .biases = mc_weights_array(weights, from->biases_at),
-                   .rows = from->rows},
-        .expert_bytes = weights->layout.bytes,
-    };
+    return problem->norm || problem->gather || problem->unsorted_input ||
+           problem->input_type != mc_operand_type(problem);
+}
+
+bool mc_must_scale_sums(const struct mc_problem *problem)
+{
+    const struct record_format *format = &problem->format;
+    const int operand = mc_operand_type(problem);
+    const bool foreign_scale = format->scale_type != TYPE_NONE && format->scale_type != operand;
+    if (format->offset_type != TYPE_NONE && (foreign_scale || format->offset_type != operand))
+        return true;
+    return problem->precise || problem->quantization.type ||
+           (foreign_scale && operand == TYPE_F16); // f16 lacks the range
+}
+
+// An expert's load is binomial. It is taken as normal, between whole tokens.
+static struct mc_token_tiles grouped_tiles(const struct mc_problem *problem, int tokens,
+                                           int tile_tokens, int widths)
+{
+    const double mean = tokens * problem->hit_rate;
+    const double deviation = sqrt(mean * (1 - problem->hit_rate)) + 0.1;
+    const double used = 1 - pow(1 - problem->hit_rate, tokens);
+    double count = 0, total_width = 0;
+    for (int done = 0; done < mean + 4 * deviation; done += tile_tokens)
+        for (int i = widths - 1, below = 0; i >= 0; i--) {
+            const int width = MMA_TOKENS * wgmma_width(tile_tokens, i);
+            const double reached =
+                done + below ? erfc((done + below + 0.5 - mean) / deviation / sqrt(2)) / 2 : used;
+            count += below ? 0 : reached;
+            total_width += reached * (width - below);
+            below = width;
+        }
+    return (struct mc_token_tiles){problem->experts * count, total_width / count,
+                                   problem->experts * used};
+}
+
+struct mc_token_tiles mc_token_tiles(const struct mc_problem *problem, int tokens, int tile_tokens,
+                                     int widths)
+{
+    if (problem->kind == MC_GROUPED)
+        return grouped_tiles(problem, tokens, tile_tokens, widths);
+    const double width = MAX(tile_tokens, MMA_TOKENS);
+    const double pairs = tokens * problem->hit_rate * problem->experts;
+    if (problem->kind == MC_DENSE)
+        return (struct mc_token_tiles){(double)ceil_div(tokens, tile_tokens), width, 1};
+    return (struct mc_token_tiles){problem->kind == MC_DIRECT_UP ? pairs : tokens, width, pairs};
+}
+
+int64_t mc_sorted_rows(int experts, int slots, int64_t tokens)
+{
+    return tokens * slots + (EXPERT_ROW_ALIGNMENT - 1) * MIN(experts, tokens * slots);
+}
+
+int64_t mc_tile_room(int experts, int slots, int64_t tokens, int tile_tokens)
+{
+    const int64_t pairs = tokens * slots;
+    return MIN(pairs, experts + pairs / tile_tokens) + 1;
 }

@@ -1,30 +1,83 @@
-// From a part of packed weights to a matrix product: what dense layers and experts share.
+// One matrix product, before anything is chosen about how to run it.
 #ifndef MC_GEMM_PROBLEM_H
 #define MC_GEMM_PROBLEM_H
 
-#include "gemm/plan.h"
-#include "mircuda/linear.h"
-#include "weights/weights.h"
+#include <stdbool.h>
+#include <stdint.h>
 
-mircuda_status mc_check_activation(const mircuda_layout *layout, mircuda_activation activation,
-                                   float limit);
-mircuda_status mc_check_fp8_input(mircuda_fp8_input fp8_input);
-mircuda_status mc_check_norm_epsilon(float epsilon);
-mircuda_status mc_require_norm_weight_aligned(const void *weight);
+#include "gemm/args.h"
+#include "record/format.h"
 
-// A gate that cannot share its up's records goes to scratch first, in f32.
-static inline bool mc_stores_gate(const mircuda_layout *layout)
+// How a kernel selects experts; see mircuda_routing.
+struct mc_selection {
+    int slots, weight_type;
+    int experts; // 0 where the kernel is given the ids
+    int groups, top_groups, choice_bias_type, expert_scale_type;
+    bool sigmoid, renormalize, best_two, rounds_scores;
+};
+
+enum mc_kind {
+    MC_DENSE,
+    MC_GROUPED,     // a grouped GEMM: each expert has its own run of sorted rows
+    MC_DIRECT_UP,   // experts_up.cu
+    MC_DIRECT_DOWN, // experts_down.cu
+};
+
+// The rounding of activations to a narrow operand type, with a scale for each token and K tile.
+struct mc_quantization {
+    int type; // TYPE_NONE leaves them as they are
+    bool power_of_two_scales;
+};
+
+struct mc_problem {
+    enum mc_kind kind;
+    struct record_format format;
+    int k_tiles, rows;
+    int features; // as in mircuda_device
+    int input_type, output_type, gating, activation;
+    struct mc_quantization quantization;
+    bool residual, norm;
+    bool gather;    // the input is read column by column
+    bool precise;   // weights must not be rounded
+    bool invariant; // the sums' order must not depend on the token count
+
+    // Experts alone
+    bool unsorted_input, weighs_input, rounds_inner;
+    struct mc_selection selection;
+    int experts;     // in the bank
+    double hit_rate; // the chance that a token chooses a given expert
+};
+
+// The problem that calls of this many tokens solve: small ones do not quantize their input.
+struct mc_problem mc_problem_at(const struct mc_problem *problem, int64_t tokens);
+
+static inline bool mc_is_direct(const struct mc_problem *problem)
 {
-    return layout->gated && layout->part_count == 2;
+    return problem->kind == MC_DIRECT_UP || problem->kind == MC_DIRECT_DOWN;
 }
 
-// Completes what the operation asks for in `wanted`, whose fp8_input is as the caller gave it.
-// A gated pair without an activation keeps gate and up apart.
-struct mc_problem mc_problem_of_part(const mircuda_device *device, const mircuda_layout *layout,
-                                     int part, struct mc_problem wanted);
+int mc_operand_type(const struct mc_problem *problem);
+int mc_input_terms(const struct mc_problem *problem);
+int mc_weight_terms(const struct mc_problem *problem);
+int mc_column_bytes(const struct mc_problem *problem); // of a token as operands, all terms together
 
-// All that the weights and the input decide.
-struct gemm_args mc_args_of_part(const mircuda_weights *weights, int part, const void *input,
-                                 int64_t stride);
+// Whether the input needs more than a copy.
+bool mc_transforms_input(const struct mc_problem *problem);
+
+// Whether scales can only be applied to the sums, and not to the weights.
+bool mc_must_scale_sums(const struct mc_problem *problem);
+
+// How a call's tokens fall into tiles; for experts, on average. A kernel with several `widths` of
+// mainloop multiplies less of a tile that is partly filled.
+struct mc_token_tiles {
+    double count, width; // the mean width that is multiplied
+    double matrices;     // distinct ones that are read
+};
+struct mc_token_tiles mc_token_tiles(const struct mc_problem *problem, int tokens, int tile_tokens,
+                                     int widths);
+
+// For a grouped GEMM: the rows that the sort may give to the pairs, and the most tiles plus one.
+int64_t mc_sorted_rows(int experts, int slots, int64_t tokens);
+int64_t mc_tile_room(int experts, int slots, int64_t tokens, int tile_tokens);
 
 #endif

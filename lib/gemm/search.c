@@ -1,93 +1,195 @@
-// The ways to launch each kernel on the menu.
 #include "gemm/search.h"
 
+#include <math.h>
+#include <string.h>
+
+#include "gemm/cost.h"
 #include "runtime/numbers.h"
 
-struct survey {
-    const struct mc_hardware *hardware;
-    const struct mc_problem *problem;
-    int tokens;
-    mc_plan_visitor *visit;
-    void *context;
+// A second launch takes at least this long besides its work, and must gain more than the model
+// errs.
+static const double launch_us = 2, least_gain = 0.04;
+
+// Past this count, more tokens only add waves of the same blocks.
+enum { LAST_PLANNED = 16384 };
+
+struct search {
+    struct mc_plan_query query;
+    const struct mc_plan *like;
+    bool last_rows; // of a product whose first rows have another launch
+    double best_us;
+    struct mc_launch_set best;
 };
 
-static void visit_mma(const struct survey *survey, struct mc_kernel_config kernel_config)
+static bool is_eligible(const struct search *search, const struct mc_plan *plan)
 {
-    const int most = mc_blocks_in_registers(survey->problem, &kernel_config);
-    for (int blocks_per_sm = 1; blocks_per_sm <= MAX(most, 2); blocks_per_sm++)
-        for (int stages = 2; stages <= 4; stages++) {
-            struct mc_plan plan;
-            const struct mc_launch_config config = {kernel_config, 1, blocks_per_sm, stages};
-            if (mc_fit_plan(survey->hardware, survey->problem, survey->tokens, &config, &plan) &&
-                (stages == 2 || plan.tiling.weight_stages == stages))
-                survey->visit(survey->context, &plan);
-        }
+    const struct mc_launch_config *config = &plan->config;
+    if (search->last_rows && !mc_families[config->kernel.family]->starts_at_any_band)
+        return false;
+    // Two sums add up the same in either order, so it does not matter which block owns them.
+    return !search->like || (config->split_k == search->like->config.split_k &&
+                             config->kernel.k_slices == search->like->config.kernel.k_slices);
 }
 
-// Shared memory goes to the input ring first, then to an inbox of its own, and what is left to the
-// weights. A ring of weights much deeper than this only delays the kernel before.
-static bool fit_wgmma(const struct survey *survey, struct mc_kernel_config kernel_config,
-                      int split_k, int blocks_per_sm, struct mc_plan *plan)
+static void try_one_launch(void *context, const struct mc_plan *plan)
 {
-    static const struct {
-        int input_stages, weight_turns;
-        bool reduce_over_rings;
-    } ladder[] = {{12, 4},      {8, 4},       {6, 4},       {4, 3},      {3, 3},
-                  {6, 3, true}, {4, 3, true}, {3, 2, true}, {2, 2, true}};
-    const int k_slices = kernel_config.k_slices,
-              deepest_input = kernel_config.tokens > 32 ? 6 : MAX(8, 4 * k_slices);
-    const int stage_bytes = mc_block_tiles(&kernel_config) * record_bytes(survey->problem->format);
-    const int weight_stages = kernel_config.tokens > 32
-                                  ? 32
-                                  : MIN(32, MAX(MAX(8, 4 * k_slices), (34 << 10) / stage_bytes));
-    const int turns = (int)ceil_div(survey->problem->k_tiles, split_k * k_slices);
-    for (size_t i = 0; i < COUNT_OF(ladder); i++) {
-        const struct mc_launch_config config = {
-            kernel_config,          split_k,
-            blocks_per_sm,          weight_stages,
-            ladder[i].input_stages, ladder[i].reduce_over_rings && split_k * k_slices > 1};
-        if (config.input_stages <= deepest_input &&
-            mc_fit_plan(survey->hardware, survey->problem, survey->tokens, &config, plan) &&
-            plan->tiling.weight_stages >= MIN(ladder[i].weight_turns, turns) * k_slices)
-            return true;
+    struct search *search = context;
+    const double us =
+        is_eligible(search, plan) ? mc_plan_cost(mc_cost_table(), &search->query, plan) : INFINITY;
+    if (us < search->best_us) {
+        search->best_us = us;
+        search->best = (struct mc_launch_set){1, {*plan}};
     }
+}
+
+// Tries `whole` on the rows that fill whole waves, and the best plan on the rest.
+static void try_two_launches(void *context, const struct mc_plan *whole)
+{
+    struct search *search = context;
+    const struct mc_plan_query *query = &search->query;
+    const struct mc_kernel_config *kernel = &whole->config.kernel;
+    const int64_t token_blocks = ceil_div(query->tokens, kernel->tokens);
+    const int64_t wave = (int64_t)query->hardware->multiprocessors * whole->config.blocks_per_sm;
+    const int64_t waves = whole->tiling.row_blocks * token_blocks / wave;
+    struct mc_plan plan = *whole;
+    plan.tiling.row_blocks = (int)(waves * wave / token_blocks);
+    struct search rest = {*query, search->like, .last_rows = true, .best_us = INFINITY};
+    if (!is_eligible(&rest, whole) || kernel->is_split_k || waves < 1 + kernel->staged_store ||
+        !plan.tiling.row_blocks || plan.tiling.row_blocks == whole->tiling.row_blocks)
+        return;
+    struct mc_plan_query first = *query;
+    first.problem.rows = plan.tiling.row_blocks * mc_block_tiles(kernel) * TILE_ROWS;
+    rest.query.problem.rows -= first.problem.rows;
+    const double first_us = mc_plan_cost(mc_cost_table(), &first, &plan);
+    const double limit_us = search->best_us / (search->best.count == 1 ? 1 + least_gain : 1);
+    if (first_us * query->problem.rows / first.problem.rows + launch_us > limit_us)
+        return;
+    mc_for_each_plan(&rest.query, try_one_launch, &rest);
+    if (first_us + rest.best_us >= limit_us)
+        return;
+    rest.best.plans->tiling.rows = query->problem.rows;
+    rest.best.plans->tiling.first_band = first.problem.rows / BAND_ROWS;
+    search->best_us = first_us + rest.best_us;
+    search->best = (struct mc_launch_set){2, {plan, *rest.best.plans}};
+}
+
+mircuda_status mc_best_launches(const struct mc_plan_query *query, const struct mc_plan *like,
+                                struct mc_launch_set *best)
+{
+    struct search search = {*query, like, .best_us = INFINITY};
+    mc_for_each_plan(query, try_one_launch, &search);
+    if (!search.best.count)
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "no kernel for this layer fits the GPU");
+    if (query->problem.kind == MC_DENSE)
+        mc_for_each_plan(query, try_two_launches, &search);
+    *best = search.best;
+    return MIRCUDA_OK;
+}
+
+// Every count at which a plan's cost can jump ends a range, as far as the jump matters.
+static int next_planned(int tokens)
+{
+    if (tokens < MMA_TOKENS)
+        return 2 * tokens;
+    return tokens + (tokens < 32     ? MMA_TOKENS
+                     : tokens < 640  ? 16
+                     : tokens < 2048 ? 32
+                     : tokens < 4096 ? 128
+                                     : 512);
+}
+
+static int planned_for(int tokens)
+{
+    int planned = 1;
+    while (planned < MIN(tokens, LAST_PLANNED))
+        planned = next_planned(planned);
+    return planned;
+}
+
+static bool same_kernel(const struct mc_token_range *a, int a_launch,
+                        const struct mc_token_range *b, int b_launch)
+{
+    return a->problem.quantization.type == b->problem.quantization.type &&
+           !memcmp(&a->launches.plans[a_launch].config.kernel,
+                   &b->launches.plans[b_launch].config.kernel, sizeof(struct mc_kernel_config));
+}
+
+bool mc_kernel_used_before(const struct mc_token_range *first, const struct mc_token_range *range,
+                           int launch)
+{
+    for (; first < range; first++)
+        for (int i = 0; i < first->launches.count; i++)
+            if (same_kernel(first, i, range, launch))
+                return true;
     return false;
 }
 
-static void visit_wgmma(const struct survey *survey, struct mc_kernel_config kernel_config)
+static bool launch_alike(const struct mc_token_range *a, const struct mc_token_range *b)
 {
-    const struct mc_problem *problem = survey->problem;
-    const double places =
-        (double)ceil_div(problem->rows, mc_block_tiles(&kernel_config) * TILE_ROWS) *
-        mc_token_tiles(problem, &kernel_config, survey->tokens);
-    if (kernel_config.staged_store &&
-        places <= survey->hardware->multiprocessors) // there is no next place
-        return;
-    for (int split_k = 1 + kernel_config.is_split_k;
-         split_k <= (kernel_config.is_split_k ? MAX_SPLIT_K : 1); split_k++) {
-        // Sharing K pays only where blocks are too few. Batch invariance has no choice, and needs
-        // an order that the widest tiles have too.
-        const bool crowded = split_k * kernel_config.k_slices > 1 &&
-                             places > survey->hardware->clusters[split_k] * kernel_config.blocks *
-                                          (split_k > 2 ? 1 : 2);
-        if (problem->invariant ? split_k > 2 || kernel_config.k_slices > 1 : crowded)
-            continue;
-        struct mc_plan plan;
-        if (fit_wgmma(survey, kernel_config, split_k, kernel_config.blocks, &plan))
-            survey->visit(survey->context, &plan);
-        // Blocks that have a multiprocessor each can have deeper rings, and cannot pile up.
-        if (kernel_config.blocks > 1 && places <= survey->hardware->clusters[split_k] &&
-            fit_wgmma(survey, kernel_config, split_k, 1, &plan))
-            survey->visit(survey->context, &plan);
+    bool alike = a->launches.count == b->launches.count;
+    for (int i = 0; alike && i < a->launches.count; i++) {
+        const struct mc_plan *x = &a->launches.plans[i], *y = &b->launches.plans[i];
+        alike = same_kernel(a, i, b, i) && x->shared_bytes == y->shared_bytes &&
+                !memcmp(&x->tiling, &y->tiling, sizeof x->tiling);
     }
+    return alike;
 }
 
-void mc_for_each_plan(const struct mc_hardware *hardware, const struct mc_problem *problem,
-                      int tokens, mc_plan_visitor *visit, void *context)
+// Writes the range past the last one, where the caller may then count it.
+static mircuda_status propose(struct mc_gemm *gemm, struct mc_token_range range)
 {
-    const struct survey survey = {hardware, problem, tokens, visit, context};
-    struct mc_kernel_config configs[MC_MAX_KERNELS];
-    const int count = mc_list_kernels(problem, tokens, configs);
-    for (int i = 0; i < count; i++)
-        (configs[i].wgmma ? visit_wgmma : visit_mma)(&survey, configs[i]);
+    if (gemm->range_count == MC_MAX_RANGES)
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "this layer needs more than %d plans",
+                    MC_MAX_RANGES);
+    gemm->ranges[gemm->range_count] = range;
+    return MIRCUDA_OK;
+}
+
+static mircuda_status add_all_kernels(struct mc_gemm *gemm, const struct mc_plan_query *query)
+{
+    struct mc_kernel_list list;
+    mc_list_kernels(&query->problem, query->tokens, &list);
+    for (int i = 0; i < list.count; i++) {
+        const struct mc_plan plan = {.config.kernel = list.configs[i],
+                                     .has_input_pass =
+                                         mc_needs_input_pass(&query->problem, &list.configs[i])};
+        TRY(propose(gemm,
+                    (struct mc_token_range){.problem = query->problem, .launches = {1, {plan}}}));
+        gemm->range_count +=
+            !mc_kernel_used_before(gemm->ranges, gemm->ranges + gemm->range_count, 0);
+    }
+    return MIRCUDA_OK;
+}
+
+// Neighbours with the same plans become one range.
+static mircuda_status add_best(struct mc_gemm *gemm, const struct mc_plan_query *query,
+                               const struct mc_plan *like, int max_tokens)
+{
+    struct mc_token_range range = {.max_tokens = max_tokens, .problem = query->problem};
+    TRY(mc_best_launches(query, like, &range.launches));
+    gemm->range_count -=
+        gemm->range_count && launch_alike(&gemm->ranges[gemm->range_count - 1], &range);
+    TRY(propose(gemm, range));
+    gemm->range_count++;
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_plan_ranges(struct mc_gemm *gemm, const struct mc_hardware *hardware,
+                              int max_tokens)
+{
+    // Under batch invariance, one count's plan sets the order of the sums for all.
+    struct mc_launch_set pinned;
+    const bool invariant = gemm->problem.invariant && hardware->multiprocessors;
+    if (invariant)
+        TRY(mc_best_launches(&(struct mc_plan_query){hardware, gemm->problem, MC_INVARIANT_TOKENS},
+                             NULL, &pinned));
+    for (int tokens = planned_for(gemm->min_tokens); tokens <= planned_for(max_tokens);
+         tokens = next_planned(tokens)) {
+        const struct mc_plan_query query = {hardware, mc_problem_at(&gemm->problem, tokens),
+                                            tokens};
+        TRY(hardware->multiprocessors ? add_best(gemm, &query, invariant ? pinned.plans : NULL,
+                                                 tokens < LAST_PLANNED ? tokens : max_tokens)
+                                      : add_all_kernels(gemm, &query));
+    }
+    return MIRCUDA_OK;
 }

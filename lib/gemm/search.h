@@ -1,39 +1,45 @@
-// Choosing a plan: a fixed menu of kernels, the ways to launch each, and a model of their cost.
+// Which plans serve which token counts.
 #ifndef MC_GEMM_SEARCH_H
 #define MC_GEMM_SEARCH_H
 
-#include "gemm/cost_table.h"
-#include "gemm/plan.h"
+#include "gemm/family.h"
 
-enum { MC_MAX_KERNELS = 160 };
+// A last wave of blocks that is mostly empty wastes time. Its rows then get a launch of their own.
+enum { MC_MAX_LAUNCHES = 2, MC_MAX_RANGES = 256 };
 
-// Under batch invariance, the order of the sums is the one that suits this many tokens.
-enum { MC_INVARIANT_TOKENS = 64 };
+struct mc_launch_set {
+    int count;
+    struct mc_plan plans[MC_MAX_LAUNCHES];
+};
 
-// The kernels that a call of `tokens` tokens may use. They depend on the architecture, but not on
-// the card, so they can be built ahead. Returns their number.
-int mc_list_kernels(const struct mc_problem *problem, int tokens,
-                    struct mc_kernel_config configs[MC_MAX_KERNELS]);
+struct mc_token_range {
+    int max_tokens;
+    struct mc_problem problem; // as mc_problem_at() gives it
+    struct mc_launch_set launches;
+    union mc_gemm_kernel kernels[MC_MAX_LAUNCHES];
+    struct input_pass_kernel input_pass;
+};
 
-typedef void mc_plan_visitor(void *context, const struct mc_plan *plan);
+// One matrix product, prepared for every token count up to a limit.
+struct mc_gemm {
+    struct mc_problem problem;
+    int min_tokens; // 0 means 1
+    int range_count;
+    struct mc_token_range *ranges; // room for MC_MAX_RANGES
+};
 
-// Every plan worth considering for `tokens` tokens, kernel by kernel.
-void mc_for_each_plan(const struct mc_hardware *hardware, const struct mc_problem *problem,
-                      int tokens, mc_plan_visitor *visit, void *context);
+// The launches that the cost model expects to be fastest. With `like`, only those count that add in
+// the same order as it.
+mircuda_status mc_best_launches(const struct mc_plan_query *query, const struct mc_plan *like,
+                                struct mc_launch_set *best);
 
-// What a warp spends on converting and scaling one record.
-double mc_record_instructions(const struct mc_problem *problem,
-                              const struct mc_kernel_config *kernel_config);
+// Fills in the ranges, all but their kernels. A described device gets a range, which never runs,
+// for every kernel that any card could choose.
+mircuda_status mc_plan_ranges(struct mc_gemm *gemm, const struct mc_hardware *hardware,
+                              int max_tokens);
 
-// How many tiles the tokens fill; for experts, on average.
-double mc_token_tiles(const struct mc_problem *problem,
-                      const struct mc_kernel_config *kernel_config, int tokens);
-
-enum mc_family mc_family_of(const struct mc_problem *problem,
-                            const struct mc_kernel_config *kernel_config, int tokens);
-
-// The predicted microseconds of a call.
-double mc_plan_cost(const struct mc_rates *family_rates, const struct mc_hardware *hardware,
-                    const struct mc_problem *problem, int tokens, const struct mc_plan *plan);
+// Whether a range from `first` on, but before `range`, has the kernel of that one's launch.
+bool mc_kernel_used_before(const struct mc_token_range *first, const struct mc_token_range *range,
+                           int launch);
 
 #endif

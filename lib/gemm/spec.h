@@ -1,4 +1,4 @@
-// Compiling the matrix kernels and the input pass.
+// The matrix kernels and the input pass, and the constants that all of them share.
 #ifndef MC_GEMM_SPEC_H
 #define MC_GEMM_SPEC_H
 
@@ -12,22 +12,19 @@ MIRCUDA_EXPORT_STRUCT(experts_up, experts_up_args, NULL)
 MIRCUDA_EXPORT_STRUCT(experts_down, experts_down_args, NULL)
 MIRCUDA_EXPORT_STRUCT(input_pass, input_pass_args, NULL)
 
-// One of these is set.
-struct mc_gemm_kernel {
+union mc_gemm_kernel {
     struct gemm_mma_kernel mma;
     struct gemm_wgmma_kernel wgmma;
     struct experts_up_kernel up;
     struct experts_down_kernel down;
 };
 
-// The constants of input.cuh and of routing.cuh.
-void mc_spec_input(struct mc_spec *spec, const struct mc_problem *problem, bool transforms);
-void mc_spec_selection(struct mc_spec *spec, const struct mc_selection *selection);
+// All but what the family derives.
+struct mc_config mc_config_of_kernel(const struct mc_problem *problem,
+                                     const struct mc_kernel_config *kernel);
+void mc_configure_selection(struct mc_config *config, const struct mc_selection *selection);
 
-mircuda_status mc_gemm_kernel_load(mircuda_device *device, const struct mc_problem *problem,
-                                   const struct mc_kernel_config *kernel_config,
-                                   struct mc_gemm_kernel *kernel);
 mircuda_status mc_input_pass_load(mircuda_device *device, const struct mc_problem *problem,
-                                  struct input_pass_kernel *kernel);
+                                  int factor_group, struct input_pass_kernel *kernel);
 
 #endif

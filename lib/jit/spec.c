@@ -4,37 +4,32 @@
 #include <stdio.h>
 #include <string.h>
 
-void mc_spec_begin(struct mc_spec *spec, const char *file)
+void mc_append(char *text, size_t room, const char *format, ...)
 {
-    spec->text[0] = '\0';
-    snprintf(spec->name, sizeof spec->name, "%s", file);
-    spec->params = *mircuda_kernel_params(.source = {spec->name, spec->text}, .headers = mc_sources,
-                                          .header_count = mc_source_count);
-}
-
-void mc_spec_append(struct mc_spec *spec, const char *format, ...)
-{
-    const size_t used = strlen(spec->text);
+    const size_t used = strlen(text);
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(spec->text + used, sizeof spec->text - used, format, arguments);
+    vsnprintf(text + used, room - used, format, arguments);
     va_end(arguments);
 }
 
-void mc_spec_define(struct mc_spec *spec, const char *macro, int64_t value)
+static void define(struct mc_spec *spec, const char *type, const char *name, int value)
 {
-    mc_spec_append(spec, "#define SPEC_%s %" PRId64 "\n", macro, value);
-    const size_t used = strlen(spec->name);
+    MC_APPEND(spec->text, "    static constexpr %s %s = %d;\n", type, name, value);
     if (value)
-        snprintf(spec->name + used, sizeof spec->name - used, " %s=%" PRId64, macro, value);
+        MC_APPEND(spec->name, " %s=%d", name, value);
 }
 
-const struct mircuda_kernel_params *mc_spec_finish(struct mc_spec *spec)
+struct mircuda_kernel_params *mc_spec(struct mc_spec *spec, const char *file,
+                                      struct mc_config config, const char *preamble)
 {
-    mc_spec_append(spec, "#include \"%.*s\"\n", (int)strcspn(spec->name, " "), spec->name);
-    // NVRTC refuses to include a header that has the program's own name.
-    const size_t used = strlen(spec->name);
-    if (!strchr(spec->name, ' '))
-        snprintf(spec->name + used, sizeof spec->name - used, " (plain)");
+    // NVRTC refuses to include a header that has the program's own name, hence the suffix.
+    snprintf(spec->name, sizeof spec->name, "%s for", file);
+    snprintf(spec->text, sizeof spec->text, "struct Config {\n");
+#define DEFINE(type, name) define(spec, #type, #name, config.name);
+    MC_EACH_CONSTANT(DEFINE)
+    MC_APPEND(spec->text, "};\n%s\n#include \"%s\"\n", preamble ? preamble : "", file);
+    spec->params = *mircuda_kernel_params(.source = {spec->name, spec->text}, .headers = mc_sources,
+                                          .header_count = mc_source_count);
     return &spec->params;
 }

@@ -2,6 +2,7 @@
 #ifndef MC_SPEC_H
 #define MC_SPEC_H
 
+#include "common/config.h"
 #include "mircuda/jit.h"
 #include "runtime/error.h"
 
@@ -11,18 +12,19 @@ extern const size_t mc_source_count;
 
 struct mc_spec {
     struct mircuda_kernel_params params; // points into this struct
-    char name[512];                      // the file and its constants, for messages
+    char name[768];                      // the file and its constants, for messages
     char text[16384];
 };
 
-void mc_spec_begin(struct mc_spec *spec, const char *file);
+// Only numbers enter the text, so no caller's words can. `preamble` is further source, or NULL.
+struct mircuda_kernel_params *mc_spec(struct mc_spec *spec, const char *file,
+                                      struct mc_config config, const char *preamble);
 
-// A macro with a number as its value. No caller's text can enter a kernel this way.
-void mc_spec_define(struct mc_spec *spec, const char *macro, int64_t value);
+// A spec that lasts as long as the enclosing block.
+#define MC_SPEC(file, config) mc_spec(&(struct mc_spec){0}, file, config, NULL)
 
-// More source text, to come before the kernel's.
-MC_PRINTF(2) void mc_spec_append(struct mc_spec *spec, const char *format, ...);
-
-const struct mircuda_kernel_params *mc_spec_finish(struct mc_spec *spec);
+// Appends to the string in an array of `room` bytes.
+MC_PRINTF(3) void mc_append(char *text, size_t room, const char *format, ...);
+#define MC_APPEND(array, ...) mc_append(array, sizeof(array), __VA_ARGS__)
 
 #endif

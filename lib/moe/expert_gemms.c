@@ -1,14 +1,14 @@
-// Preparing a mixture: where its two paths part, and the kernels of each.
+// Preparing the experts' GEMMs: where the two paths part, and the kernels of each.
 #include "moe/expert_gemms.h"
 
 #include <math.h>
 #include <string.h>
 
-#include "gemm/hardware.h"
+#include "moe/paths.h"
 #include "runtime/numbers.h"
 #include "runtime/parallel.h"
 
-enum { MOST_DIRECT_TOKENS = 16, ROUTING_KERNELS = 4 };
+enum { MAX_DIRECT_TOKENS = 16, ROUTING_KERNELS = 4 };
 
 // What the sort, the pass before the products and the sum after them add to a call.
 static const double sorting_us = 9;
@@ -25,11 +25,11 @@ static int count_direct_tokens(const struct mc_expert_gemms *gemms,
     if (gemms->selection.slots > MAX_DIRECT_SLOTS)
         return 0;
     if (!hardware->multiprocessors) // any card of this architecture may
-        return MOST_DIRECT_TOKENS;
+        return MAX_DIRECT_TOKENS;
     const double rate = hit_rate(gemms);
     const double bank_us =
         (double)(gemms->up.bytes + gemms->down.bytes) * gemms->experts / hardware->bytes_per_us;
-    int tokens = MOST_DIRECT_TOKENS;
+    int tokens = MAX_DIRECT_TOKENS;
     while (tokens > 1 && (tokens * rate - (1 - pow(1 - rate, tokens))) * bank_us > sorting_us)
         tokens--;
     return tokens;
@@ -46,7 +46,6 @@ static struct mc_problem problem_of(const struct mc_expert_gemms *gemms,
         .input_type = gemms->dtype,
         .output_type = gemms->dtype,
         .activation = down ? ACTIVATION_NONE : gemms->activation,
-        .fp8_input = gemms->fp8_input,
         .norm = gemms->norm && !down,
         .selection = gemms->selection,
         .experts = gemms->experts,
@@ -59,7 +58,7 @@ static struct mc_problem problem_of(const struct mc_expert_gemms *gemms,
     if (down && !gemms->device->chaining)
         wanted.selection.experts = 0;
     return mc_problem_of_part(gemms->device, down ? &gemms->down : &gemms->up,
-                              down ? 0 : projection, wanted);
+                              down ? 0 : projection, wanted, gemms->fp8_input);
 }
 
 static mircuda_status load_routing(struct mc_expert_gemms *gemms, int index)
@@ -78,8 +77,8 @@ static mircuda_status load_routing(struct mc_expert_gemms *gemms, int index)
                          index == 2 ? &gemms->select_and_sort : &gemms->select);
 }
 
-// For a described device, the sorted path may start at any count past the first.
-static int first_sorted(const struct mc_expert_gemms *gemms)
+// For a described device, the grouped path may start at any count past the first.
+static int first_grouped(const struct mc_expert_gemms *gemms)
 {
     return 1 + (gemms->device->context ? gemms->direct_tokens : MIN(gemms->direct_tokens, 1));
 }
@@ -88,7 +87,7 @@ static mircuda_status prepare_job(void *context, int index)
 {
     struct mc_expert_gemms *gemms = context;
     const bool grouped = index >= MC_PROJECTIONS;
-    if (grouped ? gemms->max_tokens < first_sorted(gemms) : !gemms->direct_tokens)
+    if (grouped ? gemms->max_tokens < first_grouped(gemms) : !gemms->direct_tokens)
         return MIRCUDA_OK;
     if (index >= 2 * MC_PROJECTIONS)
         return load_routing(gemms, index - 2 * MC_PROJECTIONS);
@@ -111,7 +110,7 @@ mircuda_status mc_expert_gemms_prepare(struct mc_expert_gemms *gemms)
             continue;
         gemms->direct[projection].problem = problem_of(gemms, projection, false);
         gemms->grouped[projection].problem = problem_of(gemms, projection, true);
-        gemms->grouped[projection].min_tokens = first_sorted(gemms);
+        gemms->grouped[projection].min_tokens = first_grouped(gemms);
     }
     return mc_parallel_for(2 * MC_PROJECTIONS + ROUTING_KERNELS, prepare_job, gemms);
 }
@@ -128,7 +127,8 @@ static bool runs_in(const struct mc_expert_gemms *gemms, enum mc_projection proj
                     const mircuda_layout *layout)
 {
     const struct mc_problem *kernel = &gemms->direct[projection].problem;
-    const struct mc_problem needed = mc_problem_of_part(gemms->device, layout, 0, *kernel);
+    const struct mc_problem needed =
+        mc_problem_of_part(gemms->device, layout, 0, *kernel, MIRCUDA_FP8_INPUT_NEVER);
     return layout->part_count == 1 && needed.gather == kernel->gather &&
            !memcmp(&needed.format, &kernel->format, sizeof needed.format);
 }
@@ -139,4 +139,46 @@ bool mc_expert_gemms_can_share(const struct mc_expert_gemms *gemms, const mircud
     // The grid has room for this many further slots.
     return gemms->up.part_count == 1 && up->rows / 1024 < gemms->up.rows &&
            runs_in(gemms, MC_FIRST_UP, up) && runs_in(gemms, MC_DOWN, down);
+}
+
+static size_t lay_out(const struct mc_expert_gemms *gemms, int64_t tokens, void *scratch,
+                      struct mc_expert_buffers *buffers)
+{
+    struct mc_arena arena = {scratch};
+    const int slots = gemms->selection.slots;
+    const int64_t rows = mc_sorted_rows(gemms->experts, slots, tokens);
+    const int64_t width = mircuda_layout_outputs(&gemms->up),
+                  hidden_bytes = rows * mc_padded_width(width) * 2;
+    size_t staged_bytes = 0;
+    for (enum mc_projection projection = 0; projection < MC_PROJECTIONS; projection++) {
+        if (!mc_has_projection(gemms, projection))
+            continue;
+        buffers->tiles[projection] =
+            mc_arena_take(&arena, mc_tile_room(gemms->experts, slots, tokens, MMA_TOKENS) *
+                                      (int)sizeof(struct token_tile));
+        const size_t bytes = mc_gemm_scratch_bytes(&gemms->grouped[projection], tokens);
+        staged_bytes = MAX(staged_bytes, bytes);
+    }
+    buffers->pair_rows = mc_arena_take(&arena, tokens * slots * 4);
+    buffers->gates = mc_arena_take(&arena, mc_stores_gate(&gemms->up) ? rows * width * 4 : 0);
+    buffers->hidden[0] = mc_arena_take(&arena, hidden_bytes);
+    buffers->hidden[1] = mc_arena_take(&arena, gemms->activation ? 0 : hidden_bytes);
+    buffers->results = mc_arena_take(&arena, rows * mc_padded_width(gemms->down.rows) * 2);
+    buffers->staged = mc_arena_take(&arena, (int64_t)staged_bytes);
+    return arena.used;
+}
+
+size_t mc_expert_gemms_scratch_bytes(const struct mc_expert_gemms *gemms, int64_t tokens)
+{
+    struct mc_expert_buffers buffers;
+    return tokens > 0 ? lay_out(gemms, MIN(tokens, gemms->max_tokens), NULL, &buffers) : 0;
+}
+
+mircuda_status mc_expert_gemms_run(const struct mc_expert_gemms *gemms,
+                                   const struct mc_expert_call *call)
+{
+    struct mc_expert_buffers buffers = {0};
+    lay_out(gemms, call->route.tokens, call->scratch, &buffers);
+    return (call->route.tokens <= gemms->direct_tokens ? mc_run_direct
+                                                       : mc_run_grouped)(gemms, call, &buffers);
 }

@@ -1,13 +1,12 @@
-// The products of selected experts: up, down, or one after the other. The MoE layer and the
-// separate operations are all this.
+// The GEMMs of selected experts: up, down, or one after the other. The MoE layer and the separate
+// operations are all this.
 //
 // A few tokens take the direct path, on which each slot reads its expert's weights. More are sorted
-// by expert on the GPU, so that each expert is read once.
+// by expert on the GPU for a grouped GEMM, so that each expert is read once.
 #ifndef MC_MOE_EXPERT_GEMMS_H
 #define MC_MOE_EXPERT_GEMMS_H
 
 #include "gemm/gemm.h"
-#include "gemm/problem.h"
 #include "moe/routing.h"
 
 // Up is one part or, if its gate has a format or column order of its own, two.
@@ -29,7 +28,7 @@ struct mc_expert_gemms {
     struct combine_kernel combine;
 };
 
-// Free the mixture even after a failure.
+// Free them even after a failure.
 mircuda_status mc_expert_gemms_prepare(struct mc_expert_gemms *gemms);
 void mc_expert_gemms_free(struct mc_expert_gemms *gemms);
 
@@ -64,13 +63,6 @@ struct mc_expert_call {
 // Checks nothing.
 mircuda_status mc_expert_gemms_run(const struct mc_expert_gemms *gemms,
                                    const struct mc_expert_call *call);
-
-// Hands out scratch piece by piece. With a NULL base it only counts.
-struct mc_arena {
-    char *base;
-    size_t used;
-};
-void *mc_arena_take(struct mc_arena *arena, int64_t bytes);
 
 // Of an intermediate row, so that every row is aligned to 16 bytes.
 static inline int64_t mc_padded_width(int64_t width)

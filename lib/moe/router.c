@@ -96,13 +96,12 @@ mircuda_status mircuda_normalize_create(mircuda_device *device,
             "epsilon: expected a finite number of at least 0, got %g", options->epsilon);
     REQUIRE(isfinite(options->multiplier), "multiplier: expected a finite number, got %g",
             options->multiplier);
-    struct mc_spec spec;
-    mc_spec_begin(&spec, "moe/normalize.cu");
-    mc_spec_input(&spec,
-                  &(struct mc_problem){
-                      .input_type = options->dtype, .norm = true, .gather = options->width % 8},
-                  true);
-    TRY(normalize_load(device, mc_spec_finish(&spec), &made.kernel));
+    const struct mc_config config = {.input_type = options->dtype,
+                                     .operand_type =
+                                         options->dtype == MIRCUDA_F16 ? TYPE_F16 : TYPE_BF16,
+                                     .gather = options->width % 8,
+                                     .norm = true};
+    TRY(normalize_load(device, MC_SPEC("moe/normalize.cu", config), &made.kernel));
     if (!(*normalize = malloc(sizeof made)))
         return OUT_OF_MEMORY;
     **normalize = made;

@@ -86,11 +86,9 @@ mircuda_status mc_route_of(const struct mircuda_routing *routing, const void *ch
 mircuda_status mc_route_load(mircuda_device *device, const struct mc_selection *selection,
                              bool sorts, struct route_tokens_kernel *kernel)
 {
-    struct mc_spec spec;
-    mc_spec_begin(&spec, "moe/route.cu");
-    mc_spec_selection(&spec, selection);
-    mc_spec_define(&spec, "SORTS", sorts);
-    return route_tokens_load(device, mc_spec_finish(&spec), kernel);
+    struct mc_config config = {.sorts = sorts};
+    mc_configure_selection(&config, selection);
+    return route_tokens_load(device, MC_SPEC("moe/route.cu", config), kernel);
 }
 
 mircuda_status mc_route_launch(struct route_tokens_kernel kernel, bool selects, bool sorts,
@@ -107,11 +105,9 @@ mircuda_status mc_route_launch(struct route_tokens_kernel kernel, bool selects, 
 mircuda_status mc_combine_load(mircuda_device *device, int slots, int weight_type, int type,
                                struct combine_kernel *kernel)
 {
-    struct mc_spec spec;
-    mc_spec_begin(&spec, "moe/combine.cu");
-    mc_spec_selection(&spec, &(struct mc_selection){slots, weight_type});
-    mc_spec_define(&spec, "OUTPUT_TYPE", type);
-    return combine_load(device, mc_spec_finish(&spec), kernel);
+    const struct mc_config config = {
+        .output_type = type, .slots = slots, .weight_type = weight_type};
+    return combine_load(device, MC_SPEC("moe/combine.cu", config), kernel);
 }
 
 mircuda_status mc_combine_launch(struct combine_kernel kernel, int64_t tokens,

@@ -1,7 +1,11 @@
 #include "ops/checks.h"
 
+#include <math.h>
+
+#include "gemm/args.h"
 #include "runtime/error.h"
 #include "runtime/numbers.h"
+#include "weights/layout.h"
 
 mircuda_status mc_check_rows(struct mc_rows *rows)
 {
@@ -109,5 +113,52 @@ mircuda_status mc_require_float_type(const char *name, mircuda_dtype dtype)
 {
     REQUIRE(dtype == MIRCUDA_BF16 || dtype == MIRCUDA_F16 || dtype == MIRCUDA_F32,
             "%s: expected BF16, F16 or F32, got %s", name, mircuda_dtype_name(dtype));
+    return MIRCUDA_OK;
+}
+
+_Static_assert((int)ACTIVATION_SILU == MIRCUDA_ACTIVATION_SILU &&
+                   (int)ACTIVATION_GELU_TANH == MIRCUDA_ACTIVATION_GELU_TANH &&
+                   (int)ACTIVATION_CLAMPED_SWIGLU == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU &&
+                   (int)ACTIVATION_RELU_SQUARED == MIRCUDA_ACTIVATION_RELU_SQUARED &&
+                   (int)TYPE_BF16 == MIRCUDA_BF16 && (int)TYPE_F16 == MIRCUDA_F16 &&
+                   (int)TYPE_F32 == MIRCUDA_F32,
+               "kernels take these public values as they are");
+
+mircuda_status mc_check_activation(const mircuda_layout *layout, mircuda_activation activation,
+                                   float limit)
+{
+    if (layout->gated)
+        REQUIRE(activation >= MIRCUDA_ACTIVATION_SILU &&
+                    activation <= MIRCUDA_ACTIVATION_CLAMPED_SWIGLU,
+                "activation: expected SILU, GELU_TANH or CLAMPED_SWIGLU for gated weights, got %d",
+                activation);
+    else
+        REQUIRE(!activation || activation == MIRCUDA_ACTIVATION_RELU_SQUARED,
+                "activation: expected none or RELU_SQUARED, as the weights are not gated, got %d",
+                activation);
+    REQUIRE(!activation || !layout->column_shard,
+            "activation needs whole rows, and the weights are a column shard");
+    REQUIRE(activation != MIRCUDA_ACTIVATION_CLAMPED_SWIGLU || (isfinite(limit) && limit > 0),
+            "activation_limit: expected a finite positive number, got %g", limit);
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_check_fp8_input(mircuda_fp8_input fp8_input)
+{
+    REQUIRE(fp8_input >= 0 && fp8_input <= MIRCUDA_FP8_INPUT_POWERS_OF_TWO,
+            "fp8_input: expected a MIRCUDA_FP8_INPUT value, got %d", fp8_input);
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_check_norm_epsilon(float epsilon)
+{
+    REQUIRE(isfinite(epsilon) && epsilon >= 0,
+            "norm_epsilon: expected a finite number of at least 0, got %g", epsilon);
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_require_norm_weight_aligned(const void *weight)
+{
+    REQUIRE(is_aligned(weight, 16), "norm_weight: expected alignment to 16 bytes, got %p", weight);
     return MIRCUDA_OK;
 }

@@ -1,8 +1,9 @@
-// A caller's array of rows in device memory, and the checks that every operation makes of one.
+// The checks that operations share, most of them of a caller's array of rows in device memory.
 #ifndef MC_OPS_CHECKS_H
 #define MC_OPS_CHECKS_H
 
-#include "mircuda/base.h"
+#include "mircuda/linear.h"
+#include "runtime/arena.h"
 
 struct mc_rows {
     const char *name;
@@ -32,8 +33,6 @@ mircuda_status mc_check_optional(struct mc_rows *rows, bool prepared);
 // Rows that kernels read 16 bytes at a time, if their width allows it.
 mircuda_status mc_require_vector_rows(const struct mc_rows *rows);
 
-enum { MC_SCRATCH_ALIGNMENT = 256 };
-
 // Checks the caller's scratch, and describes the part of it that is `needed`.
 mircuda_status mc_check_scratch(struct mc_rows *scratch, void *data, size_t bytes, size_t needed);
 
@@ -43,5 +42,10 @@ mircuda_status mc_check_tokens(int64_t tokens, int64_t max_tokens);
 
 mircuda_status mc_require_half_type(const char *name, mircuda_dtype dtype);
 mircuda_status mc_require_float_type(const char *name, mircuda_dtype dtype);
+mircuda_status mc_check_activation(const mircuda_layout *layout, mircuda_activation activation,
+                                   float limit);
+mircuda_status mc_check_fp8_input(mircuda_fp8_input fp8_input);
+mircuda_status mc_check_norm_epsilon(float epsilon);
+mircuda_status mc_require_norm_weight_aligned(const void *weight);
 
 #endif

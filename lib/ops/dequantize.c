@@ -28,11 +28,9 @@ mircuda_status mircuda_dequantize_create(mircuda_device *device,
     TRY(mc_require_float_type("output_dtype", options.output_dtype));
     mircuda_dequantize made = {device, *options.layout, options.output_dtype};
     for (int i = 0; i < made.layout.part_count; i++) {
-        struct mc_spec spec;
-        mc_spec_begin(&spec, "record/dequantize.cu");
-        mc_spec_format(&spec, made.layout.parts[i].format);
-        mc_spec_define(&spec, "OUTPUT_TYPE", made.dtype);
-        TRY(dequantize_load(device, mc_spec_finish(&spec), &made.kernels[i]));
+        struct mc_config config = mc_config_of_format(made.layout.parts[i].format);
+        config.output_type = made.dtype;
+        TRY(dequantize_load(device, MC_SPEC("record/dequantize.cu", config), &made.kernels[i]));
     }
     if (!(*dequantize = malloc(sizeof made)))
         return OUT_OF_MEMORY;

@@ -2,9 +2,10 @@
 
 #include <stdlib.h>
 
+#include "head/exact_args.h"
 #include "head/fp8_args.h"
+#include "jit/spec.h"
 #include "ops/checks.h"
-#include "ops/exact.h"
 #include "runtime/device.h"
 #include "runtime/numbers.h"
 #include "runtime/parallel.h"
@@ -47,9 +48,9 @@ static const char *const files[] = {"head/fp8_quantize.cu", "head/fp8_shortlist.
 static mircuda_status load_job(void *context, int index)
 {
     mircuda_fp8 *fp8 = context;
-    struct mc_spec spec;
-    mc_spec_begin_exact(&spec, files[index], fp8->params.dtype, fp8->params.inputs);
-    const struct mircuda_kernel_params *source = mc_spec_finish(&spec);
+    const struct mc_config config = {.input_type = fp8->params.dtype,
+                                     .gather = fp8->params.inputs % 8};
+    const struct mircuda_kernel_params *source = MC_SPEC(files[index], config);
     return index == 0   ? fp8_quantize_load(fp8->device, source, &fp8->quantize)
            : index == 1 ? fp8_shortlist_load(fp8->device, source, &fp8->shortlist)
                         : fp8_refine_load(fp8->device, source, &fp8->refine);

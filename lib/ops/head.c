@@ -3,10 +3,11 @@
 
 #include <stdlib.h>
 
+#include "head/exact_args.h"
 #include "head/head_args.h"
+#include "jit/spec.h"
 #include "mircuda/linear.h"
 #include "ops/checks.h"
-#include "ops/exact.h"
 #include "runtime/numbers.h"
 #include "runtime/parallel.h"
 #include "weights/weights.h"
@@ -70,11 +71,11 @@ static mircuda_status load_job(void *context, int job)
                                      &head->first_pass);
     static const char *const files[] = {"head/head_leaders.cu", "head/head_candidates.cu",
                                         "head/head_top_k.cu", "head/head_measure.cu"};
-    struct mc_spec spec;
-    mc_spec_begin_exact(&spec, files[job], head->params.dtype, head->layout.inputs);
-    if (job == MEASURE)
-        mc_spec_format(&spec, head->layout.parts[0].format);
-    const struct mircuda_kernel_params *source = mc_spec_finish(&spec);
+    struct mc_config config = mc_config_of_format(job == MEASURE ? head->layout.parts[0].format
+                                                                 : (struct record_format){0});
+    config.input_type = head->params.dtype;
+    config.gather = head->layout.inputs % 8;
+    const struct mircuda_kernel_params *source = MC_SPEC(files[job], config);
     return job == LEADERS      ? head_leaders_load(device, source, &head->leaders)
            : job == CANDIDATES ? head_candidates_load(device, source, &head->candidates)
            : job == TOP_K      ? head_top_k_load(device, source, &head->top_k)
@@ -121,36 +122,30 @@ static float rounding_of(const mircuda_head *head)
     return (float)(head->layout.parts[0].k_tiles * RECORD_COLUMNS + 1024) * 0x1p-23F;
 }
 
-// Offsets into the scratch, after what the first pass needs for itself.
-struct scratch_plan {
-    int64_t first_pass, input_norms, counts, leaders, survivors, bytes;
-};
-
 static int64_t first_pass_stride(const mircuda_head *head)
 {
     return round_up(head->layout.rows, HEAD_RUN_ROWS);
 }
 
-static int64_t after(int64_t at, int64_t bytes)
+// The scratch begins with what the first pass needs for itself.
+static size_t lay_out(const mircuda_head *head, int64_t tokens, void *scratch,
+                      struct head_args *args)
 {
-    return round_up(at + bytes, MC_SCRATCH_ALIGNMENT);
-}
-
-static struct scratch_plan plan_scratch(const mircuda_head *head, int64_t tokens)
-{
-    struct scratch_plan at;
-    at.first_pass = after(0, mircuda_linear_scratch_bytes(head->first_pass, tokens));
-    at.input_norms = after(at.first_pass, tokens * first_pass_stride(head) * sizeof(float));
-    at.counts = after(at.input_norms, tokens * sizeof(float));
-    at.leaders = after(at.counts, tokens * sizeof(struct head_counts));
-    at.survivors = after(at.leaders, tokens * HEAD_LEADERS * sizeof(uint64_t));
-    at.bytes = after(at.survivors, tokens * head->layout.rows * sizeof(uint64_t));
-    return at;
+    struct mc_arena arena = {scratch};
+    mc_arena_take(&arena, (int64_t)mircuda_linear_scratch_bytes(head->first_pass, tokens));
+    args->first_pass = mc_arena_take(&arena, tokens * first_pass_stride(head) * sizeof(float));
+    args->input_norms = mc_arena_take(&arena, tokens * sizeof(float));
+    args->counts = mc_arena_take(&arena, tokens * sizeof(struct head_counts));
+    args->leaders = mc_arena_take(&arena, tokens * HEAD_LEADERS * sizeof(uint64_t));
+    args->survivors = mc_arena_take(&arena, tokens * head->layout.rows * sizeof(uint64_t));
+    return arena.used;
 }
 
 size_t mircuda_head_scratch_bytes(const mircuda_head *head, int64_t tokens)
 {
-    return head && tokens > 0 ? plan_scratch(head, MIN(tokens, head->params.max_tokens)).bytes : 0;
+    struct head_args unused;
+    return head && tokens > 0 ? lay_out(head, MIN(tokens, head->params.max_tokens), NULL, &unused)
+                              : 0;
 }
 
 static mircuda_status check_weights(const mircuda_head *head,
@@ -254,9 +249,7 @@ mircuda_status mircuda_head_run(const mircuda_head *head, const struct mircuda_h
     TRY(check_call(head, &given));
     const mircuda_layout *layout = &head->layout;
     const struct mircuda_head_weights *weights = &given.weights;
-    const struct scratch_plan at = plan_scratch(head, given.tokens);
-    char *scratch = given.scratch;
-    const struct head_args args = {
+    struct head_args args = {
         .exact = {weights->original, given.input, given.input_stride, layout->inputs, layout->rows},
         .biases = mc_weights_array(weights->quantized, layout->parts[0].biases_at),
         .error_norms = weights->error_norms,
@@ -264,22 +257,20 @@ mircuda_status mircuda_head_run(const mircuda_head *head, const struct mircuda_h
         .top_k = head->params.top_k,
         .vocabulary_offset = head->params.vocabulary_offset,
         .exhaustive = head->params.exhaustive,
-        .first_pass = (void *)(scratch + at.first_pass),
         .first_pass_stride = first_pass_stride(head),
-        .input_norms = (void *)(scratch + at.input_norms),
-        .counts = (void *)(scratch + at.counts),
-        .leaders = (void *)(scratch + at.leaders),
-        .survivors = (void *)(scratch + at.survivors),
         .ids = given.ids,
         .logits = given.logits,
         .recomputed = given.recomputed,
     };
+    lay_out(head, given.tokens, given.scratch, &args);
     TRY(mircuda_linear_run(
         head->first_pass,
         mircuda_linear_call(.weights = weights->quantized, .tokens = given.tokens,
                             .input = given.input, .input_stride = given.input_stride,
-                            .output = scratch + at.first_pass,
-                            .output_stride = args.first_pass_stride, .scratch = scratch,
-                            .scratch_bytes = at.first_pass, .stream = given.stream)));
+                            .output = (void *)args.first_pass,
+                            .output_stride = args.first_pass_stride, .scratch = given.scratch,
+                            .scratch_bytes =
+                                mircuda_linear_scratch_bytes(head->first_pass, given.tokens),
+                            .stream = given.stream)));
     return launch_steps(head, &args, given.tokens, given.stream);
 }

@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "gemm/problem.h"
 #include "ops/checks.h"
 #include "runtime/numbers.h"
 
@@ -32,13 +31,13 @@ static struct mc_problem problem_of(const mircuda_linear *linear, int part)
                                   .input_type = params->input_dtype,
                                   .output_type = params->output_dtype,
                                   .activation = params->activation,
-                                  .fp8_input = params->fp8_input,
                                   .residual = params->residual,
                                   .norm = params->rms_norm,
                                   .gather = params->unaligned_input,
                                   .precise = params->output_dtype == MIRCUDA_F32,
                                   .invariant = params->batch_invariant,
-                              });
+                              },
+                              params->fp8_input);
 }
 
 mircuda_status mircuda_linear_create(mircuda_device *device,

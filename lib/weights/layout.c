@@ -278,13 +278,9 @@ mircuda_status mc_require_layout(const mircuda_layout *expected, const mircuda_l
                 "format, group, bias, column order or joining");
 }
 
-void mc_spec_format(struct mc_spec *spec, struct record_format format)
+struct mc_config mc_config_of_format(struct record_format format)
 {
-    mc_spec_define(spec, "CODE_TYPE", format.code_type);
-    mc_spec_define(spec, "GROUP", format.group);
-    mc_spec_define(spec, "SCALE_TYPE", format.scale_type);
-    mc_spec_define(spec, "ZERO_BITS", format.zero_bits);
-    mc_spec_define(spec, "FIXED_ZERO", format.fixed_zero);
-    mc_spec_define(spec, "OFFSET_TYPE", format.offset_type);
-    mc_spec_define(spec, "SHARED_SCALES", format.shared_scales);
+    return (struct mc_config){format.code_type,    format.group,      format.scale_type,
+                              format.zero_bits,    format.fixed_zero, format.offset_type,
+                              format.shared_scales};
 }

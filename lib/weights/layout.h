@@ -48,7 +48,6 @@ void mc_packing_free(struct mc_packing *packing);
 // Fails with a message that names the difference.
 mircuda_status mc_require_layout(const mircuda_layout *expected, const mircuda_layout *given);
 
-// The constants that record.cuh needs.
-void mc_spec_format(struct mc_spec *spec, struct record_format format);
+struct mc_config mc_config_of_format(struct record_format format);
 
 #endif

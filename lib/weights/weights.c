@@ -15,12 +15,10 @@ enum { GROUPS_UPLOAD = MC_ROLES, MAP_UPLOAD, MEMBER_UPLOADS };
 static mircuda_status load_kernels(mircuda_device *device, const mircuda_layout *layout,
                                    struct pack_kernel kernels[MIRCUDA_MAX_JOINED])
 {
-    for (int i = 0; i < layout->part_count; i++) {
-        struct mc_spec spec;
-        mc_spec_begin(&spec, "record/pack.cu");
-        mc_spec_format(&spec, layout->parts[i].format);
-        TRY(pack_load(device, mc_spec_finish(&spec), &kernels[i]));
-    }
+    for (int i = 0; i < layout->part_count; i++)
+        TRY(pack_load(device,
+                      MC_SPEC("record/pack.cu", mc_config_of_format(layout->parts[i].format)),
+                      &kernels[i]));
     return MIRCUDA_OK;
 }
 

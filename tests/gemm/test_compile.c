@@ -1,5 +1,6 @@
 // Compiles kernels of every family for each architecture, and reads what ptxas says about them.
-// The menu is too long for every run, so this takes a sample; MIRCUDA_TEST_STRIDE=1 takes all.
+// The tile tables are too long for every run, so this takes a sample; MIRCUDA_TEST_STRIDE=1 takes
+// all.
 #include "gemm/search.h"
 #include "mock/settings.h"
 #include "moe/routing.h"
@@ -23,7 +24,7 @@
 
 static const struct mc_problem problems[] = {
     {MC_DENSE, INT4, TYPES(TYPE_BF16)},
-    {MC_DENSE, FP8, TYPES(TYPE_BF16), .fp8_input = MIRCUDA_FP8_INPUT_SCALED},
+    {MC_DENSE, FP8, TYPES(TYPE_BF16), .quantization = {TYPE_E4M3}},
     {MC_GROUPED, INT4, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .unsorted_input = true},
     {MC_DIRECT_UP, INT4, TYPES(TYPE_BF16), SWIGLU, EXPERTS},
     {MC_DIRECT_UP, INT4, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .norm = true},
@@ -36,7 +37,7 @@ static const struct mc_problem problems[] = {
     {MC_DENSE, {TYPE_U3, 64, TYPE_BF16, .offset_type = TYPE_BF16}, TYPES(TYPE_BF16)},
     {MC_DENSE, {TYPE_BF16, 128}, TYPES(TYPE_BF16)},
     {MC_GROUPED, FP8, TYPES(TYPE_BF16), EXPERTS},
-    {MC_GROUPED, FP8, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .fp8_input = MIRCUDA_FP8_INPUT_SCALED},
+    {MC_GROUPED, FP8, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .quantization = {TYPE_E4M3}},
     {MC_GROUPED, {TYPE_U4, 64, TYPE_F16, 4}, TYPES(TYPE_BF16), EXPERTS},
 };
 
@@ -68,11 +69,12 @@ struct batch {
     int count, first, stride;
 };
 
-static void add_variants(struct batch *batch, int tokens)
+static void add_kernels(struct batch *batch, int tokens)
 {
-    struct mc_kernel_config offered[MC_MAX_KERNELS];
-    const int count = mc_list_kernels(&batch->problem, tokens, offered);
-    for (int i = 0; i < count; i++) {
+    struct mc_kernel_list list;
+    mc_list_kernels(&batch->problem, tokens, &list);
+    const struct mc_kernel_config *offered = list.configs;
+    for (int i = 0; i < list.count; i++) {
         int known = 0;
         while (known < batch->count &&
                memcmp(&batch->configs[known], &offered[i], sizeof *offered) != 0)
@@ -83,32 +85,33 @@ static void add_variants(struct batch *batch, int tokens)
     }
 }
 
-static mircuda_status compile_variant(void *context, int index)
+static mircuda_status compile_kernel(void *context, int index)
 {
     const struct batch *batch = context;
-    struct mc_gemm_kernel kernel;
-    return mc_gemm_kernel_load(
-        batch->device, &batch->problem,
-        &batch->configs[(batch->first + index * batch->stride) % batch->count], &kernel);
+    const struct mc_kernel_config *config =
+        &batch->configs[(batch->first + index * batch->stride) % batch->count];
+    union mc_gemm_kernel kernel;
+    return mc_families[config->family]->load(batch->device, &batch->problem, config, &kernel);
 }
 
 static void compile_products(mircuda_device *device, int architecture)
 {
     for (int i = 0; i < (int)COUNT_OF(problems); i++) {
-        if (problems[i].fp8_input && architecture != 90)
+        if (problems[i].quantization.type && architecture != 90)
             continue;
         struct batch batch = {device, problems[i], .first = i + architecture,
                               .stride =
                                   setting("MIRCUDA_TEST_STRIDE", architecture == 90 ? 7 : 23)};
         batch.problem.features = architecture;
-        for (int tokens = problems[i].fp8_input ? 32 : 1; tokens <= 4096; tokens *= 2)
-            add_variants(&batch, tokens);
+        for (int tokens = problems[i].quantization.type ? 32 : 1; tokens <= 4096; tokens *= 2)
+            add_kernels(&batch, tokens);
         assert_true(batch.count > 0);
         assert_ok(
-            mc_parallel_for((int)ceil_div(batch.count, batch.stride), compile_variant, &batch));
+            mc_parallel_for((int)ceil_div(batch.count, batch.stride), compile_kernel, &batch));
         struct input_pass_kernel pass;
-        if (problems[i].kind < MC_DIRECT_UP && mc_transforms_input(&problems[i]))
-            assert_ok(mc_input_pass_load(device, &batch.problem, &pass));
+        if (!mc_is_direct(&problems[i]) && mc_transforms_input(&problems[i]))
+            assert_ok(
+                mc_input_pass_load(device, &batch.problem, mc_factor_group(&batch.problem), &pass));
     }
 }
 

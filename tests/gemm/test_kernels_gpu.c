@@ -13,6 +13,7 @@
 #include "jit/spec.h"
 #include "runtime/device.h"
 #include "tune/candidates.h"
+#include "tune/cases.h"
 
 enum { MOST_KERNELS = 2048 };
 
@@ -130,15 +131,15 @@ GPU_TEST(every_operation_is_right_on_bare_memory, REPERTOIRE)
 // What changes who waits for whom within a kernel.
 enum trait {
     WGMMA = 1 << 0,
-    MEMBERS = 1 << 1,
-    TEAMS = 1 << 2,
+    ROW_WARPS = 1 << 1,
+    K_SLICES = 1 << 2,
     CLUSTER = 1 << 3,
-    LATE_INBOX = 1 << 4,
+    OVER_RINGS = 1 << 4,
     FUSED = 1 << 5,
     WIDE = 1 << 6, // a stage of input holds half a step
     TILES = 1 << 7,
     SWAPPED = 1 << 8,
-    OUTBOX = 1 << 9,
+    STAGED_STORE = 1 << 9,
     STRUCTURES = 1 << 10
 };
 
@@ -153,47 +154,40 @@ enum { FEWEST_STAGES = 2 };
 
 static unsigned traits_of(const struct mc_problem *problem, const struct mc_launch_config *config)
 {
-    const struct mc_kernel_config *kernel_config = &config->kernel_config;
+    const struct mc_kernel_config *kernel = &config->kernel;
+    const bool wgmma = kernel->family == MC_WGMMA;
     const bool wide =
-        kernel_config->wgmma &&
-        wgmma_stage_columns(kernel_config->tokens, mc_column_bytes(problem)) < RECORD_COLUMNS;
-    return kernel_config->wgmma * WGMMA | (kernel_config->row_warps > 1) * MEMBERS |
-           (kernel_config->k_slices > 1) * TEAMS | (config->split_k > 1) * CLUSTER |
-           config->reduce_over_rings * LATE_INBOX | kernel_config->fused * FUSED | wide * WIDE |
-           (kernel_config->tiles > 1) * TILES | kernel_config->swapped * SWAPPED |
-           kernel_config->staged_store * OUTBOX;
+        wgmma && wgmma_stage_columns(kernel->tokens, mc_column_bytes(problem)) < RECORD_COLUMNS;
+    return wgmma * WGMMA | (kernel->row_warps > (wgmma ? 4 : 1)) * ROW_WARPS |
+           (kernel->k_slices > 1) * K_SLICES | (config->split_k > 1) * CLUSTER |
+           config->reduce_over_rings * OVER_RINGS | kernel->fused * FUSED | wide * WIDE |
+           (kernel->tiles > 1) * TILES | kernel->swapped * SWAPPED |
+           kernel->staged_store * STAGED_STORE;
 }
 
-// The shallowest rings go round even on a small matrix. The planner lays the inbox over them only
-// where memory is short, so here the larger clusters do.
-static bool admit(void *user, const struct mc_hardware *hardware, const struct mc_problem *problem,
-                  struct mc_plan *plan)
+// The shallowest rings go round even on a small matrix. The planner lays the split-K buffer over
+// them only where memory is short, so here the larger clusters do.
+static bool admit(void *user, const struct mc_plan_query *query, struct mc_plan *plan)
 {
     struct survey *survey = user;
     struct mc_launch_config config = plan->config;
-    if (config.kernel_config.wgmma) {
-        config.weight_stages = config.input_stages = FEWEST_STAGES * config.kernel_config.k_slices;
+    if (config.kernel.family == MC_WGMMA) {
+        config.weight_stages = config.input_stages = FEWEST_STAGES * config.kernel.k_slices;
         config.reduce_over_rings = config.split_k > 2;
     }
-    bool *taken = &survey->taken[traits_of(problem, &config) & survey->varied];
-    // An expert's other product is only one step long.
-    if (*taken || problem->k_tiles == 1 ||
-        !mc_fit_plan(hardware, problem, survey->exercise->asked.max_tokens, &config, plan))
+    bool *taken = &survey->taken[traits_of(&query->problem, &config) & survey->varied];
+    // An expert's other product is only one K tile long.
+    if (*taken || query->problem.k_tiles == 1 || !mc_fit_plan(query, &config, plan))
         return false;
     return *taken = true;
 }
 
-static mircuda_status check_plan(void *user, const struct mc_hardware *hardware,
-                                 const struct mc_token_range *installed)
+static mircuda_status check_plan(void *user, const struct mc_plan_query *query,
+                                 const struct mc_plan *installed)
 {
-    (void)hardware;
     struct survey *survey = user;
-    const struct mc_launch_config *config = &installed->plans->config;
-    const struct mc_kernel_config *kernel_config = &config->kernel_config;
     char text[128];
-    snprintf(text, sizeof text, "kind %d, wgmma %d, %d tokens, %d members, %d teams, split %d",
-             installed->problem.kind, kernel_config->wgmma, kernel_config->tokens,
-             kernel_config->row_warps, kernel_config->k_slices, config->split_k);
+    snprintf(text, sizeof text, "kind %d, %s", query->problem.kind, plan_name(installed).text);
     job_announce(survey->exercise->job, text);
     if (!check_bare(survey->exercise))
         job_fail(survey->exercise->job, "with %s", text);
@@ -204,32 +198,32 @@ static mircuda_status check_plan(void *user, const struct mc_hardware *hardware,
 GPU_TEST(every_structure_of_a_matrix_kernel_is_right_on_bare_memory, 16)
 {
     enum { LONG = 19 * RECORD_COLUMNS - 8, MEDIUM = 10 * RECORD_COLUMNS - 8, ROWS = 136 };
-    enum { SHARING = WGMMA | TEAMS | CLUSTER | FUSED };
+    enum { SPLITTING_K = WGMMA | K_SLICES | CLUSTER | FUSED };
     const struct {
         unsigned varied;
         struct exercise_case asked;
     } cases[] = {
         {WGMMA, matrix_case(&linear_kind, 1, LONG, ROWS)},
-        {SHARING | MEMBERS | LATE_INBOX, matrix_case(&linear_kind, 20, LONG, ROWS)},
+        {SPLITTING_K | ROW_WARPS | OVER_RINGS, matrix_case(&linear_kind, 20, LONG, ROWS)},
         {WIDE, matrix_case(&linear_kind, 130, MEDIUM, ROWS)},
-        {TILES | WGMMA | MEMBERS | TEAMS, matrix_case(&linear_kind, 13, MEDIUM, ROWS)},
-        {TEAMS, matrix_case(&linear_kind, 20, 136, 20000)}, // blocks take several places
+        {TILES | WGMMA | ROW_WARPS | K_SLICES, matrix_case(&linear_kind, 13, MEDIUM, ROWS)},
+        {K_SLICES, matrix_case(&linear_kind, 20, 136, 20000)}, // blocks take several work tiles
         {FUSED, gathered(matrix_case(&linear_kind, 2, LONG, ROWS))},
         {FUSED, with_norm(matrix_case(&linear_kind, 2, LONG, ROWS))},
-        {WIDE | TEAMS, of_type(MIRCUDA_F32, matrix_case(&linear_kind, 20, MEDIUM, ROWS))},
-        {SHARING, with_fp8(matrix_case(&linear_kind, 66, MEDIUM, ROWS))},
+        {WIDE | K_SLICES, of_type(MIRCUDA_F32, matrix_case(&linear_kind, 20, MEDIUM, ROWS))},
+        {SPLITTING_K, with_fp8(matrix_case(&linear_kind, 66, MEDIUM, ROWS))},
         {SWAPPED | CLUSTER, with_fp8(matrix_case(&linear_kind, 70, MEDIUM, ROWS))},
-        {SWAPPED | OUTBOX, with_fp8(matrix_case(&linear_kind, 70, 136, 17160))},
-        {OUTBOX, matrix_case(&linear_kind, 100, 136, 17160)},
+        {SWAPPED | STAGED_STORE, with_fp8(matrix_case(&linear_kind, 70, 136, 17160))},
+        {STAGED_STORE, matrix_case(&linear_kind, 100, 136, 17160)},
         {TILES, mixture_case(&moe_kind, 1, LONG, 72, 4, 2)},
         {TILES, mixture_case(&moe_kind, 1, 72, LONG, 4, 2)},
-        {SHARING | MEMBERS, mixture_case(&moe_kind, 24, MEDIUM, 72, 4, 2)},
+        {SPLITTING_K | ROW_WARPS, mixture_case(&moe_kind, 24, MEDIUM, 72, 4, 2)},
         {WGMMA, with_fp8(mixture_case(&moe_kind, 66, 128, MEDIUM, 4, 2))},
     };
     struct exercise exercise;
     if (exercise_open(&exercise, job, cases[job->index].asked)) {
         struct survey survey = {&exercise, cases[job->index].varied};
-        struct tuning_point points[MC_PROJECTIONS + MIRCUDA_MAX_JOINED];
+        struct tuning_point points[MAX_TUNING_POINTS];
         const int count = list_tuning_points(exercise.trial.linear, exercise.moe.moe,
                                              exercise.asked.max_tokens, points);
         for (int i = 0; i < count; i++) {
@@ -256,7 +250,7 @@ GPU_TEST(every_kernel_was_launched, 1)
     for (size_t i = 0; i < mc_source_count; i++) {
         const char *file = mc_sources[i].name;
         if (strcmp(strrchr(file, '.'), ".cu") != 0 ||
-            (!strcmp(file, "gemm/wgmma/gemm_wgmma.cu") && job->device->features != 90))
+            (strstr(file, "/wgmma/") && job->device->features != 90))
             continue;
         job_expect(job, was_launched(file, job->device), "%s was never launched", file);
         files++;

@@ -1,9 +1,10 @@
-// Any kernel on the menu may be chosen for some shape on some card, so each plan must be right.
+// Any kernel in a tile table may be chosen for some shape on some card, so each plan must be right.
 #include <math.h>
 
 #include "harness/jobs.h"
 #include "runtime/device.h"
 #include "tune/candidates.h"
+#include "tune/cases.h"
 
 struct check {
     struct job *job;
@@ -29,25 +30,18 @@ static bool is_right(struct check *check, struct guarded *accepted)
     return true;
 }
 
-static mircuda_status check_candidate(void *user, const struct mc_hardware *hardware,
-                                      const struct mc_token_range *installed)
+static mircuda_status check_candidate(void *user, const struct mc_plan_query *query,
+                                      const struct mc_plan *installed)
 {
-    (void)hardware;
     struct check *check = user;
-    const struct mc_launch_config *config = &installed->plans->config;
-    const struct mc_kernel_config *kernel_config = &config->kernel_config;
-    if (!is_right(check, &check->accepted[config->split_k - 1]))
-        job_fail(check->job,
-                 "with kind %d, wgmma %d, %d tokens, %d tiles, %d members, %d teams, split %d",
-                 installed->problem.kind, kernel_config->wgmma, kernel_config->tokens,
-                 kernel_config->tiles, kernel_config->row_warps, kernel_config->k_slices,
-                 config->split_k);
+    job_expect(check->job, is_right(check, &check->accepted[installed->config.split_k - 1]),
+               "with kind %d, %s", query->problem.kind, plan_name(installed).text);
     return MIRCUDA_OK;
 }
 
 static void check_candidates(struct job *job, int tokens)
 {
-    struct tuning_point points[MC_PROJECTIONS + MIRCUDA_MAX_JOINED];
+    struct tuning_point points[MAX_TUNING_POINTS];
     const int count = list_tuning_points(job->trial.linear, job->moe.moe, tokens, points);
     if (!count)
         job_fail(job, "there is no product to plan");
@@ -64,7 +58,7 @@ static void check_linear(struct job *job, struct trial_case layer, int tokens)
         check_candidates(job, tokens);
 }
 
-// Eleven steps and an odd number of row blocks, with the last one cut short.
+// Eleven K tiles and an odd number of row blocks, with the last one cut short.
 enum { INPUTS = 1408, OUTPUTS = 328 };
 static const int counts[] = {1, 2, 3, 7, 13, 61, 301};
 
@@ -87,11 +81,10 @@ static struct random_recipe fp8_matrix(int64_t inputs, int64_t outputs)
 
 GPU_TEST(every_plan_with_fp8_input_is_right, 5)
 {
-    enum { SHARING_K, SEVERAL_PLACES, GATED, RESIDUAL, ROW_SCALES };
+    enum { SPLIT_K, PERSISTENT, GATED, RESIDUAL, ROW_SCALES };
     struct trial_case layer = {
         .options = {.input_dtype = MIRCUDA_BF16, .residual = job->index == RESIDUAL}};
-    layer.recipes[0] =
-        job->index == SHARING_K ? fp8_matrix(INPUTS, OUTPUTS) : fp8_matrix(256, 2501);
+    layer.recipes[0] = job->index == SPLIT_K ? fp8_matrix(INPUTS, OUTPUTS) : fp8_matrix(256, 2501);
     layer.recipes[0].bias_dtype = MIRCUDA_F16;
     if (job->index == GATED) {
         layer.recipes[1] = layer.recipes[0];
@@ -102,10 +95,10 @@ GPU_TEST(every_plan_with_fp8_input_is_right, 5)
         layer.recipes[0].block_rows = 1;
     }
     if (job->device->features == 90)
-        check_linear(job, layer, job->index == SHARING_K ? 301 : 1801);
+        check_linear(job, layer, job->index == SPLIT_K ? 301 : 1801);
 }
 
-GPU_TEST(every_plan_is_right_when_blocks_take_several_places, 1)
+GPU_TEST(every_plan_is_right_when_blocks_take_several_work_tiles, 1)
 {
     check_linear(job, common_layer(256, 2504), 1801);
 }
@@ -128,7 +121,7 @@ GPU_TEST(a_product_in_two_launches_is_right, 4)
     }
     if (!job_open(job, layer, TOKENS))
         return;
-    if (mc_gemm_range(job->trial.linear->gemms, TOKENS)->launch_count != 2)
+    if (mc_gemm_range(job->trial.linear->gemms, TOKENS)->launches.count != 2)
         job_fail(job, "the plan has one launch");
     job_check(job, (struct trial_call){TOKENS, .in_place = true});
 }
@@ -152,7 +145,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_integer_plan_is_right),
         cmocka_unit_test(every_plan_with_fp8_input_is_right),
-        cmocka_unit_test(every_plan_is_right_when_blocks_take_several_places),
+        cmocka_unit_test(every_plan_is_right_when_blocks_take_several_work_tiles),
         cmocka_unit_test(a_product_in_two_launches_is_right),
         cmocka_unit_test(every_plan_for_experts_is_right),
     };

@@ -1,5 +1,7 @@
 // Typed exports, specs and launches.
 #include "jit/kernel.h"
+#include <stdio.h>
+
 #include "jit/scale.h"
 #include "jit/spec.h"
 #include "mock/fixture.h"
@@ -90,12 +92,15 @@ static void a_spec_compiles_with_and_without_constants(void **state)
     (void)state;
     for (int width = 0; width <= 1; width++) {
         struct mc_spec spec;
-        mc_spec_begin(&spec, "types.h");
-        mc_spec_define(&spec, "WIDTH", width);
-        mc_spec_append(&spec, "static_assert(SPEC_WIDTH == %d);\n%s", width, SCALE_SOURCE);
+        char preamble[1024];
+        snprintf(preamble, sizeof preamble, "static_assert(Config::tokens == %d);\n%s", width,
+                 SCALE_SOURCE);
         struct scale_kernel loaded;
-        assert_ok(scale_load(device, mc_spec_finish(&spec), &loaded));
-        assert_string_equal(spec.name, width ? "types.h WIDTH=1" : "types.h (plain)");
+        assert_ok(scale_load(
+            device, mc_spec(&spec, "common/types.h", (struct mc_config){.tokens = width}, preamble),
+            &loaded));
+        assert_string_equal(spec.name,
+                            width ? "common/types.h for tokens=1" : "common/types.h for");
     }
 }
 

@@ -3,15 +3,13 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "gemm/hardware.h"
-#include "gemm/search.h"
-#include "runtime/error.h"
+#include "gemm/cost.h"
 
 enum { MOST_CANDIDATES = 1024 };
 
 struct candidates {
-    struct mc_hardware hardware;
-    struct mc_token_range chosen;
+    struct mc_plan_query query;
+    int max_tokens;
     const struct tuning_point *point;
     void *user;
     double most_us;
@@ -19,7 +17,7 @@ struct candidates {
 };
 
 int list_tuning_points(const mircuda_linear *linear, const mircuda_moe *moe, int tokens,
-                       struct tuning_point points[MC_PROJECTIONS + MIRCUDA_MAX_JOINED])
+                       struct tuning_point points[MAX_TUNING_POINTS])
 {
     int count = 0;
     for (int part = 0; linear && part < linear->layout.part_count; part++)
@@ -39,50 +37,44 @@ struct mc_token_range *range_at_point(const struct tuning_point *point)
     return (struct mc_token_range *)mc_gemm_range(point->gemm, point->tokens);
 }
 
-static double predict(const struct candidates *candidates, const struct mc_plan *plan)
-{
-    return mc_plan_cost(mc_fitted_rates, &candidates->hardware, &candidates->chosen.problem,
-                        candidates->point->tokens, plan);
-}
-
 static void find_least(void *context, const struct mc_plan *plan)
 {
-    struct candidates *candidates = context;
-    candidates->most_us = fmin(candidates->most_us, predict(candidates, plan));
+    struct candidates *found = context;
+    found->most_us = fmin(found->most_us, mc_plan_cost(mc_cost_table(), &found->query, plan));
 }
 
 static void collect(void *context, const struct mc_plan *plan)
 {
-    struct candidates *candidates = context;
-    if (predict(candidates, plan) > candidates->most_us ||
-        candidates->all.range_count == MOST_CANDIDATES)
+    struct candidates *found = context;
+    if (mc_plan_cost(mc_cost_table(), &found->query, plan) > found->most_us ||
+        found->all.range_count == MOST_CANDIDATES)
         return;
-    struct mc_token_range range = {
-        candidates->chosen.max_tokens, candidates->chosen.problem, 1, {*plan}};
-    if (!candidates->point->admit ||
-        candidates->point->admit(candidates->user, &candidates->hardware, &range.problem,
-                                 range.plans))
-        candidates->all.ranges[candidates->all.range_count++] = range;
+    struct mc_token_range range = {found->max_tokens, found->query.problem, {1, {*plan}}};
+    if (!found->point->admit ||
+        found->point->admit(found->user, &found->query, range.launches.plans))
+        found->all.ranges[found->all.range_count++] = range;
 }
 
 mircuda_status for_each_candidate(const struct tuning_point *point, double margin,
                                   candidate_visitor *visit, void *user)
 {
-    struct mc_token_range *place = range_at_point(point);
-    struct candidates candidates = {
-        .chosen = *place, .point = point, .user = user, .most_us = INFINITY};
-    TRY(mc_hardware_of(point->device, &candidates.hardware));
-    mc_for_each_plan(&candidates.hardware, &place->problem, point->tokens, find_least, &candidates);
-    candidates.most_us *= margin;
-    if (!(candidates.all.ranges = calloc(MOST_CANDIDATES, sizeof *candidates.all.ranges)))
+    struct mc_token_range *range = range_at_point(point);
+    const struct mc_token_range chosen = *range;
+    struct mc_hardware hardware;
+    TRY(mc_hardware_of(point->device, &hardware));
+    struct candidates found = {
+        {&hardware, chosen.problem, point->tokens}, chosen.max_tokens, point, user, INFINITY};
+    mc_for_each_plan(&found.query, find_least, &found);
+    found.most_us *= margin;
+    if (!(found.all.ranges = calloc(MOST_CANDIDATES, sizeof *found.all.ranges)))
         return OUT_OF_MEMORY;
-    mc_for_each_plan(&candidates.hardware, &place->problem, point->tokens, collect, &candidates);
-    mircuda_status status = mc_gemm_load(&candidates.all, point->device);
-    for (int i = 0; i < candidates.all.range_count && !status; i++) {
-        *place = candidates.all.ranges[i];
-        status = visit(user, &candidates.hardware, place);
+    mc_for_each_plan(&found.query, collect, &found);
+    mircuda_status status = mc_gemm_load(&found.all, point->device);
+    for (int i = 0; i < found.all.range_count && !status; i++) {
+        *range = found.all.ranges[i];
+        status = visit(user, &found.query, range->launches.plans);
     }
-    *place = candidates.chosen;
-    mc_gemm_free(&candidates.all);
+    *range = chosen;
+    mc_gemm_free(&found.all);
     return status;
 }

@@ -1,4 +1,4 @@
-// Putting any plan that the planner considers in the place of the one that it chose.
+// Running any plan that the planner considers instead of the one that it chose.
 #ifndef TUNE_CANDIDATES_H
 #define TUNE_CANDIDATES_H
 
@@ -11,19 +11,20 @@ struct tuning_point {
     int tokens;
 
     // Optional. It sees each candidate before that is compiled, and may change it or leave it out.
-    bool (*admit)(void *user, const struct mc_hardware *hardware, const struct mc_problem *problem,
-                  struct mc_plan *plan);
+    bool (*admit)(void *user, const struct mc_plan_query *query, struct mc_plan *plan);
 };
 
-// The points that a call decides. Either operation may be NULL. Returns their number.
+enum { MAX_TUNING_POINTS = MC_PROJECTIONS + MIRCUDA_MAX_JOINED };
+
+// The points of a call. Either operation may be NULL. Returns their number.
 int list_tuning_points(const mircuda_linear *linear, const mircuda_moe *moe, int tokens,
-                       struct tuning_point points[MC_PROJECTIONS + MIRCUDA_MAX_JOINED]);
+                       struct tuning_point points[MAX_TUNING_POINTS]);
 
 // The range whose plan such a call runs. Writing to it installs another.
 struct mc_token_range *range_at_point(const struct tuning_point *point);
 
-typedef mircuda_status candidate_visitor(void *user, const struct mc_hardware *hardware,
-                                         const struct mc_token_range *installed);
+typedef mircuda_status candidate_visitor(void *user, const struct mc_plan_query *query,
+                                         const struct mc_plan *installed);
 
 // Installs and visits each plan that is predicted to take at most `margin` times as long as the
 // best, then puts the chosen one back. Nothing else may use the operation meanwhile.

@@ -7,6 +7,7 @@
 
 #include "command/command.h"
 #include "reference/elements.h"
+#include "runtime/numbers.h"
 
 // Calls are chained by default, but gain from it only behind some kernels.
 static const double chained_weight = 2.0 / 3;
@@ -14,111 +15,196 @@ static const double chained_weight = 2.0 / 3;
 // What a good plan takes alone, beyond reading its weights.
 static const double launch_us = 2.5;
 
-static int by_choice(const void *a, const void *b)
+// clang-format off
+#define EACH_COLUMN(X) \
+    X(problem., kind) X(problem., k_tiles) X(problem., rows) X(, tokens) X(, in_step) \
+    X(problem.format., code_type) X(problem.format., group) X(problem.format., scale_type) \
+    X(problem.format., zero_bits) X(problem.format., offset_type) X(problem.format., shared_scales) \
+    X(problem., input_type) X(problem., quantization.type) X(problem., output_type) \
+    X(problem., norm) X(problem., residual) X(problem., gating) X(problem., gather) \
+    X(problem., precise) X(problem., unsorted_input) X(problem.selection., slots) \
+    X(problem., experts) X(problem., hit_rate) X(problem., features) \
+    X(hardware., multiprocessors) X(hardware., block_bytes) X(hardware., multiprocessor_bytes) \
+    X(hardware., bytes_per_us) X(hardware., clusters[1]) X(hardware., clusters[2]) \
+    X(hardware., clusters[3]) X(hardware., clusters[4]) X(hardware., clusters[5]) \
+    X(hardware., clusters[6]) X(hardware., clusters[7]) X(hardware., clusters[8])
+// clang-format on
+
+// The last column has a word for each timed plan: its name=plain_us/chained_us.
+#define NAME_COLUMN(owner, name) #name ","
+static const char header[] = EACH_COLUMN(NAME_COLUMN) "plans\n";
+
+struct plan_name plan_name(const struct mc_plan *plan)
 {
-    return compare_choices(a, b);
+    const struct mc_launch_config *config = &plan->config;
+    const struct mc_kernel_config *kernel = &config->kernel;
+    struct plan_name name;
+    snprintf(name.text, sizeof name.text, "%s%dt%dw%dk%dc%dr%db%ds%d%s%s%s",
+             mc_families[kernel->family]->name, kernel->tokens, kernel->tiles, kernel->row_warps,
+             kernel->k_slices, config->split_k, kernel->blocks, config->blocks_per_sm,
+             config->weight_stages, kernel->fused ? "F" : "", kernel->swapped ? "X" : "",
+             kernel->staged_store ? "S" : "");
+    return name;
 }
 
-static struct timed_plan *read_plans(FILE *file, int *count)
+static void *grown(void *array, int count, size_t bytes)
 {
-    struct sample sample;
-    for (*count = 0; read_sample(file, &sample);)
-        ++*count;
-    struct timed_plan *plans = allocate(*count + 1, sizeof *plans);
-    rewind(file);
-    for (int i = 0; i < *count; i++)
-        read_sample(file, &plans[i].sample);
-    qsort(plans, *count, sizeof *plans, by_choice);
-    return plans;
+    void *larger = realloc(array, (count + 1) * bytes);
+    if (!larger)
+        exit(input_error("out of memory"));
+    return larger;
 }
 
-static void take_if_same(void *context, const struct mc_plan *plan)
+static void add_plan(void *context, const struct mc_plan *plan)
 {
-    struct timed_plan *timed = context;
-    struct sample offered = timed->sample;
-    offered.config = plan->config;
-    if (!compare_choices(&offered, &timed->sample))
-        timed->plan = *plan;
+    struct timed_case *timed = context;
+    timed->plans = grown(timed->plans, timed->count, sizeof *timed->plans);
+    timed->plans[timed->count++] = (struct timed_plan){*plan};
 }
 
-// Joins the timings of one plan, which start at `plans`, and returns how many there were.
-static int join_modes(const struct timed_plan *plans, int count, struct timed_plan *joined)
+static struct mc_plan_query query_of(const struct timed_case *timed)
 {
-    double least[SAMPLE_MODES] = {INFINITY, INFINITY, INFINITY};
-    int used = 0;
-    for (; used < count && !compare_choices(&plans[used].sample, &plans->sample); used++) {
-        const struct sample *sample = &plans[used].sample;
-        least[sample->mode] = fmin(least[sample->mode], sample->us);
+    return (struct mc_plan_query){&timed->hardware, timed->problem, timed->tokens};
+}
+
+struct timed_case *find_case(struct cases *cases, struct timed_case wanted)
+{
+#define AND_EQUAL(owner, name) &&(float)timed->owner name == (float)wanted.owner name
+    for (struct timed_case *timed = cases->all; timed < cases->all + cases->count; timed++)
+        if (true EACH_COLUMN(AND_EQUAL))
+            return timed;
+    wanted.problem.selection.experts = wanted.problem.experts; // as when chained
+    const struct mc_plan_query query = query_of(&wanted);
+    mc_for_each_plan(&query, add_plan, &wanted);
+    cases->all = grown(cases->all, cases->count, sizeof *cases->all);
+    cases->all[cases->count] = wanted;
+    return &cases->all[cases->count++];
+}
+
+static void blend(struct timed_case *timed)
+{
+    timed->best_us = INFINITY;
+    for (struct timed_plan *plan = timed->plans; plan < timed->plans + timed->count; plan++) {
+        plan->us = plan->plain_us
+                       ? chained_weight * plan->chained_us + (1 - chained_weight) * plan->plain_us
+                       : INFINITY;
+        timed->best_us = fmin(timed->best_us, plan->us);
     }
-    const struct sample first = plans->sample;
-    const double chained = first.in_step ? (least[SAMPLE_CHAINED] + least[SAMPLE_UNTRIGGERED]) / 2
-                                         : least[SAMPLE_CHAINED];
-    *joined = (struct timed_plan){first, .us = chained_weight * chained +
-                                               (1 - chained_weight) * least[SAMPLE_PLAIN]};
-    mc_for_each_plan(&first.hardware, &first.problem, first.tokens, take_if_same, joined);
-    return used;
-}
-
-// A step shows only how its plans differ. So the best is taken to need what a good one does alone.
-static void take_out_of_step(struct timed_case *timed)
-{
-    const struct sample *sample = &timed->plans->sample;
-    const struct mc_problem *problem = &sample->problem;
-    const int matrices = problem->kind == MC_DENSE ? 1 : sample->tokens * problem->selection.slots;
+    // A step shows only how its plans differ. So the best is taken to need what a good one does
+    // alone.
+    const struct mc_problem *problem = &timed->problem;
+    const int matrices = problem->kind == MC_DENSE ? 1 : timed->tokens * problem->selection.slots;
     const double bytes = (double)matrices * problem->rows / TILE_ROWS * problem->k_tiles *
                          record_bytes(problem->format);
-    const double rest = timed->best_us - (bytes / sample->hardware.bytes_per_us + launch_us);
-    for (int i = 0; i < timed->count; i++)
-        timed->plans[i].us -= rest;
-    timed->best_us -= rest;
+    const double rest_us =
+        timed->in_step ? timed->best_us - bytes / timed->hardware.bytes_per_us - launch_us : 0;
+    timed->best_us -= rest_us;
+    for (struct timed_plan *plan = timed->plans; plan < timed->plans + timed->count; plan++)
+        plan->us = plan->plain_us ? plan->us - rest_us : SURVEY_MARGIN * timed->best_us;
+}
+
+static bool read_row(char *at, struct cases *cases)
+{
+    struct timed_case wanted = {0};
+#define READ_COLUMN(owner, name)                                                                   \
+    wanted.owner name = (__typeof__(wanted.owner name))strtod(at, &at);                            \
+    if (*at++ != ',')                                                                              \
+        return false;
+    EACH_COLUMN(READ_COLUMN)
+    struct timed_case *timed = find_case(cases, wanted);
+    for (struct timed_plan *plan = timed->plans; plan < timed->plans + timed->count; plan++) {
+        char key[sizeof(struct plan_name) + 2];
+        snprintf(key, sizeof key, " %s=", plan_name(&plan->plan).text);
+        char *word = strstr(at, key);
+        if (!word)
+            continue;
+        plan->plain_us = strtod(word + strlen(key), &word);
+        plan->chained_us = strtod(word + (*word == '/'), NULL);
+    }
+    blend(timed);
+    return isfinite(timed->best_us);
 }
 
 int read_cases(const char *path, struct cases *cases)
 {
+    *cases = (struct cases){0};
     FILE *file = fopen(path, "r");
     if (!file)
         return input_error("cannot open %s: %s", path, strerror(errno));
-    int count;
-    struct timed_plan *plans = read_plans(file, &count), *kept = plans;
+    char *line = NULL;
+    size_t room = 0;
+    int number = 1;
+    bool valid = getline(&line, &room, file) > 0 && !strcmp(line, header);
+    for (; valid && getline(&line, &room, file) > 0; number++)
+        valid = read_row(line, cases);
+    free(line);
     fclose(file);
-    *cases = (struct cases){plans, allocate(count + 1, sizeof *cases->all)};
-    struct timed_case *last = NULL;
-    for (int i = 0; i < count;) {
-        i += join_modes(plans + i, count - i, kept);
-        if (isinf(kept->us) || !kept->plan.shared_bytes)
-            continue;
-        if (!last || compare_cases(&last->plans->sample, &kept->sample))
-            *(last = &cases->all[cases->count++]) = (struct timed_case){kept, .best_us = INFINITY};
-        last->count++;
-        last->best_us = fmin(last->best_us, kept++->us);
+    return valid ? EXIT_OK
+                 : input_error("%s: line %d is not a survey's, or times no plan on offer", path,
+                               number);
+}
+
+void write_cases(FILE *file, const struct cases *cases)
+{
+    fputs(header, file);
+    for (const struct timed_case *timed = cases->all; timed < cases->all + cases->count; timed++) {
+#define WRITE_COLUMN(owner, name) fprintf(file, "%.9g,", (double)(float)timed->owner name);
+        EACH_COLUMN(WRITE_COLUMN)
+        for (const struct timed_plan *plan = timed->plans; plan < timed->plans + timed->count;
+             plan++)
+            if (plan->plain_us && plan->chained_us)
+                fprintf(file, " %s=%.4g/%.4g", plan_name(&plan->plan).text, plan->plain_us,
+                        plan->chained_us);
+        fputc('\n', file);
     }
-    for (int i = 0; i < cases->count; i++)
-        if (cases->all[i].plans->sample.in_step)
-            take_out_of_step(&cases->all[i]);
-    if (cases->count)
-        return EXIT_OK;
-    free_cases(cases);
-    return input_error("%s holds no timings of a survey", path);
 }
 
 void free_cases(struct cases *cases)
 {
-    free(cases->plans);
+    for (int i = 0; i < cases->count; i++)
+        free(cases->all[i].plans);
     free(cases->all);
 }
 
-bool predict_case(const struct timed_case *timed, const struct mc_rates *rates,
-                  enum mc_family family)
+bool predict_case(const struct timed_case *timed, const struct mc_rates *table, unsigned classes)
 {
+    const struct mc_plan_query query = query_of(timed);
     bool renewed = false;
     for (struct timed_plan *plan = timed->plans; plan < timed->plans + timed->count; plan++) {
-        const struct sample *sample = &plan->sample;
-        if (family != MC_FAMILIES &&
-            family != mc_family_of(&sample->problem, &sample->config.kernel_config, sample->tokens))
+        const struct mc_kernel_config *kernel = &plan->plan.config.kernel;
+        if (!(classes >> mc_families[kernel->family]->cost_class(&query, kernel) & 1))
             continue;
-        plan->predicted_us =
-            mc_plan_cost(rates, &sample->hardware, &sample->problem, sample->tokens, &plan->plan);
+        plan->predicted_us = mc_plan_cost(table, &query, &plan->plan);
         renewed = true;
     }
     return renewed;
+}
+
+struct regret measure_regret(const struct cases *cases, FILE *report)
+{
+    static const char *const kinds[] = {"dense", "grouped", "direct up", "direct down"};
+    double *regrets = allocate(cases->count + 1, sizeof *regrets);
+    if (report)
+        fputs("features,kind,weight_bits,shape,tokens,in_step,regret,chosen,best\n", report);
+    for (int i = 0; i < cases->count; i++) {
+        const struct timed_case *timed = &cases->all[i];
+        const struct mc_problem *problem = &timed->problem;
+        predict_case(timed, mc_cost_table(), ~0u);
+        const struct timed_plan *chosen = timed->plans, *best = chosen;
+        for (const struct timed_plan *plan = chosen; plan < timed->plans + timed->count; plan++) {
+            chosen = plan->predicted_us < chosen->predicted_us ? plan : chosen;
+            best = plan->us < best->us ? plan : best;
+        }
+        regrets[i] = chosen->us / best->us;
+        if (report)
+            fprintf(report, "%d,%s,%d,%dx%d,%d,%d,%.3f,%s,%s\n", problem->features,
+                    kinds[problem->kind], type_bits(problem->format.code_type),
+                    problem->k_tiles * RECORD_COLUMNS, problem->rows, timed->tokens, timed->in_step,
+                    regrets[i], plan_name(&chosen->plan).text, plan_name(&best->plan).text);
+    }
+    const double middle = median(regrets, cases->count); // sorts them
+    const struct regret regret = {middle, regrets[cases->count * 95 / 100],
+                                  regrets[MAX(cases->count - 1, 0)]};
+    free(regrets);
+    return regret;
 }

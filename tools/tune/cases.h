@@ -1,34 +1,59 @@
-// A survey's timings, by what was multiplied.
+// A survey: for each product and token count, the time of every plan that had a chance.
 #ifndef TUNE_CASES_H
 #define TUNE_CASES_H
 
-#include "gemm/search.h"
-#include "tune/samples.h"
+#include <stdio.h>
+
+#include "gemm/cost.h"
+
+// A survey times the plans that the model puts within this factor of the best.
+#define SURVEY_MARGIN 1.35
 
 struct timed_plan {
-    struct sample sample;
     struct mc_plan plan;
-    double us, predicted_us;
+    double plain_us, chained_us; // 0 if it was not timed
+    double us, predicted_us;     // the first is their blend, or else the margin over the best
 };
 
+// Experts are timed within their layer, and a product `in_step` within its block of a model.
 struct timed_case {
-    struct timed_plan *plans;
+    struct mc_hardware hardware;
+    struct mc_problem problem;
+    int tokens, in_step;
+    struct timed_plan *plans; // all that the planner offers
     int count;
     double best_us;
 };
 
 struct cases {
-    struct timed_plan *plans;
     struct timed_case *all;
     int count;
 };
 
-// Keeps the plans that were timed in every mode and are still offered. Returns the exit status.
+struct plan_name {
+    char text[48];
+};
+struct plan_name plan_name(const struct mc_plan *plan);
+
+// The case that is like `wanted`, which is added with untimed plans if there is none.
+struct timed_case *find_case(struct cases *cases, struct timed_case wanted);
+
+// As CSV, a case to a row. Reading starts from no cases, and returns the exit status.
 int read_cases(const char *path, struct cases *cases);
+void write_cases(FILE *file, const struct cases *cases);
 void free_cases(struct cases *cases);
 
-// Renews the predictions for one family, or for all with MC_FAMILIES. False if it has no plan here.
-bool predict_case(const struct timed_case *timed, const struct mc_rates *rates,
-                  enum mc_family family);
+// Renews the predictions of the plans in `classes`, a set of bits. False if there are none.
+bool predict_case(const struct timed_case *timed, const struct mc_rates *table, unsigned classes);
+
+// How much longer the library's choices take than the best plans. `report`, if given, gets each.
+struct regret {
+    double median, percentile_95, worst;
+};
+struct regret measure_regret(const struct cases *cases, FILE *report);
+
+// The subcommands. Each returns the exit status.
+int survey_plans(const char *path, int argc, char **argv);
+int fit_rates(const struct cases *cases);
 
 #endif

@@ -1,21 +1,35 @@
 #include <string.h>
 
 #include "command/command.h"
-#include "tune/samples.h"
+#include "tune/cases.h"
+
+static int report_regret(const struct cases *cases)
+{
+    const struct regret regret = measure_regret(cases, stdout);
+    complain("%d cases: median %.3f, 95th percentile %.3f, worst %.3f", cases->count, regret.median,
+             regret.percentile_95, regret.worst);
+    return EXIT_OK;
+}
 
 int main(int argc, char **argv)
 {
     if (argc > 3 && !strcmp(argv[1], "survey"))
         return survey_plans(argv[2], argc - 2, argv + 2);
-    if (argc == 3 && !strcmp(argv[1], "regret"))
-        return report_regret(argv[2]);
-    if (argc == 3 && !strcmp(argv[1], "fit"))
-        return fit_rates(argv[2]);
-    fputs("Holds the cost model to account.\n\n"
-          "usage: mircuda-plans survey FILE ARGUMENTS  Time the plans of a `mircuda bench`, into "
-          "FILE.\n"
-          "       mircuda-plans regret FILE            Compare the model's choices with the best.\n"
-          "       mircuda-plans fit FILE               Print a better lib/gemm/cost_table.c.\n",
-          stderr);
-    return EXIT_USAGE;
+    const bool fits = argc == 3 && !strcmp(argv[1], "fit");
+    if (!fits && (argc != 3 || strcmp(argv[1], "regret") != 0)) {
+        fputs(
+            "Checks and fits the cost model.\n\n"
+            "usage: mircuda-tune survey FILE ARGUMENTS  Time a `mircuda bench`'s plans into FILE.\n"
+            "       mircuda-tune regret FILE            Compare the model's choices with the "
+            "best.\n"
+            "       mircuda-tune fit FILE               Print a better lib/gemm/cost_table.c.\n",
+            stderr);
+        return EXIT_USAGE;
+    }
+    struct cases cases;
+    int status = read_cases(argv[2], &cases);
+    if (!status)
+        status = fits ? fit_rates(&cases) : report_regret(&cases);
+    free_cases(&cases);
+    return status;
 }

@@ -12,20 +12,13 @@
 #include "runtime/device.h"
 #include "runtime/numbers.h"
 #include "tune/candidates.h"
-#include "tune/samples.h"
-
-// A plan has a chance if the model puts it within this factor of the best. Long calls are easier to
-// predict, and dearer to time.
-static double margin(int tokens)
-{
-    return tokens > 300 ? 1.3 : 1.5;
-}
+#include "tune/cases.h"
 
 static const double shortest_replay_us = 300, long_replay_us = 1000;
 
 enum { HOT_TOKENS = 48 };
 
-static FILE *samples;
+static struct cases cases;
 
 struct timing {
     const struct bench_gpu *gpu;
@@ -36,12 +29,28 @@ struct timing {
     struct mc_token_range best;
 };
 
-static mircuda_status time_candidate(void *user, const struct mc_hardware *hardware,
-                                     const struct mc_token_range *installed)
+// A step is chained both behind attention that triggers early and behind one that does not.
+static void record(const struct timing *timing, const struct mc_plan_query *query,
+                   const struct mc_plan *plan, double us)
+{
+    const struct bench_work *work = timing->work;
+    const struct timed_case *timed =
+        find_case(&cases, (struct timed_case){*query->hardware, query->problem, query->tokens,
+                                              work->blocks > 0});
+    for (struct timed_plan *known = timed->plans; known < timed->plans + timed->count; known++) {
+        if (strcmp(plan_name(&known->plan).text, plan_name(plan).text) != 0)
+            continue;
+        double *figure = timing->point->device == timing->gpu->devices[PLAIN] ? &known->plain_us
+                                                                              : &known->chained_us;
+        *figure = *figure ? (*figure + us) / 2 : us;
+    }
+}
+
+static mircuda_status time_candidate(void *user, const struct mc_plan_query *query,
+                                     const struct mc_plan *installed)
 {
     struct timing *timing = user;
     const struct bench_work *work = timing->work;
-    const bool plain = timing->point->device == timing->gpu->devices[PLAIN];
     const int replays = work->copies * work->floor_us > long_replay_us ? 1 : 3;
     const double start = mc_seconds();
     double us;
@@ -50,25 +59,20 @@ static mircuda_status time_candidate(void *user, const struct mc_hardware *hardw
     if (work->tokens >= HOT_TOKENS)
         usleep((useconds_t)(1e6 * (mc_seconds() - start)));
     if (timing->recorded)
-        write_sample(samples, &(struct sample){*hardware, installed->problem, timing->point->tokens,
-                                               installed->plans->config,
-                                               plain               ? SAMPLE_PLAIN
-                                               : work->untriggered ? SAMPLE_UNTRIGGERED
-                                                                   : SAMPLE_CHAINED,
-                                               work->blocks > 0, us / MAX(work->blocks, 1)});
+        record(timing, query, installed, us / MAX(work->blocks, 1));
     if (us < timing->best_us) {
         timing->best_us = us;
-        timing->best = *installed;
+        timing->best = *range_at_point(timing->point);
     }
     return MIRCUDA_OK;
 }
 
-// Leaves the best plan in its place.
+// Leaves the best plan installed.
 static mircuda_status tune_point(struct timing *timing)
 {
     const struct tuning_point *point = timing->point;
     timing->best_us = INFINITY;
-    RETURN_IF_FAILED(for_each_candidate(point, margin(point->tokens), time_candidate, timing));
+    RETURN_IF_FAILED(for_each_candidate(point, SURVEY_MARGIN, time_candidate, timing));
     *range_at_point(point) = timing->best;
     return MIRCUDA_OK;
 }
@@ -100,7 +104,6 @@ mircuda_status bench_time(const struct bench_gpu *gpu, const struct bench_work *
         chosen[i] = *range_at_point(&points[i]);
 
     const mircuda_status status = tune_points(&(struct timing){gpu, work}, points, count);
-    fflush(samples);
     for (int i = 0; i < count; i++)
         *range_at_point(&points[i]) = chosen[i];
     free(chosen);
@@ -114,8 +117,14 @@ const char *model_reader_error(void)
 
 int survey_plans(const char *path, int argc, char **argv)
 {
-    if (!(samples = fopen(path, "a")))
-        return input_error("cannot open %s: %s", path, strerror(errno));
-    const int status = command_bench(argc, argv);
-    return fclose(samples) ? input_error("cannot write %s: %s", path, strerror(errno)) : status;
+    int status = access(path, F_OK) ? EXIT_OK : read_cases(path, &cases);
+    if (!status)
+        status = command_bench(argc, argv);
+    FILE *file = status ? NULL : fopen(path, "w");
+    if (file)
+        write_cases(file, &cases);
+    if (!status && (!file || fclose(file)))
+        status = input_error("cannot write %s: %s", path, strerror(errno));
+    free_cases(&cases);
+    return status;
 }

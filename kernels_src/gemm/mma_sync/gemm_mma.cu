@@ -3,8 +3,6 @@
 #include "gemm/mma_sync/block_reduce.cuh"
 #include "gemm/mma_sync/mainloop.cuh"
 
-constexpr bool GROUPED = SPEC_GROUPED;
-
 // A warp that finishes at most one accumulator sets its epilogue up before the mainloop. Blocks of
 // 16 warps have the registers for that only with one token.
 constexpr bool EARLY_EPILOGUE =
@@ -14,9 +12,9 @@ extern "C" __global__ void gemm_mma(gemm_args args)
 {
     const gemm_tiling &tiling = args.tiling;
     const Warp warp;
-    const WorkTile work = TOKENS < MMA_TOKENS ? WorkTile{(int)blockIdx.x, 0, args.tokens}
-                                              : tile_at<GROUPED, TOKENS>(args, blockIdx.x);
-    if (GROUPED && !work.token_end)
+    const WorkTile work =
+        TOKENS < MMA_TOKENS ? WorkTile{(int)blockIdx.x, 0, args.tokens} : tile_at(args, blockIdx.x);
+    if (Config::grouped && !work.token_end)
         return wait_for_previous_kernel();
     const KRange range(tiling, warp.k_slice);
     const int tile = (work.row_block * ROW_WARPS + warp.row_warp) * TILES;

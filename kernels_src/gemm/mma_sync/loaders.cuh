@@ -6,14 +6,11 @@
 #include "gemm/scheduler.cuh"
 #include "record/record.cuh"
 
-constexpr int TOKENS = SPEC_TOKENS, TOKEN_FRAGMENTS = (TOKENS + MMA_TOKENS - 1) / MMA_TOKENS,
-              TILES = SPEC_TILES;
-constexpr int ROW_WARPS = SPEC_ROW_WARPS, K_SLICES = SPEC_TEAMS, WARPS = ROW_WARPS * K_SLICES;
-constexpr bool FUSED = SPEC_FUSED; // the kernel transforms its input by itself
+constexpr int TOKEN_FRAGMENTS = (TOKENS + MMA_TOKENS - 1) / MMA_TOKENS;
 
 // The three bf16 terms of a few f32 tokens share one fragment, as terms 0, 1, 2 and 2 again, with
 // the last one halved. A token's columns are added up at the end.
-constexpr bool FOLDS_TERMS = FUSED && INPUT_TERMS == 3;
+constexpr bool FOLDS_TERMS = Config::fused && INPUT_TERMS == 3;
 constexpr int FOLD_TOKENS = TOKENS > 2 ? 4 : 2;
 constexpr int PASSES = FOLDS_TERMS ? FOLD_TOKENS / 2 : INPUT_TERMS; // mma.sync per fragment
 
@@ -116,7 +113,7 @@ class WarpWeightRing {
 // A K slice's activations, as [stage][term][token][column]. A stage is one K tile.
 class InputStages {
   protected:
-    static constexpr int STAGES = SPEC_INPUT_STAGES, TERM_BYTES = TOKENS * INPUT_ROW_BYTES;
+    static constexpr int STAGES = Config::input_stages, TERM_BYTES = TOKENS * INPUT_ROW_BYTES;
     static constexpr int STAGE_BYTES = INPUT_TERMS * TERM_BYTES;
     const gemm_input &input;
     const Warp &warp;
@@ -214,7 +211,7 @@ class CopiedInput : public InputStages {
 // Any other input is transformed by the warp that uses it, two K tiles at a time, while the next
 // two are being loaded into registers.
 class TransformedInput : public InputStages {
-    using Transform = InputTransform<FUSED ? TOKENS : 1>;
+    using Transform = InputTransform<Config::fused ? TOKENS : 1>;
     Transform transform;
     int column, unrequested, stage = 0;
     Columns upcoming = find_columns();
@@ -241,7 +238,7 @@ class TransformedInput : public InputStages {
                     tokens),
           column(range.begin * RECORD_COLUMNS + warp.lane * 8), unrequested(range.count)
     {
-        static_assert(!FUSED || (STAGES == 2 && ROW_WARPS == 1));
+        static_assert(!Config::fused || (STAGES == 2 && ROW_WARPS == 1));
     }
 
     // With all threads of the block, if there is a norm.
@@ -275,4 +272,4 @@ template <>
 struct InputFor<true> {
     using Type = TransformedInput;
 };
-using SliceInputRing = InputFor<FUSED>::Type;
+using SliceInputRing = InputFor<Config::fused>::Type;

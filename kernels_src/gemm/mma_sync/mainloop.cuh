@@ -18,9 +18,8 @@ DEVICE void mma(AccumFragment &sums, const u32 (&weights)[4], u32 input_low, u32
         MMA("f16");
 }
 
-// With SCALE_SUMS, exact codes are multiplied and each group's sums are scaled afterwards.
+// With Config::scale_sums, exact codes are multiplied and each group's sums are scaled afterwards.
 class MmaMainloop {
-    static constexpr bool SCALE_SUMS = SPEC_SCALE_SUMS;
     using Operands = u32[TILES][Weights::TERMS][4];
 
     using Inputs = u32[PASSES][4];
@@ -32,20 +31,19 @@ class MmaMainloop {
 
     // Back-to-back mma.sync on one accumulator stall for the tensor cores' latency. A warp that has
     // only one therefore sends odd fragments of K to a second.
-    static constexpr bool ALTERNATES = SPEC_ALTERNATES;
     AccumFragment odd = {};
 
     DEVICE AccumFragment &sums_of(int fragment, int tile, int token_fragment, Partials &partials)
     {
-        return ALTERNATES && fragment % 2 ? odd
-               : SCALE_SUMS               ? partials[tile]
-                                          : totals[tile][token_fragment];
+        return Config::alternates && fragment % 2 ? odd
+               : Config::scale_sums               ? partials[tile]
+                                                  : totals[tile][token_fragment];
     }
 
     DEVICE void join_odd(AccumFragment &even)
     {
         UNROLL
-        for (int i = 0; i < (ALTERNATES ? 4 : 0); i++)
+        for (int i = 0; i < (Config::alternates ? 4 : 0); i++)
             even[i] += odd[i], odd[i] = 0;
     }
 
@@ -60,11 +58,11 @@ class MmaMainloop {
             for (int i = 0; i < TILES * Weights::TERMS; i++)
                 mma(sums_of(fragment, i % TILES, token_fragment, partials),
                     operands[i % TILES][i / TILES], inputs[term][half], inputs[term][half + 1]);
-            if constexpr (SCALE_SUMS && OFFSET_TYPE != TYPE_NONE)
+            if constexpr (Config::scale_sums && OFFSET_TYPE != TYPE_NONE)
                 mma(partials[TILES], {ONE, ONE, ONE, ONE}, inputs[term][half],
                     inputs[term][half + 1]);
         }
-        if (!SCALE_SUMS || (fragment + 1) * 16 % GROUP)
+        if (!Config::scale_sums || (fragment + 1) * 16 % GROUP)
             return;
         join_odd(partials[0]);
         UNROLL
@@ -90,8 +88,8 @@ class MmaMainloop {
             UNROLL
             for (int i = 0; i < 2 * TILES * Weights::TERMS; i++) {
                 const int second = i % 2, tile = i / 2 % TILES, term = i / 2 / TILES;
-                weights[tile].convert<!SCALE_SUMS>(operands[second][tile][term], first + second,
-                                                   term);
+                weights[tile].convert<!Config::scale_sums>(operands[second][tile][term],
+                                                           first + second, term);
             }
             UNROLL
             for (int token_fragment = 0; token_fragment < TOKEN_FRAGMENTS; token_fragment++) {
@@ -119,7 +117,7 @@ class MmaMainloop {
         NO_UNROLL
         for (int k_tile = 0; k_tile < k_tiles; k_tile++)
             multiply_k_tile(weight_ring, input, lane);
-        if constexpr (!SCALE_SUMS)
+        if constexpr (!Config::scale_sums)
             join_odd(totals[0][0]);
         UNROLL
         for (int i = 0; i < (FOLDS_TERMS ? 4 * TILES : 0); i++) {

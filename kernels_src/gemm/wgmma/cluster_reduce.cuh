@@ -7,8 +7,7 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/wgmma/loaders.cuh"
 
-constexpr bool IS_SPLIT_K = SPEC_SPLIT; // the blocks of a cluster share K
-constexpr bool REDUCES = IS_SPLIT_K || K_SLICES > 1;
+constexpr bool REDUCES = Config::is_split_k || K_SLICES > 1;
 
 DEVICE void sync_consumers()
 {
@@ -16,14 +15,14 @@ DEVICE void sync_consumers()
 }
 
 class ClusterReduce {
-    static constexpr int ROW_WARPS = ROW_WARPGROUPS * 4, WARP_BYTES = WARP_ACCUMS * ACCUM_BYTES;
+    static constexpr int WARP_BYTES = WARP_ACCUMS * ACCUM_BYTES;
     const gemm_tiling &tiling;
-    const int split_k = IS_SPLIT_K ? tiling.split_k : 1, senders = split_k * K_SLICES - 1;
+    const int split_k = Config::is_split_k ? tiling.split_k : 1, senders = split_k * K_SLICES - 1;
     const Barrier filled = {shared_address(shared_memory) + tiling.barriers_at};
     int owner = 0, buffer = 0, slot = 0;
 
   public:
-    const int rank = IS_SPLIT_K ? cluster_rank() : 0;
+    const int rank = Config::is_split_k ? cluster_rank() : 0;
 
     DEVICE explicit ClusterReduce(const gemm_tiling &tiling) : tiling(tiling) {}
 
@@ -52,8 +51,8 @@ class ClusterReduce {
     DEVICE void wait_for_buffers() const
     {
         if (opens_late())
-            IS_SPLIT_K ? cluster_arrive() : sync_consumers();
-        if constexpr (IS_SPLIT_K)
+            Config::is_split_k ? cluster_arrive() : sync_consumers();
+        if constexpr (Config::is_split_k)
             cluster_wait();
     }
 
@@ -66,17 +65,17 @@ class ClusterReduce {
             if (slot < 0)
                 break;
             u8 *to = shared_memory + buffer + slot * WARP_BYTES + i * ACCUM_BYTES;
-            if constexpr (IS_SPLIT_K)
+            if constexpr (Config::is_split_k)
                 store_to_block(owner, shared_address(to), filled,
                                totals[i / TOKEN_FRAGMENTS][i % TOKEN_FRAGMENTS]);
             else
                 store_to_shared(to, totals[i / TOKEN_FRAGMENTS][i % TOKEN_FRAGMENTS]);
         }
-        if constexpr (!IS_SPLIT_K)
+        if constexpr (!Config::is_split_k)
             sync_consumers();
         if (slot >= 0)
             return false;
-        if constexpr (IS_SPLIT_K)
+        if constexpr (Config::is_split_k)
             filled.wait(0);
         _Pragma("unroll (WARP_ACCUMS <= 2 ? 4 : 1)") for (int sender = 0; sender < senders;
                                                           sender++)

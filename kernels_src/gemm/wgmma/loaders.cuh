@@ -7,17 +7,13 @@
 #include "gemm/wgmma/shape.h"
 #include "record/record.cuh"
 
-constexpr int TOKENS = SPEC_TOKENS, TILES = SPEC_TILES, WARPGROUPS = SPEC_WARPGROUPS;
-constexpr int K_SLICES = SPEC_TEAMS; // of warpgroups, which take K tiles in turn
-constexpr int ROW_WARPGROUPS = WARPGROUPS / K_SLICES;
-// A K slice's warpgroups have the same tokens and TILES bands each, or if SWAPPED the same bands.
-constexpr bool SWAPPED = SPEC_SWAPPED;
-constexpr int BLOCK_BANDS = SWAPPED ? TILES : ROW_WARPGROUPS * TILES;
-constexpr int WARP_TILES = SWAPPED ? TILES * BAND_TILES : TILES;
-constexpr int TOKEN_FRAGMENTS = SWAPPED ? 2 : TOKENS / MMA_TOKENS,
+constexpr int WARPGROUPS = WARPS / 4, ROW_WARPGROUPS = ROW_WARPS / 4;
+// A K slice's warpgroups have the same tokens and TILES bands each, or if swapped the same bands.
+constexpr int BLOCK_BANDS = Config::swapped ? TILES : ROW_WARPGROUPS * TILES;
+constexpr int WARP_TILES = Config::swapped ? TILES * BAND_TILES : TILES;
+constexpr int TOKEN_FRAGMENTS = Config::swapped ? 2 : TOKENS / MMA_TOKENS,
               WARP_ACCUMS = WARP_TILES * TOKEN_FRAGMENTS;
-constexpr bool SCALE_SUMS = SPEC_SCALE_SUMS;
-constexpr bool HAS_FACTORS = FP8_INPUT || (SCALE_SUMS && OFFSET_TYPE != TYPE_NONE);
+constexpr bool HAS_FACTORS = FP8_INPUT || (Config::scale_sums && OFFSET_TYPE != TYPE_NONE);
 
 constexpr int OPERAND_BYTES = type_bits(OPERAND_TYPE) / 8,
               BOX_COLUMNS = BOX_ROW_BYTES / OPERAND_BYTES;
@@ -81,7 +77,7 @@ using TmaInputRing =
 
 DEVICE int first_band_of(const gemm_tiling &tiling, WorkTile work)
 {
-    return (SPEC_GROUPED ? 0 : tiling.first_band) + work.row_block * BLOCK_BANDS;
+    return (Config::grouped ? 0 : tiling.first_band) + work.row_block * BLOCK_BANDS;
 }
 
 // Bands past the last row are not loaded. Their stale sums are never stored.
@@ -108,7 +104,7 @@ DEVICE void load_input(TmaInputRing &ring, const wgmma_args &args, int first_tok
 {
     const int term_columns = args.gemm.k_tiles * RECORD_COLUMNS,
               left = args.gemm.tokens - first_token;
-    const bool is_short = !SPEC_GROUPED && left < TOKENS;
+    const bool is_short = !Config::grouped && left < TOKENS;
     const int box_bytes = (is_short ? left : TOKENS) * BOX_ROW_BYTES;
     NO_UNROLL
     for (int column = range.begin * RECORD_COLUMNS;

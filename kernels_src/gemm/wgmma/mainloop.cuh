@@ -9,9 +9,9 @@
 class WgmmaMainloop {
     using Sums = AccumFragment[TOKEN_FRAGMENTS];
     static constexpr int DEPTH = 32 / OPERAND_BYTES; // the columns of a fragment
-    static constexpr int BATCH = SPEC_BATCH, STAGE_FRAGMENTS = STAGE_COLUMNS / DEPTH;
+    static constexpr int BATCH = Config::batch, STAGE_FRAGMENTS = STAGE_COLUMNS / DEPTH;
     static constexpr int BATCHES = RECORD_COLUMNS / DEPTH / BATCH * TILES;
-    static_assert(!SCALE_SUMS || BATCH * DEPTH <= GROUP);
+    static_assert(!Config::scale_sums || BATCH * DEPTH <= GROUP);
     // Words that are operands as they are must be loaded batch by batch. Loaded at the start of a K
     // tile, they would overwrite those of the wgmmas in flight, and ptxas does not notice.
     static constexpr bool LOADS_LATE = PLAIN || FP8_INPUT;
@@ -22,7 +22,7 @@ class WgmmaMainloop {
     const int warp, own_lane;
     Weights weights[TILES];
     Operands operands[2];
-    Sums partials[SCALE_SUMS ? TILES : 1] = {};
+    Sums partials[Config::scale_sums ? TILES : 1] = {};
     // For the group in `partials`.
     float2 scales[TILES] = {}, offsets[TILES] = {};
     const float2 *factors = nullptr;
@@ -34,7 +34,7 @@ class WgmmaMainloop {
         UNROLL
         for (int i = 0; i < BATCH * Weights::TERMS; i++) {
             u32(&operand)[4] = to[i % BATCH][i / BATCH];
-            weights.convert<!SCALE_SUMS>(operand, first + i % BATCH, i / BATCH);
+            weights.convert<!Config::scale_sums>(operand, first + i % BATCH, i / BATCH);
             // A conversion that sank below the fence would make ptxas serialize every wgmma.
             materialize(operand);
         }
@@ -63,7 +63,7 @@ class WgmmaMainloop {
         UNROLL
         for (int tile = 0; tile < TILES; tile++)
             fence_accumulators(
-                (AccumFragment(&)[WIDTH])(SCALE_SUMS ? partials[tile] : totals[tile]));
+                (AccumFragment(&)[WIDTH])(Config::scale_sums ? partials[tile] : totals[tile]));
     }
 
     // They must have finished.
@@ -105,7 +105,7 @@ class WgmmaMainloop {
         UNROLL
         for (int batch = 0; batch < BATCHES; batch++) {
             const int first = batch / TILES * BATCH, tile = batch % TILES;
-            const bool new_group = SCALE_SUMS && first * DEPTH % GROUP == 0;
+            const bool new_group = Config::scale_sums && first * DEPTH % GROUP == 0;
             if (batch > 0)
                 prepare(batch);
             // The group before is added as late as can be, so that its wgmmas hide the conversion.
@@ -121,7 +121,7 @@ class WgmmaMainloop {
                     offsets[i] = weights[i].offset(first * DEPTH / GROUP);
                 }
             }
-            issue<WIDTH>(SCALE_SUMS ? partials[tile] : totals[tile], operands[batch % 2],
+            issue<WIDTH>(Config::scale_sums ? partials[tile] : totals[tile], operands[batch % 2],
                          box_descriptor(input_ring.memory(input_stage)), first, !new_group);
             wgmma_wait<1>();
             factors = (const float2 *)(input_ring.memory(input_stage) + FACTORS_AT) +
@@ -141,20 +141,20 @@ class WgmmaMainloop {
     template <int WIDTH>
     DEVICE void multiply_k_tiles(int k_tiles)
     {
-        if (SCALE_SUMS && k_tiles > 0)
+        if (Config::scale_sums && k_tiles > 0)
             prepare(0);
         NO_UNROLL
         for (int k_tile = 0; k_tile < k_tiles; k_tile++) {
-            if constexpr (!SCALE_SUMS)
+            if constexpr (!Config::scale_sums)
                 prepare(0);
             multiply_k_tile<WIDTH>();
-            if constexpr (SCALE_SUMS) {
+            if constexpr (Config::scale_sums) {
                 if (k_tile + 1 < k_tiles)
                     prepare(0);
                 finish_wgmmas<WIDTH>();
             }
         }
-        if constexpr (!SCALE_SUMS)
+        if constexpr (!Config::scale_sums)
             finish_wgmmas<WIDTH>();
         else if (k_tiles > 0)
             add_partials<WIDTH>();
@@ -180,7 +180,7 @@ class WgmmaMainloop {
     DEVICE void multiply(int k_tiles, int tokens)
     {
         constexpr int WIDTH = wgmma_width(TOKENS, INDEX), NEXT = wgmma_width(TOKENS, INDEX + 1);
-        if constexpr (INDEX + 1 < SPEC_WIDTHS)
+        if constexpr (INDEX + 1 < Config::widths)
             if (tokens <= NEXT * MMA_TOKENS)
                 return multiply<INDEX + 1>(k_tiles, tokens);
         multiply_k_tiles<WIDTH>(k_tiles);
