@@ -1,46 +1,71 @@
-// A model of a call's time, a blend of chained and plain. A multiprocessor is limited by its pipes,
-// by the latency of one warp's chain of steps, or by what it can take in from L2, and the card by
-// its memory.
-#include <math.h>
-
+// A call's time, as a blend of chained and plain. The card is limited by its memory, and each
+// multiprocessor by its issue slots, by the latency of one warp, or by what it can fetch.
 #include "gemm/cost.h"
+
+#include <math.h>
+#include <pthread.h>
+
 #include "runtime/numbers.h"
 
-static double soft_max(double a, double b, double sharpness)
+void mc_inherit_rates(const struct mc_rates *fitted, struct mc_rates table[MC_COST_CLASSES])
 {
-    return a > b ? a * pow(1 + pow(b / a, sharpness), 1 / sharpness)
-                 : b * pow(1 + pow(a / b, sharpness), 1 / sharpness);
+#define PARENT(name, parent) MC_COST_##parent,
+    static const enum mc_cost_class parents[] = {MC_EACH_COST_CLASS(PARENT)};
+#define INHERIT(name) table[i].name = fitted[i].name ? fitted[i].name : table[parents[i]].name;
+    table[MC_COST_DEFAULT] = fitted[MC_COST_DEFAULT];
+    for (int i = 1; i < MC_COST_CLASSES; i++) {
+        MC_EACH_RATE(INHERIT)
+    }
 }
 
-// How the blocks lie on the card.
-struct occupancy {
+static struct mc_rates inherited[MC_COST_CLASSES];
+
+static void inherit_once(void)
+{
+    mc_inherit_rates(mc_fitted_rates, inherited);
+}
+
+const struct mc_rates *mc_cost_table(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, inherit_once);
+    return inherited;
+}
+
+// A plan, and how its blocks lie on the card.
+struct estimate {
+    const struct mc_rates *rates;
+    const struct mc_hardware *hardware;
+    const struct mc_problem *problem;
+    const struct mc_plan *plan;
+    const struct mc_kernel_config *kernel;
+    struct mc_token_tiles tokens;
+    double iterations;      // of one warp's mainloop in a work tile
     double blocks, busiest; // in all, and on the multiprocessor with the most
-    double together, waves;
-    double warm; // the share of the next call's blocks that fit beside this one's
-    bool spare;  // a multiprocessor has room for more blocks than its due
+    double resident, waves; // on that one: at a time, and one after another
+    double warm;            // the share of the next call's blocks that fit beside this one's
+    bool has_spare_slots;   // a multiprocessor has room for more blocks than its due
 };
 
-static struct occupancy occupancy_of(const struct mc_hardware *hardware,
-                                     const struct mc_problem *problem, const struct mc_plan *plan,
-                                     double tile_count)
+static void find_occupancy(struct estimate *it, int blocks_in_registers)
 {
-    const struct mc_launch_config *config = &plan->config;
-    const int room =
-        MIN(hardware->multiprocessor_bytes / (plan->shared_bytes + MC_RESERVED_BYTES),
-            mc_families[config->kernel.family]->blocks_in_registers(problem, &config->kernel));
-    const double places = tile_count * plan->tiling.row_blocks,
-                 share = places / hardware->clusters[config->split_k];
-    struct occupancy is = {places * config->split_k,
-                           problem->kind == MC_GROUPED ? fmax(share + 0.5, 1) : ceil(share)};
-    is.together = fmin(is.busiest, room);
-    is.waves = problem->kind == MC_GROUPED ? fmax(share / room + 0.5, 1) : ceil(is.busiest / room);
-    is.warm = fmin(fmax(room / share - 1, 0), 1);
-    is.spare = room > is.busiest;
-    return is;
+    const struct mc_plan *plan = it->plan;
+    const int slots =
+        MIN(it->hardware->multiprocessor_bytes / (plan->shared_bytes + MC_RESERVED_BYTES),
+            blocks_in_registers);
+    const double work_tiles = it->tokens.count * plan->tiling.row_blocks;
+    const double mean = work_tiles / it->hardware->clusters[plan->config.split_k];
+    // A grouped GEMM's count of tiles is random, so it rounds up by a half on average.
+    const bool grouped = it->problem->kind == MC_GROUPED;
+    it->blocks = work_tiles * plan->config.split_k;
+    it->busiest = grouped ? fmax(mean + 0.5, 1) : ceil(mean);
+    it->resident = fmin(it->busiest, slots);
+    it->waves = grouped ? fmax(mean / slots + 0.5, 1) : ceil(it->busiest / slots);
+    it->warm = fmin(fmax(slots / mean - 1, 0), 1);
+    it->has_spare_slots = slots > it->busiest;
 }
 
-// The steps that one warp takes in one place.
-static double turns_of(const struct mc_problem *problem, const struct mc_plan *plan)
+static double iterations_of(const struct mc_problem *problem, const struct mc_plan *plan)
 {
     const double k_slices = plan->config.kernel.k_slices;
     if (problem->kind != MC_DIRECT_DOWN)
@@ -49,118 +74,122 @@ static double turns_of(const struct mc_problem *problem, const struct mc_plan *p
            ceil((double)problem->k_tiles / plan->parts);
 }
 
-// How many of them its ring of weights holds.
-static double buffered_turns(const struct mc_plan *plan)
+// The longer of two times that overlap, and a little more where the other comes close.
+static double overlapped(const struct estimate *it, double a, double b)
 {
-    const struct mc_kernel_config *kernel = &plan->config.kernel;
-    return (double)plan->tiling.weight_stages / (kernel->family == MC_WGMMA ? kernel->k_slices : 1);
+    const double ratio = fmin(a, b) / fmax(a, b);
+    return fmax(a, b) * (1 + it->rates->contention * ratio * ratio * ratio);
 }
 
-// The time of the busiest multiprocessor, if weights were free.
-static double work_ns(const struct mc_rates *rates, const struct mc_problem *problem,
-                      const struct mc_plan *plan, struct mc_token_tiles tiles, struct occupancy is)
+// Of the busiest multiprocessor, if memory were infinitely fast.
+static double mainloop_ns(const struct estimate *it)
 {
-    const struct mc_kernel_config *kernel = &plan->config.kernel;
-    const int slots = problem->kind == MC_DIRECT_DOWN ? problem->selection.slots : 1;
-    const double k_tiles = (double)ceil_div(problem->k_tiles, plan->config.split_k) * slots;
-    const double turns = turns_of(problem, plan);
-    const double records = mc_block_tiles(kernel);
-    const double input_kib =
-        (kernel->fused ? type_bits(problem->input_type) / 8.0 : mc_column_bytes(problem)) *
-        kernel->tokens / 8;
+    const struct mc_rates *rates = it->rates;
+    const struct mc_problem *problem = it->problem;
+    const struct mc_kernel_config *kernel = it->kernel;
+    const int experts = problem->kind == MC_DIRECT_DOWN ? problem->selection.slots : 1;
+    const double k_tiles =
+        it->busiest * (double)ceil_div(problem->k_tiles, it->plan->config.split_k) * experts;
+    const double records = mc_block_tiles(kernel); // in each K tile
+    // A fused kernel folds the three terms of two f32 tokens into one MMA.
     const double passes = kernel->fused && mc_input_terms(problem) == 3
                               ? ceil(kernel->tokens / 2.0)
                               : mc_column_bytes(problem) / 2.0;
-    const double tensor = 4 * tiles.width * passes * mc_weight_terms(problem);
+    const double tensor_cycles = 4 * it->tokens.width * passes * mc_weight_terms(problem);
     const double instructions =
         mc_record_instructions(problem, kernel) +
         rates->fused_instructions * kernel->fused * kernel->tokens / kernel->tiles;
+    const double column_bytes =
+        kernel->fused ? type_bits(problem->input_type) / 8.0 : mc_column_bytes(problem);
 
-    const double pipes =
-        is.busiest * k_tiles * records / 4 *
-        (rates->pipe_tensor * tensor + rates->pipe_instruction * instructions + rates->pipe_record);
-    const double chain =
-        is.waves * turns *
-        (rates->chain_step + rates->refill / buffered_turns(plan) +
-         kernel->tiles * (rates->chain_tensor * tensor + rates->chain_instruction * instructions));
-    const double intake = is.busiest * k_tiles *
-                          (rates->intake_input * input_kib +
-                           rates->intake_weights * records * record_bytes(problem->format) / 1024);
-    const double buffered = kernel->family == MC_WGMMA
-                                ? (double)plan->tiling.input_stages / kernel->k_slices
-                                : kernel->input_stages;
-    const double loop =
-        soft_max(soft_max(pipes, chain, rates->sharpness), intake, rates->sharpness) *
-        (1 + rates->shallow / fmin(buffered, turns + 4));
-
-    const double units = mc_warp_accums(kernel) * tiles.width / MAX(kernel->tokens, MMA_TOKENS),
-                 senders = plan->config.split_k * kernel->k_slices - 1;
-    const double inbox_kib =
-        ceil(kernel->row_warps * (1.0) / plan->config.split_k) * senders * units / 2;
-    return loop +
-           is.waves * (rates->place +
-                       (kernel->staged_store ? rates->outbox_unit : rates->place_unit) * units +
-                       rates->sender * senders + rates->inbox_kib * inbox_kib +
-                       rates->late * plan->config.reduce_over_rings);
+    const double issue =
+        k_tiles * records / 4 *
+        (rates->tensor_cycle * tensor_cycles + rates->instruction * instructions + rates->record);
+    const double latency = it->waves * it->iterations *
+                           (rates->k_tile_latency + rates->refill_latency / it->plan->weight_depth +
+                            rates->dependent_instruction * kernel->tiles * instructions);
+    const double fetch = k_tiles / 1024 *
+                         (rates->input_kib * column_bytes * kernel->tokens * RECORD_COLUMNS +
+                          rates->weight_kib * records * record_bytes(problem->format));
+    return overlapped(it, overlapped(it, issue, latency), fetch) *
+           (1 + rates->shallow_ring / fmin(it->plan->input_depth, it->iterations + 4));
 }
 
-static double memory_ns(const struct mc_rates *rates, const struct mc_hardware *hardware,
-                        const struct mc_problem *problem, const struct mc_plan *plan,
-                        struct mc_token_tiles tiles, struct occupancy is)
+static double epilogue_ns(const struct estimate *it)
 {
-    const struct mc_kernel_config *kernel = &plan->config.kernel;
-    const double bytes_per_ns = hardware->bytes_per_us / 1000,
-                 record = record_bytes(problem->format);
-    const double matrix = ceil((double)problem->rows / TILE_ROWS) * problem->k_tiles * record;
-    const double stream = tiles.matrices * matrix / bytes_per_ns;
-    const double stage =
-        record * mc_block_tiles(kernel) * (kernel->family == MC_WGMMA ? 1 : kernel->k_slices);
-    const double in_flight = fmin(is.blocks, is.together * hardware->multiprocessors) *
-                             plan->tiling.weight_stages * stage / bytes_per_ns;
-    const double idle =
-        1 - fmin(is.blocks / (is.waves * is.together * hardware->multiprocessors), 1);
-    const double unused = 1 - fmin(is.blocks / hardware->multiprocessors, 1);
-    const double again =
-        problem->kind == MC_DIRECT_DOWN ? 0 : fmin(tiles.count / tiles.matrices - 1, 1);
-    const double input_kib = is.blocks * problem->k_tiles / plan->config.split_k * tiles.width *
-                             mc_column_bytes(problem) / 8;
-    return soft_max(stream, stream * rates->latency / in_flight, 2) *
-               (1 + rates->imbalance * idle + rates->unused * unused + rates->reread * again) +
-           rates->queue * fmin(in_flight, stream) + rates->served_input * input_kib;
+    const struct mc_rates *rates = it->rates;
+    const struct mc_kernel_config *kernel = it->kernel;
+    const int split_k = it->plan->config.split_k, senders = split_k * kernel->k_slices - 1;
+    const double accums =
+        mc_warp_accums(kernel) * it->tokens.width / MAX(kernel->tokens, MMA_TOKENS);
+    const double reduce_kib =
+        (double)ceil_div(kernel->row_warps, split_k) * senders * accums * ACCUM_BYTES / 1024;
+    return it->waves *
+           (rates->epilogue +
+            (kernel->staged_store ? rates->staged_accum_store : rates->accum_store) * accums +
+            rates->reduce_sender * senders + rates->reduce_kib * reduce_kib +
+            rates->ring_drain * it->plan->config.reduce_over_rings);
+}
+
+static double memory_ns(const struct estimate *it)
+{
+    const struct mc_rates *rates = it->rates;
+    const struct mc_problem *problem = it->problem;
+    const double sms = it->hardware->multiprocessors;
+    const double record_ns = record_bytes(problem->format) / (it->hardware->bytes_per_us / 1000);
+    const double stream = it->tokens.matrices * (double)ceil_div(problem->rows, TILE_ROWS) *
+                          problem->k_tiles * record_ns;
+    const double in_flight = fmin(it->blocks, it->resident * sms) * it->plan->weight_depth *
+                             it->kernel->k_slices * mc_block_tiles(it->kernel) * record_ns;
+    const double idle_slots = 1 - fmin(it->blocks / (it->waves * it->resident * sms), 1);
+    const double idle_sms = 1 - fmin(it->blocks / sms, 1);
+    const double reread =
+        problem->kind == MC_DIRECT_DOWN ? 0 : fmin(it->tokens.count / it->tokens.matrices - 1, 1);
+    // By Little's law, the full rate needs a latency's worth of bytes in flight.
+    return stream * hypot(1, rates->memory_latency / in_flight) *
+               (1 + rates->idle_slots * idle_slots + rates->idle_sms * idle_sms +
+                rates->reread * reread) +
+           rates->queueing * fmin(in_flight, stream);
+}
+
+static double start_ns(const struct estimate *it)
+{
+    const struct mc_rates *rates = it->rates;
+    const struct mc_plan *plan = it->plan;
+    const double first_loads =
+        it->resident * it->kernel->row_warps * it->kernel->k_slices * plan->weight_depth;
+    return rates->launch + rates->cluster_launch * (plan->config.split_k > 1) +
+           rates->input_pass * plan->has_input_pass + rates->first_load * first_loads +
+           rates->exclusive_block * (plan->config.blocks_per_sm == 1);
 }
 
 double mc_plan_cost(const struct mc_rates *table, const struct mc_plan_query *query,
                     const struct mc_plan *plan)
 {
-    const struct mc_hardware *hardware = query->hardware;
     const struct mc_problem *problem = &query->problem;
-    const struct mc_gemm_family *family = mc_families[plan->config.kernel.family];
-    const struct mc_rates *rates = &table[family->cost_class(query, &plan->config.kernel)];
-    const struct mc_token_tiles tiles =
-        mc_token_tiles(problem, query->tokens, plan->config.kernel.tokens,
-                       family->widths ? family->widths(problem, &plan->config.kernel) : 1);
-    struct occupancy is = occupancy_of(hardware, problem, plan, tiles.count);
-    is.warm = pow(is.warm, rates->warmth);
     const struct mc_kernel_config *kernel = &plan->config.kernel;
-    // A chained block fills its rings while the kernel before still runs, if it knows its expert.
-    const double ready = problem->kind == MC_DIRECT_UP
-                             ? 0
-                             : is.warm * fmin(buffered_turns(plan) / turns_of(problem, plan), 1);
-    const double work = work_ns(rates, problem, plan, tiles, is) + rates->cold_work * (1 - is.warm);
-    const double memory =
-        memory_ns(rates, hardware, problem, plan, tiles, is) / (1 + rates->head_start * ready) +
-        rates->cold_launch * (1 - is.warm);
-    const double first_loads = is.together * kernel->row_warps / (family == &mc_wgmma ? 4 : 1) *
-                               kernel->k_slices * buffered_turns(plan);
-    const double start = rates->launch + rates->alone * (plan->config.blocks_per_sm == 1) +
-                         rates->first_load * first_loads +
-                         rates->input_pass * plan->has_input_pass +
-                         rates->cluster * (plan->config.split_k > 1);
-    // Chained blocks take the first free places, and pile up where there are spare ones.
-    // Full rings lessen that behind a call like this one, which a down kernel never follows.
-    const double exposed = problem->kind == MC_DIRECT_DOWN ? 1 : pow(1 - ready, rates->exposure);
-    const double piled = 1 + rates->piling * is.spare * exposed +
-                         rates->piled_clusters * (plan->config.split_k > 1 && is.together > 1);
-    const double piled_work = work * (1 + rates->piled_work * is.spare / is.busiest);
-    return (start + piled * soft_max(piled_work, memory, rates->sharpness)) / 1000;
+    const struct mc_gemm_family *family = mc_families[kernel->family];
+    const struct mc_rates *rates = &table[family->cost_class(query, kernel)];
+    const int widths = family->widths ? family->widths(problem, kernel) : 1;
+    struct estimate it = {rates,
+                          query->hardware,
+                          problem,
+                          plan,
+                          kernel,
+                          .tokens = mc_token_tiles(problem, query->tokens, kernel->tokens, widths),
+                          .iterations = iterations_of(problem, plan)};
+    find_occupancy(&it, family->blocks_in_registers(problem, kernel));
+
+    // A chained block fills its ring while the kernel before still runs, if it knows its expert.
+    const double filled = it.warm * fmin(plan->weight_depth / it.iterations, 1);
+    const double ready = problem->kind == MC_DIRECT_UP ? 0 : filled;
+    const double memory = memory_ns(&it) * (1 - fmin(rates->prefetched, 1) * ready);
+    double work = mainloop_ns(&it) + epilogue_ns(&it) + rates->cold_start * (1 - it.warm);
+    // Chained blocks take the first free slots, so some multiprocessors get more than their due.
+    // That matters less with the weights loaded, but experts_down follows a kernel that hogs the
+    // memory.
+    const double exposed = problem->kind == MC_DIRECT_DOWN ? 1 : (1 - ready) * (1 - ready);
+    work *= 1 + rates->piled_work * it.has_spare_slots / it.busiest;
+    const double piling = 1 + rates->piling * it.has_spare_slots * exposed;
+    return (start_ns(&it) + piling * overlapped(&it, work, memory)) / 1000;
 }

@@ -4,7 +4,13 @@
 
 #include "gemm/family.h"
 
-// The predicted microseconds of a call. `table` has a row for each class.
+// Fills in the rates that `fitted` leaves to each class's parent.
+void mc_inherit_rates(const struct mc_rates *fitted, struct mc_rates table[MC_COST_CLASSES]);
+
+// The same for mc_fitted_rates.
+const struct mc_rates *mc_cost_table(void);
+
+// The predicted microseconds of a call.
 double mc_plan_cost(const struct mc_rates *table, const struct mc_plan_query *query,
                     const struct mc_plan *plan);
 

@@ -2,70 +2,63 @@
 #ifndef MC_GEMM_COST_TABLE_H
 #define MC_GEMM_COST_TABLE_H
 
-#define MC_EACH_FAMILY(X)                                                                          \
-    X(MC_DECODE)                                                                                   \
-    X(MC_DECODE_FUSED) /* a layer with fusions is part of a model, and is timed within one */      \
-    X(MC_DECODE_UP)                                                                                \
-    X(MC_DECODE_DOWN)                                                                              \
-    X(MC_PORTABLE)                                                                                 \
-    X(MC_WGMMA_NARROW)                                                                             \
-    X(MC_WGMMA_MEDIUM)                                                                             \
-    X(MC_WGMMA_WIDE)                                                                               \
-    X(MC_WGMMA_EXPERTS)                                                                            \
-    X(MC_WGMMA_FP8)                                                                                \
-    X(MC_WGMMA_SWAPPED)
+// Kernels and calls that are priced alike, each with the class that it takes its other rates from.
+// clang-format off
+#define MC_EACH_COST_CLASS(X) \
+    X(DEFAULT, DEFAULT)            /* mma.sync on batches, and wherever there is no TMA */ \
+    X(DECODE, DEFAULT)             /* mma.sync with TMA and dependent launch */ \
+    X(DECODE_FUSED, DECODE)        /* a layer with fusions, which is timed within a model's step */ \
+    X(EXPERTS_UP, DECODE_FUSED) \
+    X(EXPERTS_DOWN, DECODE_FUSED) \
+    X(WGMMA, DEFAULT) \
+    X(WGMMA_NARROW, WGMMA)         /* up to 32 tokens a tile */ \
+    X(WGMMA_WIDE, WGMMA)           /* over 96 */ \
+    X(WGMMA_GROUPED, WGMMA) \
+    X(WGMMA_FP8, WGMMA) \
+    X(WGMMA_SWAPPED, WGMMA_FP8)
 
-#define MC_DECLARE_FAMILY(name) name,
-enum mc_cost_class { MC_EACH_FAMILY(MC_DECLARE_FAMILY) MC_COST_CLASSES };
+// Nanoseconds, except for the shares and the count that say so.
+#define MC_EACH_RATE(X) \
+    /* What one of a multiprocessor's four schedulers spends on a record: */ \
+    X(tensor_cycle)          /* for each cycle of its tensor core */ \
+    X(instruction)           /* for each instruction that converts or scales */ \
+    X(record)                /* on loading it into registers */ \
+    X(fused_instructions)    /* a count: to transform one token's K tile */ \
+    /* What a lone warp waits for in a K tile: */ \
+    X(k_tile_latency)        /* barriers, shared memory and the last MMA */ \
+    X(dependent_instruction) /* each instruction, on the one before */ \
+    X(refill_latency)        /* a stage's refill, divided among the ring's stages */ \
+    /* What a multiprocessor takes to fetch a KiB: */ \
+    X(input_kib) X(weight_kib) \
+    X(shallow_ring)          /* the share that an input ring of one stage would add */ \
+    X(contention)            /* the share that two limits add where they are equal */ \
+    /* The end of a work tile: */ \
+    X(epilogue) X(accum_store) X(staged_accum_store) /* once, and for each accumulator fragment */ \
+    X(reduce_sender) X(reduce_kib) /* split-K: for each further slice, and each KiB of sums */ \
+    X(ring_drain)            /* waiting for the rings, to reuse their memory */ \
+    /* The start of a call: */ \
+    X(launch) X(cluster_launch) X(input_pass) \
+    X(first_load)            /* for each stage of each warp on a multiprocessor */ \
+    X(exclusive_block)       /* where a block's shared memory keeps out every other kernel */ \
+    X(cold_start)            /* where blocks cannot start beside those of the kernel before */ \
+    X(prefetched)            /* the share of a full ring's memory time that such a start hides */ \
+    X(piling) X(piled_work)  /* the shares that uneven placement adds: to all, and to the work */ \
+    /* Memory: */ \
+    X(memory_latency) \
+    X(queueing)              /* the share of the bytes in flight whose time is added */ \
+    X(idle_slots) X(idle_sms) /* the shares that empty block slots and multiprocessors add */ \
+    X(reread)                /* the share that reading the weights again from L2 adds */
+// clang-format on
 
-// Nanoseconds, unless they say otherwise.
-#define MC_EACH_RATE(X)                                                                            \
-    X(pipe_tensor)      /* per cycle of the tensor cores */                                        \
-    X(pipe_instruction) /* per instruction that converts or scales */                              \
-    X(pipe_record)                                                                                 \
-    X(chain_tensor) /* the same three for a warp on its own */                                     \
-    X(chain_instruction)                                                                           \
-    X(chain_step)                                                                                  \
-    X(refill)       /* per lap of the ring of weights */                                           \
-    X(intake_input) /* per KiB from L2 */                                                          \
-    X(intake_weights)                                                                              \
-    X(fused_instructions) /* per token and step */                                                 \
-    X(shallow)            /* the share that a ring of one stage would add */                       \
-    X(place)              /* the end of a place: as such, per unit of sums, */                     \
-    X(place_unit)                                                                                  \
-    X(outbox_unit)                                                                                 \
-    X(sender) /* per sender of sums, per KiB of them, and for a late inbox */                      \
-    X(inbox_kib)                                                                                   \
-    X(late)                                                                                        \
-    X(launch)                                                                                      \
-    X(first_load) /* per stage that a multiprocessor asks for at the start */                      \
-    X(cluster)                                                                                     \
-    X(input_pass)                                                                                  \
-    X(cold_work) /* where blocks cannot start beside those of the kernel before */                 \
-    X(cold_launch)                                                                                 \
-    X(warmth)         /* the exponent of the share that can */                                     \
-    X(head_start)     /* the gain in memory time from rings that are full in time */               \
-    X(piling)         /* the share that an uneven placing of blocks adds, */                       \
-    X(piled_work)     /* to the work alone, */                                                     \
-    X(exposure)       /* and the exponent of the share that is still to load */                    \
-    X(piled_clusters) /* the share for clusters that do not have their multiprocessors alone */    \
-    X(alone)          /* for blocks that leave no room for the next kernel's */                    \
-    X(latency)        /* of memory */                                                              \
-    X(queue)          /* shares of its time: for bytes in flight, idle places, */                  \
-    X(imbalance)                                                                                   \
-    X(unused)       /* multiprocessors without a block */                                          \
-    X(reread)       /* and second reads */                                                         \
-    X(served_input) /* per KiB of input that L2 serves meanwhile */                                \
-    X(sharpness)    /* the exponent of the soft maximum among the limits */
+#define MC_DECLARE_COST_CLASS(name, parent) MC_COST_##name,
+enum mc_cost_class { MC_EACH_COST_CLASS(MC_DECLARE_COST_CLASS) MC_COST_CLASSES };
 
 struct mc_rates {
 #define MC_DECLARE_RATE(name) double name;
     MC_EACH_RATE(MC_DECLARE_RATE)
 };
 
+// By class. A rate of 0 is that of the class's parent.
 extern const struct mc_rates mc_fitted_rates[MC_COST_CLASSES];
-static inline const struct mc_rates *mc_cost_table(void)
-{
-    return mc_fitted_rates;
-}
+
 #endif

@@ -142,6 +142,8 @@ static bool fit(const struct mc_plan_query *query, int room, struct mc_plan *pla
     tiling->weight_stages =
         MIN(MIN(plan->config.weight_stages, k_tiles),
             (room - input_bytes - sums_bytes) / warps / (stage_bytes + MC_BARRIER_BYTES));
+    plan->weight_depth = tiling->weight_stages;
+    plan->input_depth = kernel->input_stages;
     tiling->warp_bytes = MAX(tiling->weight_stages * stage_bytes,
                              kernel->k_slices > 1 ? mc_warp_accums(kernel) * ACCUM_BYTES : 0);
     tiling->input_at = warps * tiling->warp_bytes;
@@ -159,10 +161,11 @@ static enum mc_cost_class cost_class(const struct mc_plan_query *query,
     const bool dense = problem->kind == MC_DENSE;
     if (problem->features < 90 || problem->kind == MC_GROUPED ||
         (dense && query->tokens > MMA_TOKENS))
-        return MC_PORTABLE;
+        return MC_COST_DEFAULT;
     if (dense)
-        return problem->norm || problem->residual || problem->gating ? MC_DECODE_FUSED : MC_DECODE;
-    return problem->kind == MC_DIRECT_DOWN ? MC_DECODE_DOWN : MC_DECODE_UP;
+        return problem->norm || problem->residual || problem->gating ? MC_COST_DECODE_FUSED
+                                                                     : MC_COST_DECODE;
+    return problem->kind == MC_DIRECT_DOWN ? MC_COST_EXPERTS_DOWN : MC_COST_EXPERTS_UP;
 }
 
 static mircuda_status load(mircuda_device *device, const struct mc_problem *problem,

@@ -34,7 +34,8 @@ struct mc_plan {
     struct mc_launch_config config;
     struct gemm_tiling tiling; // token_blocks is set for each call
     int shared_bytes;
-    int parts; // MC_DIRECT_DOWN: into which each slot's K is cut
+    int weight_depth, input_depth; // the stages of each ring that serve one K slice
+    int parts;                     // MC_DIRECT_DOWN: into which each slot's K is cut
     bool has_input_pass;
 };
 

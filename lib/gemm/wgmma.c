@@ -143,22 +143,22 @@ static bool fit(const struct mc_plan_query *query, int room, struct mc_plan *pla
         (problem->kind == MC_DENSE && query->tokens <= kernel->tokens && tiling->row_blocks < 64);
     const int k_tiles =
         one_work_tile ? (int)ceil_div(problem->k_tiles, config->split_k * slices) : MAX_STAGES;
-    const int input_depth = MIN(config->input_stages / slices, k_tiles * halves);
-    tiling->input_stages = input_depth * slices;
+    plan->input_depth = MIN(config->input_stages / slices, k_tiles * halves);
+    tiling->input_stages = plan->input_depth * slices;
     const int input_bytes =
         tiling->input_stages *
         wgmma_stage_bytes(kernel->tokens, mc_column_bytes(problem), mc_factor_group(problem));
     const int barrier_bytes = (2 + 2 * (tiling->input_stages + MAX_STAGES)) * MC_BARRIER_BYTES;
     const int stage_bytes = tiles * record_bytes(problem->format);
     room -= input_bytes + (config->reduce_over_rings ? 0 : buffer_bytes) + barrier_bytes;
-    const int weight_depth =
+    plan->weight_depth =
         MIN(k_tiles, MIN(config->weight_stages, room / 1024 * 1024 / stage_bytes) / slices);
-    tiling->weight_stages = weight_depth * slices;
+    tiling->weight_stages = plan->weight_depth * slices;
     tiling->input_at = (int)round_up(tiling->weight_stages * stage_bytes, 1024);
     tiling->reduce_at = config->reduce_over_rings ? 0 : tiling->input_at + input_bytes;
     tiling->barriers_at = MAX(tiling->input_at + input_bytes, tiling->reduce_at + buffer_bytes);
     plan->shared_bytes = tiling->barriers_at + barrier_bytes;
-    return weight_depth >= MIN(k_tiles, 2) && input_depth >= MIN(k_tiles * halves, 2);
+    return plan->weight_depth >= MIN(k_tiles, 2) && plan->input_depth >= MIN(k_tiles * halves, 2);
 }
 
 // Shared memory goes to the input's ring first, then to a separate split-K buffer, and what is left
@@ -220,12 +220,12 @@ static void for_each_plan(const struct mc_plan_query *query, struct mc_kernel_co
 static enum mc_cost_class cost_class(const struct mc_plan_query *query,
                                      const struct mc_kernel_config *kernel)
 {
-    return kernel->swapped                     ? MC_WGMMA_SWAPPED
-           : query->problem.quantization.type  ? MC_WGMMA_FP8
-           : query->problem.kind == MC_GROUPED ? MC_WGMMA_EXPERTS
-           : kernel->tokens <= 32              ? MC_WGMMA_NARROW
-           : kernel->tokens <= 96              ? MC_WGMMA_MEDIUM
-                                               : MC_WGMMA_WIDE;
+    return kernel->swapped                     ? MC_COST_WGMMA_SWAPPED
+           : query->problem.quantization.type  ? MC_COST_WGMMA_FP8
+           : query->problem.kind == MC_GROUPED ? MC_COST_WGMMA_GROUPED
+           : kernel->tokens <= 32              ? MC_COST_WGMMA_NARROW
+           : kernel->tokens <= 96              ? MC_COST_WGMMA
+                                               : MC_COST_WGMMA_WIDE;
 }
 
 // Appends the instruction for this many accumulator fragments; see wgmma/instruction.cuh.

@@ -9,3 +9,7 @@ test('compile',
      executable('test_compile', 'test_compile.c', include_directories: test_includes,
                 dependencies: [cmocka, ptx_scan_dep, reference_dep]),
      kwargs: host_test, priority: 1)
+test('search',
+     executable('test_search', 'test_search.c', dependencies: [harness_dep, candidates_dep],
+                c_args: '-DTUNE_FOLDER="@0@"'.format(meson.project_source_root() / 'tools/tune')),
+     kwargs: host_test)

@@ -1,7 +1,7 @@
 // Typed exports, specs and launches.
-#include "jit/kernel.h"
 #include <stdio.h>
 
+#include "jit/kernel.h"
 #include "jit/scale.h"
 #include "jit/spec.h"
 #include "mock/fixture.h"

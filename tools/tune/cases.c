@@ -166,18 +166,11 @@ void free_cases(struct cases *cases)
     free(cases->all);
 }
 
-bool predict_case(const struct timed_case *timed, const struct mc_rates *table, unsigned classes)
+void predict_case(const struct timed_case *timed, const struct mc_rates *table)
 {
     const struct mc_plan_query query = query_of(timed);
-    bool renewed = false;
-    for (struct timed_plan *plan = timed->plans; plan < timed->plans + timed->count; plan++) {
-        const struct mc_kernel_config *kernel = &plan->plan.config.kernel;
-        if (!(classes >> mc_families[kernel->family]->cost_class(&query, kernel) & 1))
-            continue;
+    for (struct timed_plan *plan = timed->plans; plan < timed->plans + timed->count; plan++)
         plan->predicted_us = mc_plan_cost(table, &query, &plan->plan);
-        renewed = true;
-    }
-    return renewed;
 }
 
 struct regret measure_regret(const struct cases *cases, FILE *report)
@@ -189,7 +182,7 @@ struct regret measure_regret(const struct cases *cases, FILE *report)
     for (int i = 0; i < cases->count; i++) {
         const struct timed_case *timed = &cases->all[i];
         const struct mc_problem *problem = &timed->problem;
-        predict_case(timed, mc_cost_table(), ~0u);
+        predict_case(timed, mc_cost_table());
         const struct timed_plan *chosen = timed->plans, *best = chosen;
         for (const struct timed_plan *plan = chosen; plan < timed->plans + timed->count; plan++) {
             chosen = plan->predicted_us < chosen->predicted_us ? plan : chosen;

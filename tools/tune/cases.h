@@ -43,8 +43,7 @@ int read_cases(const char *path, struct cases *cases);
 void write_cases(FILE *file, const struct cases *cases);
 void free_cases(struct cases *cases);
 
-// Renews the predictions of the plans in `classes`, a set of bits. False if there are none.
-bool predict_case(const struct timed_case *timed, const struct mc_rates *table, unsigned classes);
+void predict_case(const struct timed_case *timed, const struct mc_rates *table);
 
 // How much longer the library's choices take than the best plans. `report`, if given, gets each.
 struct regret {

@@ -110,11 +110,6 @@ mircuda_status bench_time(const struct bench_gpu *gpu, const struct bench_work *
     return status ? status : bench_replay(gpu, work, shortest_replay_us, BENCH_REPLAYS, us);
 }
 
-const char *model_reader_error(void)
-{
-    return mircuda_last_error();
-}
-
 int survey_plans(const char *path, int argc, char **argv)
 {
     int status = access(path, F_OK) ? EXIT_OK : read_cases(path, &cases);
