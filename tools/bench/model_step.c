@@ -1,6 +1,6 @@
 #include "bench/model_step.h"
 
-#include "attention_texts.h"
+#include "bench/attention_texts.h"
 
 enum norm { ATTENTION_NORM, FEED_FORWARD_NORM, NORMS };
 
