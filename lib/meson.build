@@ -71,6 +71,7 @@ libmircuda = both_libraries(
   gnu_symbol_visibility: 'hidden',
   include_directories: internal_includes,
   install: true,
+  soversion: '0.2', # the last release that programs had to be compiled again for
   version: meson.project_version(),
 )
 

@@ -15,6 +15,8 @@
 // Options travel in structs whose first field is their own size, so that they can grow. A zero
 // field means the default. In C, the macro named like the struct sets the size:
 //     mircuda_device_open(mircuda_device_params(.ordinal = 1), &device);
+// A struct that others hold by value, or that lacks that field, has a fixed size instead and grows
+// into its last field, `reserved`. That must be zero, as any initializer leaves it.
 #define MIRCUDA_PARAMS(name, ...) (&(struct name){.struct_size = sizeof(struct name), __VA_ARGS__})
 
 // A call that fails launches nothing further and leaves its reason in mircuda_last_error().
@@ -53,7 +55,7 @@ enum {
     MIRCUDA_DTYPE_COUNT
 };
 
-// The library's version, such as "0.1.0".
+// The library's version, such as "0.2.0".
 MIRCUDA_API const char *mircuda_version(void);
 
 // Why the calling thread's latest failed call failed. Valid until that thread's next call.

@@ -33,6 +33,7 @@ MIRCUDA_API const char *mircuda_checkpoint_block_name(const mircuda_checkpoint *
 // The three matrices of an expert. An absent one has the format 0: the gate, in an ungated expert.
 struct mircuda_expert {
     struct mircuda_matrix gate, up, down;
+    uint64_t reserved[64];
 };
 
 // A block, all but its routed experts. The fields mean what they do in moe.h.

@@ -32,6 +32,7 @@ struct mircuda_head_weights {
     const mircuda_weights *quantized; // its bias, if any, is the head's
     const void *original;             // [N][K]
     float *error_norms;               // [N], written by mircuda_head_measure()
+    uint64_t reserved[5];
 };
 
 struct mircuda_head_call {

@@ -95,6 +95,7 @@ struct mircuda_jit_counters {
     int64_t misses;
     int64_t disk_errors; // never fatal
     int64_t entries;     // kernels in memory
+    uint64_t reserved[11];
 };
 MIRCUDA_API mircuda_status mircuda_jit_get_counters(mircuda_device *device,
                                                     struct mircuda_jit_counters *counters);
@@ -106,6 +107,7 @@ MIRCUDA_API mircuda_status mircuda_compiler_query(int32_t *version, const char *
 struct mircuda_cache_info {
     int64_t entries, bytes;
     char path[4096];
+    uint64_t reserved[14];
 };
 
 // The disk cache in `cache_dir`, or the default one for NULL. Clearing removes only cache entries.

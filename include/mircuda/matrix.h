@@ -16,6 +16,7 @@ struct mircuda_tensor {
     int32_t rank;
     int64_t shape[MIRCUDA_MAX_RANK];
     bool on_device; // `data` is a device pointer, aligned for its type
+    uint64_t reserved[3];
 };
 
 // Below, b is `bits`, G the number of groups, ceil(K / group_size), and words(n) = ceil(n * b /
@@ -92,6 +93,7 @@ struct mircuda_matrix {
     int64_t row_step; // from one of them to the next; 0 means 1. 2 parts interleaved gate and up.
 
     mircuda_fp8_input fp8_input; // what the checkpoint asks for
+    uint32_t reserved[173];
 };
 #define mircuda_matrix(...) MIRCUDA_PARAMS(mircuda_matrix, __VA_ARGS__)
 

@@ -33,6 +33,7 @@ struct mircuda_routing {
 
     bool renormalize;
     bool groups_by_best_two; // a group ranks by the sum of its best two, not by its best
+    uint32_t reserved[21];
 };
 #define mircuda_routing(...) MIRCUDA_PARAMS(mircuda_routing, __VA_ARGS__)
 

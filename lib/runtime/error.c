@@ -72,14 +72,22 @@ static mircuda_status read_struct_size(const void *given, const char *name, uint
     return MIRCUDA_OK;
 }
 
+mircuda_status mc_check_zeros(const void *unknown, size_t bytes, const char *name)
+{
+    for (size_t i = 0; i < bytes; i++)
+        if (((const char *)unknown)[i])
+            return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
+                        "%s sets a field that mircuda %s does not have, or is not initialized",
+                        name, MIRCUDA_VERSION);
+    return MIRCUDA_OK;
+}
+
 mircuda_status mc_read_params(void *local, size_t bytes, const void *given, const char *name)
 {
     uint32_t given_bytes;
     TRY(read_struct_size(given, name, &given_bytes));
-    for (size_t i = bytes; i < given_bytes; i++)
-        if (((const char *)given)[i])
-            return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s sets a field that mircuda %s does not have",
-                        name, MIRCUDA_VERSION);
+    if (given_bytes > bytes)
+        TRY(mc_check_zeros((const char *)given + bytes, given_bytes - bytes, name));
     memset(local, 0, bytes);
     memcpy(local, given, MIN(bytes, given_bytes));
     return MIRCUDA_OK;

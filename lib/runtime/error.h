@@ -37,6 +37,10 @@ MC_PRINTF(2) void mc_log(mircuda_log_level level, const char *format, ...);
 #define READ_PARAMS(local, given) mc_read_params(&(local), sizeof(local), given, #given)
 mircuda_status mc_read_params(void *local, size_t bytes, const void *given, const char *name);
 
+// Refuses a struct of fixed size in which a newer header has given `reserved` a meaning.
+#define CHECK_RESERVED(given, name) mc_check_zeros((given).reserved, sizeof((given).reserved), name)
+mircuda_status mc_check_zeros(const void *unknown, size_t bytes, const char *name);
+
 // Fills as much of a caller's struct as its struct_size admits.
 #define WRITE_PARAMS(given, local) mc_write_params(given, &(local), sizeof(local), #given)
 mircuda_status mc_write_params(void *given, const void *local, size_t bytes, const char *name);

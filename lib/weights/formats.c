@@ -63,6 +63,7 @@ static mircuda_status check_tensor(const struct mircuda_tensor *tensor, const ch
     const char *name = name_of(tensor, role);
     REQUIRE(tensor->data, "%s: expected %s, got no such tensor", name,
             describe(dtypes, rank, shape).chars);
+    TRY(CHECK_RESERVED(*tensor, name));
     const size_t each = mircuda_dtype_size(tensor->dtype);
     const unsigned given = BIT(each ? tensor->dtype : MIRCUDA_DTYPE_NONE);
     REQUIRE(dtypes & given && tensor->rank == rank &&
@@ -319,6 +320,7 @@ mircuda_status mc_source_init(struct mc_source *source, const struct mircuda_mat
     *source = (struct mc_source){.where.scale_rows = 1};
     struct mircuda_matrix *m = &source->matrix;
     TRY(READ_PARAMS(*m, matrix));
+    TRY(CHECK_RESERVED(*m, "matrix"));
     const struct format *format = find_format(m->format);
     REQUIRE(format, "format: expected a MIRCUDA_FORMAT value, got %d", m->format);
     TRY(check_settings(m, format));

@@ -36,7 +36,7 @@ static void run_layer(const char *line)
 // The folder "out" holds a program for each kind of library.
 static void run_both_programs(void)
 {
-    expect("ldd out/shared | grep -F \"libmircuda.so.${VERSION%%.*} => $PWD/\"", 0, "");
+    expect("ldd out/shared | grep -F \"libmircuda.so.0.2 => $PWD/\"", 0, "");
     run_layer("out/shared model");
     expect("ldd out/static >libraries && ! grep libmircuda libraries", 0, "");
     run_layer("out/static model");
