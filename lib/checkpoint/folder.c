@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "checkpoint/safetensors.h"
 #include "runtime/numbers.h"
 
 static mircuda_status append_path(json_object *paths, const char *path)
@@ -159,7 +160,7 @@ mircuda_status mc_folder_read(const char *path, const struct mc_settings *settin
                             : settings ? list_folder(path, settings, paths, &index_path)
                                        : append_path(paths, path);
     if (!status)
-        status = mc_tensors_read(tensors, paths);
+        status = mc_safetensors_read(tensors, paths);
     if (!status)
         status = drop_copies(path, index_path.chars, paths, &index, tensors);
     json_object_put(index);

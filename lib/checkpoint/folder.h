@@ -2,7 +2,6 @@
 #ifndef MC_FOLDER_H
 #define MC_FOLDER_H
 
-#include "checkpoint/safetensors.h"
 #include "checkpoint/settings.h"
 
 // `path` is a folder, or else one file and `settings` NULL. Free `tensors` after a failure too.

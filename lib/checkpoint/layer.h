@@ -3,7 +3,7 @@
 #define MC_LAYER_H
 
 #include "checkpoint/rules.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/tensors.h"
 
 // One of `count` experts whose tensors are stacked along a leading dimension.
 struct mc_slice {

@@ -14,4 +14,5 @@ library_sources += files(
   'rules.c',
   'safetensors.c',
   'settings.c',
+  'tensors.c',
 )

@@ -3,7 +3,7 @@
 #define MC_METHODS_H
 
 #include "checkpoint/rules.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/tensors.h"
 
 enum mc_method {
     MC_AWQ,

@@ -1,6 +1,5 @@
 #include "checkpoint/safetensors.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,16 +8,6 @@ enum { MAX_TENSORS = 2000000, MAX_HEADERS_BYTES = 5 * MC_JSON_MAX_BYTES };
 
 // A file is the length of its header, that header in JSON, and the data.
 enum { LENGTH_BYTES = 8 };
-
-struct mc_name mc_name(const char *format, ...)
-{
-    struct mc_name name;
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(name.chars, sizeof name.chars, format, arguments);
-    va_end(arguments);
-    return name;
-}
 
 static uint64_t header_bytes(const struct mc_file *file)
 {
@@ -109,18 +98,12 @@ static mircuda_status read_entry(const struct mc_file *file, json_object *fields
     return MIRCUDA_OK;
 }
 
-static int by_place(const void *left, const void *right)
+static int by_address(const void *left, const void *right)
 {
     const struct mircuda_tensor *a = left, *b = right;
     if (a->data != b->data)
         return a->data < b->data ? -1 : 1;
     return (a->bytes > b->bytes) - (a->bytes < b->bytes);
-}
-
-static int by_name(const void *left, const void *right)
-{
-    const struct mircuda_tensor *a = left, *b = right;
-    return strcmp(a->name, b->name);
 }
 
 // Names allocated one by one would pin the parser's heap in fragments, which slows each later file.
@@ -155,7 +138,7 @@ static mircuda_status read_entries(struct mc_tensors *tensors, size_t file, json
         names = stpcpy(names, name) + 1;
         tensors->entries[tensors->count++] = entry;
     }
-    qsort(tensors->entries + first, tensors->count - first, sizeof *tensors->entries, by_place);
+    qsort(tensors->entries + first, tensors->count - first, sizeof *tensors->entries, by_address);
     for (size_t i = first + 1; i < tensors->count; i++) {
         const struct mircuda_tensor *a = &tensors->entries[i - 1].tensor,
                                     *b = &tensors->entries[i].tensor;
@@ -179,7 +162,7 @@ const char *mc_path_at(json_object *paths, size_t index)
     return json_object_get_string(json_object_array_get_idx(paths, index));
 }
 
-mircuda_status mc_tensors_read(struct mc_tensors *tensors, json_object *paths)
+mircuda_status mc_safetensors_read(struct mc_tensors *tensors, json_object *paths)
 {
     const size_t files = json_object_array_length(paths);
     tensors->files = calloc(files, sizeof *tensors->files);
@@ -204,48 +187,6 @@ mircuda_status mc_tensors_read(struct mc_tensors *tensors, json_object *paths)
     for (size_t i = 0; i < files; i++)
         TRY_IN(mc_path_at(paths, i), read_header(tensors, i));
 
-    qsort(tensors->entries, tensors->count, sizeof *tensors->entries, by_name);
-    return MIRCUDA_OK;
-}
-
-void mc_tensors_free(struct mc_tensors *tensors)
-{
-    for (size_t i = 0; i < tensors->file_count; i++) {
-        mc_file_unmap(&tensors->files[i]);
-        free(tensors->names[i]);
-    }
-    free(tensors->names);
-    free(tensors->entries);
-    free(tensors->files);
-}
-
-const struct mc_entry *mc_tensors_find(const struct mc_tensors *tensors, const char *name)
-{
-    const struct mc_entry key = {.tensor.name = name};
-    return bsearch(&key, tensors->entries, tensors->count, sizeof key, by_name);
-}
-
-const struct mc_entry *mc_tensors_next(const struct mc_tensors *tensors, const char *prefix,
-                                       const struct mc_entry *previous)
-{
-    size_t first = previous ? previous + 1 - tensors->entries : 0;
-    for (size_t end = previous ? first : tensors->count; first < end;) {
-        const size_t middle = (first + end) / 2;
-        if (strcmp(tensors->entries[middle].tensor.name, prefix) < 0)
-            first = middle + 1;
-        else
-            end = middle;
-    }
-    const struct mc_entry *entry = tensors->entries + first;
-    return first < tensors->count && !strncmp(entry->tensor.name, prefix, strlen(prefix)) ? entry
-                                                                                          : NULL;
-}
-
-mircuda_status mc_entry_tensor(const struct mc_entry *entry, struct mircuda_tensor *tensor)
-{
-    if (!entry->tensor.dtype)
-        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: the type %s is not supported",
-                    entry->tensor.name, entry->dtype);
-    *tensor = entry->tensor;
+    mc_tensors_sort(tensors);
     return MIRCUDA_OK;
 }

@@ -1,45 +1,13 @@
-// The tensors of one or more safetensors files, in one table sorted by name.
+// Reads the headers of safetensors files into the table of tensors.
 #ifndef MC_SAFETENSORS_H
 #define MC_SAFETENSORS_H
 
 #include "checkpoint/json_fields.h"
-#include "mircuda/matrix.h"
-
-enum { MC_MAX_NAME_BYTES = 1024 };
-
-struct mc_name {
-    char chars[MC_MAX_NAME_BYTES + 2]; // so a name that was cut to fit is longer than any tensor's
-};
-MC_PRINTF(1) struct mc_name mc_name(const char *format, ...);
-
-struct mc_entry {
-    struct mircuda_tensor tensor;
-    char dtype[16]; // as the file spells it, which mircuda may not know
-    size_t file;
-};
-
-struct mc_tensors {
-    struct mc_file *files;
-    char **names; // for each file, the names of its tensors end to end
-    size_t file_count;
-    struct mc_entry *entries;
-    size_t count;
-};
+#include "checkpoint/tensors.h"
 
 // `paths` is an array of strings. `tensors` starts as zeros, and is freed after a failure too.
 // A name that several files hold gets an entry for each.
-mircuda_status mc_tensors_read(struct mc_tensors *tensors, json_object *paths);
-void mc_tensors_free(struct mc_tensors *tensors);
+mircuda_status mc_safetensors_read(struct mc_tensors *tensors, json_object *paths);
 const char *mc_path_at(json_object *paths, size_t index);
-
-// NULL if there is no such tensor.
-const struct mc_entry *mc_tensors_find(const struct mc_tensors *tensors, const char *name);
-
-// Walks the tensors whose names start with `prefix`. NULL begins the walk, and ends it.
-const struct mc_entry *mc_tensors_next(const struct mc_tensors *tensors, const char *prefix,
-                                       const struct mc_entry *previous);
-
-// Refuses a tensor whose type mircuda has no name for.
-mircuda_status mc_entry_tensor(const struct mc_entry *entry, struct mircuda_tensor *tensor);
 
 #endif

@@ -1,0 +1,69 @@
+#include "checkpoint/tensors.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct mc_name mc_name(const char *format, ...)
+{
+    struct mc_name name;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(name.chars, sizeof name.chars, format, arguments);
+    va_end(arguments);
+    return name;
+}
+
+static int by_name(const void *left, const void *right)
+{
+    const struct mircuda_tensor *a = left, *b = right;
+    return strcmp(a->name, b->name);
+}
+
+void mc_tensors_sort(struct mc_tensors *tensors)
+{
+    qsort(tensors->entries, tensors->count, sizeof *tensors->entries, by_name);
+}
+
+void mc_tensors_free(struct mc_tensors *tensors)
+{
+    for (size_t i = 0; i < tensors->file_count; i++) {
+        mc_file_unmap(&tensors->files[i]);
+        free(tensors->names[i]);
+    }
+    free(tensors->names);
+    free(tensors->entries);
+    free(tensors->files);
+}
+
+const struct mc_entry *mc_tensors_find(const struct mc_tensors *tensors, const char *name)
+{
+    const struct mc_entry key = {.tensor.name = name};
+    return bsearch(&key, tensors->entries, tensors->count, sizeof key, by_name);
+}
+
+const struct mc_entry *mc_tensors_next(const struct mc_tensors *tensors, const char *prefix,
+                                       const struct mc_entry *previous)
+{
+    size_t first = previous ? previous + 1 - tensors->entries : 0;
+    for (size_t end = previous ? first : tensors->count; first < end;) {
+        const size_t middle = (first + end) / 2;
+        if (strcmp(tensors->entries[middle].tensor.name, prefix) < 0)
+            first = middle + 1;
+        else
+            end = middle;
+    }
+    const struct mc_entry *entry = tensors->entries + first;
+    return first < tensors->count && !strncmp(entry->tensor.name, prefix, strlen(prefix)) ? entry
+                                                                                          : NULL;
+}
+
+mircuda_status mc_entry_tensor(const struct mc_entry *entry, struct mircuda_tensor *tensor)
+{
+    if (!entry->tensor.dtype)
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: the type %s is not supported",
+                    entry->tensor.name, entry->dtype);
+    *tensor = entry->tensor;
+    return MIRCUDA_OK;
+}
