@@ -16,6 +16,7 @@ library_sources = files(
   'jit/kernel_cache.c',
   'jit/launch.c',
   'jit/spec.c',
+  'moe/block.c',
   'moe/expert_gemms.c',
   'moe/expert_gemms_run.c',
   'moe/experts.c',
@@ -43,6 +44,7 @@ library_sources = files(
   'weights/columns.c',
   'weights/formats.c',
   'weights/layout.c',
+  'weights/vector.c',
   'weights/weights.c',
 )
 linked_libraries = [cc.find_library('dl'), math, threads]

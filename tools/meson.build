@@ -21,6 +21,7 @@ endforeach
 mircuda_command = executable(
   'mircuda',
   bench_sources,
+  model_sources,
   files(
     'command/apply.c',
     'bench/bench_time.c',
@@ -31,7 +32,7 @@ mircuda_command = executable(
     'command/main.c',
     'command/warm.c',
   ),
-  dependencies: [command_dep, model_dep],
+  dependencies: command_dep,
   install: true,
   install_rpath: to_prefix / get_option('libdir'),
 )

@@ -4,7 +4,7 @@
 #ifndef MIRCUDA_CHECKPOINT_H
 #define MIRCUDA_CHECKPOINT_H
 
-#include "moe.h"
+#include "config.h"
 
 typedef struct mircuda_checkpoint mircuda_checkpoint;
 
@@ -30,27 +30,6 @@ MIRCUDA_API int64_t mircuda_checkpoint_block_count(const mircuda_checkpoint *che
 MIRCUDA_API const char *mircuda_checkpoint_block_name(const mircuda_checkpoint *checkpoint,
                                                       int64_t index);
 
-// The three matrices of an expert. An absent one has the format 0: the gate, in an ungated expert.
-struct mircuda_expert {
-    struct mircuda_matrix gate, up, down;
-    uint64_t reserved[64];
-};
-
-// A block, all but its routed experts. The fields mean what they do in moe.h.
-struct mircuda_block {
-    uint32_t struct_size;
-    struct mircuda_routing routing;
-    mircuda_activation activation;
-    float activation_limit, norm_epsilon;
-    bool weight_on_input;
-
-    struct mircuda_matrix router;
-    struct mircuda_tensor choice_bias, expert_scale, router_norm_weight; // each may be absent
-
-    struct mircuda_expert shared;      // may be absent
-    struct mircuda_matrix shared_gate; // one row; may be absent
-};
-
 // Set `block->struct_size` first.
 MIRCUDA_API mircuda_status mircuda_checkpoint_block(const mircuda_checkpoint *checkpoint,
                                                     const char *name, struct mircuda_block *block);
@@ -59,6 +38,11 @@ MIRCUDA_API mircuda_status mircuda_checkpoint_block(const mircuda_checkpoint *ch
 MIRCUDA_API mircuda_status mircuda_checkpoint_expert(const mircuda_checkpoint *checkpoint,
                                                      const char *name, int32_t index,
                                                      struct mircuda_expert *expert);
+
+// Reads the block and the shard's experts, and gives them to mircuda_moe_layer_create().
+MIRCUDA_API mircuda_status mircuda_checkpoint_moe_layer(
+    const mircuda_checkpoint *checkpoint, const char *name, mircuda_device *device,
+    const struct mircuda_moe_layer_params *params, mircuda_moe_layer **layer);
 
 // The names of all tensors, sorted, for loading the rest of a model. That includes AWQ's vectors
 // such as mlp.act.scales, by which the caller must divide the activation's output.
@@ -70,6 +54,9 @@ MIRCUDA_API const char *mircuda_checkpoint_tensor_name(const mircuda_checkpoint 
 MIRCUDA_API mircuda_status mircuda_checkpoint_tensor(const mircuda_checkpoint *checkpoint,
                                                      const char *name,
                                                      struct mircuda_tensor *tensor);
+
+// Borrowed from the checkpoint. NULL if it has no config.json.
+MIRCUDA_API const mircuda_config *mircuda_checkpoint_config(const mircuda_checkpoint *checkpoint);
 
 // The model's floating-point type as config.json states it, or MIRCUDA_DTYPE_NONE.
 MIRCUDA_API mircuda_dtype mircuda_checkpoint_dtype(const mircuda_checkpoint *checkpoint);

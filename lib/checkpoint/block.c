@@ -6,12 +6,7 @@
 #include "checkpoint/model.h"
 #include "runtime/numbers.h"
 
-// What follows a block's path in the names of its tensors. The routed experts mark a block.
-static const char *const parts[] = {
-    "experts",        "switch_mlp",        "gate", "router", "shared_expert",
-    "shared_experts", "shared_expert_gate"};
-enum { ROUTED_PARTS = 2 };
-
+// How quantizers name the routed experts. What a model's family names is in model.c.
 static const char *const projections[] = {"gate_proj", "up_proj", "down_proj"};
 static const char *const mixtral[] = {"w1", "w3", "w2"};
 
@@ -22,20 +17,21 @@ struct reader {
     const char *const *names; // of a routed expert's gate, up and down, or NULL if they are fused
 };
 
-// Whether one of the first `count` parts comes after `dot`.
-static bool part_follows(const char *dot, size_t count)
+// Both take what follows a block's path. The routed experts mark a block.
+static bool is_routed(const char *name)
 {
-    const size_t length = strcspn(dot + 1, ".");
-    for (size_t i = 0; i < count; i++)
-        if (strlen(parts[i]) == length && !strncmp(dot + 1, parts[i], length))
-            return true;
-    return false;
+    return mc_same_module(name, "experts") || mc_same_module(name, "switch_mlp");
+}
+
+static bool is_part(const char *name)
+{
+    return is_routed(name) || mc_is_family_module(name);
 }
 
 const char *mc_block_path_end(const char *name)
 {
     const char *dot = strchr(name, '.');
-    while (dot && !(part_follows(dot, ROUTED_PARTS) && strchr(dot + 1, '.')))
+    while (dot && !(is_routed(dot + 1) && strchr(dot + 1, '.')))
         dot = strchr(dot + 1, '.');
     return dot;
 }
@@ -55,7 +51,7 @@ bool mc_module_in_block(const struct mc_module *module)
 {
     const char *path = module->path;
     for (const char *dot = strchr(path, '.'); dot; dot = strchr(dot + 1, '.'))
-        if (part_follows(dot, COUNT_OF(parts)) &&
+        if (is_part(dot + 1) &&
             is_block(&(struct mc_module){module->tensors, module->rules,
                                          mc_name("%.*s", (int)(dot - path), path).chars}))
             return true;
@@ -96,10 +92,11 @@ static bool has_place(const struct reader *reader, const char *name)
             return true;
     if (below(name, family->router))
         return strcmp(below(name, family->router), "e_score_correction_bias") != 0;
-    if (reader->model.shared_width && (below(name, family->shared_gate) ||
-                                       in_expert(reader, below(name, family->shared), projections)))
+    if (reader->model.block.shared.down.inputs &&
+        (below(name, family->shared_gate) ||
+         in_expert(reader, below(name, family->shared), projections)))
         return true;
-    if (family->traits & MC_WHOLE_LAYER && !part_follows(name - 1, COUNT_OF(parts)))
+    if (family->traits & MC_WHOLE_LAYER && !is_part(name))
         return true;
     const char *number = reader->stack ? NULL : below(name, "experts");
     const long index = number ? strtol(number, NULL, 10) : 0;
@@ -169,7 +166,7 @@ static mircuda_status read_modules(const struct reader *reader, const char *part
                                    const char *const names[3], struct mc_slice slice, int64_t width,
                                    struct mircuda_expert *expert)
 {
-    const int hidden = reader->model.hidden;
+    const int64_t hidden = reader->model.block.router.inputs;
     if (is_gated(reader))
         TRY(read_matrix(reader, mc_name("%s.%s", part, names[0]).chars, slice, hidden, width,
                         &expert->gate));
@@ -183,6 +180,7 @@ static mircuda_status read_fused(const struct reader *reader, struct mc_slice sl
                                  struct mircuda_expert *expert)
 {
     const struct mc_model *model = &reader->model;
+    const int64_t hidden = model->block.router.inputs, width = model->block.width;
     const struct mc_entry *blocks = any(reader->block, "experts.gate_up_proj_blocks");
     if (blocks)
         return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: MXFP4 experts are not supported",
@@ -194,14 +192,14 @@ static mircuda_status read_fused(const struct reader *reader, struct mc_slice sl
     struct mc_module stack = *reader->block;
     stack.slice = slice;
     TRY(mc_module_bare_matrix(&stack, "experts.gate_up_proj", model->family->fused, &expert->gate));
-    TRY(expect_matrix(reader, &expert->gate, model->hidden, 2 * (int64_t)model->width));
+    TRY(expect_matrix(reader, &expert->gate, hidden, 2 * width));
     const bool interleaved = model->family->traits & MC_INTERLEAVED;
-    expert->gate.row_count = model->width;
+    expert->gate.row_count = width;
     expert->gate.row_step = interleaved ? 2 : 1;
     expert->up = expert->gate;
-    expert->up.first_row = interleaved ? 1 : model->width;
+    expert->up.first_row = interleaved ? 1 : width;
     TRY(mc_module_bare_matrix(&stack, "experts.down_proj", model->family->fused, &expert->down));
-    return expect_matrix(reader, &expert->down, model->width, model->hidden);
+    return expect_matrix(reader, &expert->down, width, hidden);
 }
 
 static mircuda_status read_routed(const struct reader *reader, int32_t index,
@@ -214,7 +212,7 @@ static mircuda_status read_routed(const struct reader *reader, int32_t index,
     const struct mc_name part = routed_part(reader, index);
     TRY(reader->names ? read_modules(reader, part.chars, reader->names,
                                      reader->stack ? slice : (struct mc_slice){0},
-                                     reader->model.width, expert)
+                                     reader->model.block.width, expert)
                       : read_fused(reader, slice, expert));
     return refuse_unused(reader, mc_name("%s.", part.chars).chars);
 }
@@ -224,7 +222,8 @@ static mircuda_status start_reading(struct reader *reader, json_object *config)
     const struct mc_module *block = reader->block;
     REQUIRE(is_block(block), "%s: the checkpoint has no such mixture-of-experts block",
             block->path);
-    TRY_IN(mc_name("%s: config.json", block->path).chars, mc_model_read(config, &reader->model));
+    TRY_IN(mc_name("%s: config.json", block->path).chars,
+           mc_model_read(config, false, &reader->model));
 
     // The tensors show the naming, which depends on the quantizer as much as on the model.
     reader->stack = any(block, "experts.0.")            ? NULL
@@ -248,7 +247,7 @@ mircuda_status mc_block_expert(const struct mc_module *module, json_object *conf
 static mircuda_status read_router(const struct reader *reader, struct mircuda_block *block)
 {
     const struct mc_family *family = reader->model.family;
-    const int hidden = reader->model.hidden, experts = block->routing.experts;
+    const int hidden = (int)block->router.inputs, experts = block->routing.experts;
     TRY(read_matrix(reader, family->router, (struct mc_slice){0}, hidden, experts, &block->router));
     TRY(read_vector(reader, family->choice_bias, experts, &block->choice_bias));
     TRY(read_vector(reader, family->expert_scale, experts, &block->expert_scale));
@@ -260,15 +259,14 @@ static mircuda_status read_router(const struct reader *reader, struct mircuda_bl
 
 static mircuda_status read_shared(const struct reader *reader, struct mircuda_block *block)
 {
-    const struct mc_model *model = &reader->model;
+    const struct mc_family *family = reader->model.family;
     const struct mc_slice whole = {0};
-    if (!model->shared_width)
-        return MIRCUDA_OK;
-    TRY(read_modules(reader, model->family->shared, projections, whole, model->shared_width,
-                     &block->shared));
-    return model->family->shared_gate ? read_matrix(reader, model->family->shared_gate, whole,
-                                                    model->hidden, 1, &block->shared_gate)
-                                      : MIRCUDA_OK;
+    if (block->shared.down.inputs)
+        TRY(read_modules(reader, family->shared, projections, whole, block->shared.down.inputs,
+                         &block->shared));
+    return block->shared_gate.inputs ? read_matrix(reader, family->shared_gate, whole,
+                                                   block->router.inputs, 1, &block->shared_gate)
+                                     : MIRCUDA_OK;
 }
 
 mircuda_status mc_block_read(const struct mc_module *module, json_object *config,

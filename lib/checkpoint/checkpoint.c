@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "checkpoint/block.h"
 #include "checkpoint/folder.h"
@@ -81,9 +80,8 @@ static const char *path_at(const struct paths *list, int64_t index)
 
 static mircuda_status load(mircuda_checkpoint *checkpoint, const char *path)
 {
-    struct stat info;
     struct mc_settings *settings = &checkpoint->settings;
-    const bool folder = !stat(path, &info) && S_ISDIR(info.st_mode);
+    const bool folder = mc_is_folder(path);
     if (folder)
         TRY(mc_settings_load(settings, path));
     TRY(mc_folder_read(path, folder ? settings : NULL, &checkpoint->tensors));
@@ -169,6 +167,29 @@ mircuda_status mircuda_checkpoint_expert(const mircuda_checkpoint *checkpoint, c
     return mc_block_expert(&module, checkpoint->settings.config, index, expert);
 }
 
+mircuda_status mircuda_checkpoint_moe_layer(const mircuda_checkpoint *checkpoint, const char *name,
+                                            mircuda_device *device,
+                                            const struct mircuda_moe_layer_params *params,
+                                            mircuda_moe_layer **layer)
+{
+    REQUIRE_GIVEN(layer);
+    *layer = NULL;
+    struct mircuda_moe_layer_params shard;
+    struct mircuda_block block = {sizeof block};
+    TRY(READ_PARAMS(shard, params));
+    TRY(mircuda_checkpoint_block(checkpoint, name, &block));
+    TRY(mc_check_range("experts", shard.first_expert, &shard.expert_count, block.routing.experts));
+    struct mircuda_expert *experts = calloc(block.routing.experts, sizeof *experts);
+    mircuda_status status = experts ? MIRCUDA_OK : OUT_OF_MEMORY;
+    for (int64_t e = shard.first_expert; e < shard.first_expert + shard.expert_count && !status;
+         e++)
+        status = mircuda_checkpoint_expert(checkpoint, name, (int32_t)e, &experts[e]);
+    if (!status && (status = mircuda_moe_layer_create(device, &block, experts, params, layer)))
+        mc_prefix_error("%s", name);
+    free(experts);
+    return status;
+}
+
 int64_t mircuda_checkpoint_tensor_count(const mircuda_checkpoint *checkpoint)
 {
     return checkpoint ? (int64_t)checkpoint->tensors.count : 0;
@@ -190,6 +211,11 @@ mircuda_status mircuda_checkpoint_tensor(const mircuda_checkpoint *checkpoint, c
     const struct mc_entry *entry = mc_tensors_find(&checkpoint->tensors, name);
     REQUIRE(entry, "%s: the checkpoint has no such tensor", name);
     return mc_entry_tensor(entry, tensor);
+}
+
+const mircuda_config *mircuda_checkpoint_config(const mircuda_checkpoint *checkpoint)
+{
+    return checkpoint ? (const mircuda_config *)checkpoint->settings.config : NULL;
 }
 
 mircuda_dtype mircuda_checkpoint_dtype(const mircuda_checkpoint *checkpoint)

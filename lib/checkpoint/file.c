@@ -22,6 +22,12 @@ bool mc_file_exists(const char *path)
     return !lstat(path, &info);
 }
 
+bool mc_is_folder(const char *path)
+{
+    struct stat info;
+    return !stat(path, &info) && S_ISDIR(info.st_mode);
+}
+
 static mircuda_status map_descriptor(int descriptor, struct mc_file *file)
 {
     struct stat info;

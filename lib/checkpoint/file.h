@@ -25,6 +25,7 @@ struct mc_path mc_path(const char *folder, const char *name);
 
 // A broken link counts, so that it is reported instead of passed over.
 bool mc_file_exists(const char *path);
+bool mc_is_folder(const char *path);
 
 struct mc_file {
     const char *data;

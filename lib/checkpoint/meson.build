@@ -2,6 +2,7 @@ library_sources += files(
   'block.c',
   'checkpoint.c',
   'compressed_tensors.c',
+  'config.c',
   'file.c',
   'flat_settings.c',
   'folder.c',

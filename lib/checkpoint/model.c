@@ -1,9 +1,11 @@
 #include "checkpoint/model.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "runtime/numbers.h"
 
+#define EXPERTS_KEYS "num_local_experts|num_experts|n_routed_experts"
 #define SILU .activation = MIRCUDA_ACTIVATION_SILU
 #define QWEN_SHARED .shared = "shared_expert", .shared_gate = "shared_expert_gate"
 #define V3_NAMES                                                                                   \
@@ -41,6 +43,21 @@ static const struct mc_family families[] = {
                   .activation = MIRCUDA_ACTIVATION_GELU_TANH,
                   .norm_epsilon = 1e-6f}},
 };
+
+bool mc_same_module(const char *name, const char *other)
+{
+    const size_t length = strcspn(name, ".");
+    return other && strcspn(other, ".") == length && !strncmp(name, other, length);
+}
+
+bool mc_is_family_module(const char *name)
+{
+    for (const struct mc_family *each = families; each < families + COUNT_OF(families); each++)
+        if (mc_same_module(name, each->router) || mc_same_module(name, each->shared) ||
+            mc_same_module(name, each->shared_gate))
+            return true;
+    return false;
+}
 
 static mircuda_status find_family(json_object *config, const struct mc_family **family)
 {
@@ -86,7 +103,7 @@ static mircuda_status read_routing(json_object *config, unsigned traits,
 {
     routing->struct_size = sizeof *routing;
     routing->experts = routing->top_k = MC_REQUIRED;
-    TRY(mc_json_count(config, MC_EXPERTS_KEYS, 1, MIRCUDA_MAX_EXPERTS, &routing->experts));
+    TRY(mc_json_count(config, EXPERTS_KEYS, 1, MIRCUDA_MAX_EXPERTS, &routing->experts));
     TRY(mc_json_count(config, "num_experts_per_tok|top_k_experts", 1, routing->experts,
                       &routing->top_k));
     TRY(mc_json_choice(config, "scoring_func", routing->scoring ? "sigmoid" : "softmax", NULL));
@@ -119,39 +136,74 @@ static mircuda_status read_activation(json_object *config, struct mircuda_block 
     return mc_json_positive(config, "swiglu_limit", &block->activation_limit);
 }
 
-static mircuda_status read_widths(json_object *config, struct mc_model *model)
+static struct mircuda_matrix matrix_of(int64_t inputs, int64_t outputs)
 {
-    if (json_object_object_get(config, "moe_latent_size"))
-        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "moe_latent_size is not supported; expected null");
-    const char *width = json_object_object_get(config, "moe_intermediate_size")
-                            ? "moe_intermediate_size"
-                            : "intermediate_size";
-    model->hidden = model->width = MC_REQUIRED;
-    TRY(mc_json_count(config, "hidden_size", 1, INT_MAX, &model->hidden));
-    TRY(mc_json_count(config, width, 1, INT_MAX, &model->width));
-    if (!model->family->shared)
-        return MIRCUDA_OK;
-    int count = !(model->family->traits & MC_DEEPSEEK_KEYS), stated = -1;
+    return *mircuda_matrix(.inputs = inputs, .outputs = outputs);
+}
+
+static struct mircuda_tensor vector_if(bool present, int64_t length)
+{
+    return (struct mircuda_tensor){.rank = present, .shape = {present ? length : 0}};
+}
+
+static mircuda_status read_shared(json_object *config, const struct mc_family *family,
+                                  struct mircuda_block *block)
+{
+    int count = !(family->traits & MC_DEEPSEEK_KEYS), stated = -1;
     TRY(mc_json_count(config, "n_shared_experts", 0, INT_MAX, &count));
     TRY(mc_json_int(config, "shared_expert_intermediate_size|moe_shared_expert_intermediate_size",
                     &stated));
-    model->shared_width = stated == -1 ? (int64_t)count * model->width : stated;
+    const int64_t hidden = block->router.inputs,
+                  width = stated == -1 ? count * block->width : stated;
+    if (!width)
+        return MIRCUDA_OK;
+    block->shared.up = matrix_of(hidden, width);
+    block->shared.down = matrix_of(width, hidden);
+    if (block->activation != MIRCUDA_ACTIVATION_RELU_SQUARED)
+        block->shared.gate = block->shared.up;
+    if (family->shared_gate)
+        block->shared_gate = matrix_of(hidden, 1);
     return MIRCUDA_OK;
 }
 
-mircuda_status mc_model_read(json_object *config, struct mc_model *model)
+static mircuda_status read_shapes(json_object *config, const struct mc_family *family,
+                                  struct mircuda_block *block)
+{
+    if (json_object_object_get(config, "moe_latent_size"))
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "moe_latent_size is not supported; expected null");
+    const char *key = json_object_object_get(config, "moe_intermediate_size")
+                          ? "moe_intermediate_size"
+                          : "intermediate_size";
+    int hidden = MC_REQUIRED, width = MC_REQUIRED;
+    TRY(mc_json_count(config, "hidden_size", 1, INT_MAX, &hidden));
+    TRY(mc_json_count(config, key, 1, INT_MAX, &width));
+    const int experts = block->routing.experts;
+    block->width = width;
+    block->router = matrix_of(hidden, experts);
+    block->router.bias = vector_if(family->traits & MC_BIASED, experts);
+    block->choice_bias = vector_if(family->choice_bias, experts);
+    block->expert_scale = vector_if(family->expert_scale, experts);
+    block->router_norm_weight = vector_if(family->router_norm, hidden);
+    return family->shared ? read_shared(config, family, block) : MIRCUDA_OK;
+}
+
+mircuda_status mc_model_read(json_object *config, bool may_be_dense, struct mc_model *model)
 {
     *model = (struct mc_model){0};
     TRY(mc_json_field(config, "text_config", json_type_object, &config));
+    int experts = 0;
+    if (may_be_dense && !mc_json_int(config, EXPERTS_KEYS, &experts) && !experts)
+        return MIRCUDA_OK;
     TRY(find_family(config, &model->family));
     struct mircuda_block *block = &model->block;
-    *block = model->family->defaults;
-    block->struct_size = sizeof *block;
+    const __typeof__(model->family->defaults) *own = &model->family->defaults;
+    *block = (struct mircuda_block){sizeof *block,         own->routing,      own->activation,
+                                    own->activation_limit, own->norm_epsilon, own->weight_on_input};
     TRY(read_routing(config, model->family->traits, &block->routing));
     TRY(read_activation(config, block));
-    TRY(read_widths(config, model));
+    TRY(read_shapes(config, model->family, block));
     if (!model->family->router_norm)
         return MIRCUDA_OK;
-    block->routing.score_scale = (float)(1 / sqrt(model->hidden));
+    block->routing.score_scale = (float)(1 / sqrt(block->router.inputs));
     return mc_json_positive(config, "rms_norm_eps", &block->norm_epsilon);
 }

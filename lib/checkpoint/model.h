@@ -10,8 +10,15 @@ struct mc_family {
     const char *model_type;
     const char *router, *choice_bias, *expert_scale, *router_norm, *shared, *shared_gate;
     unsigned traits;
-    mircuda_format fused;          // of experts.gate_up_proj; 0 if the model has no such tensor
-    struct mircuda_block defaults; // the model's own, for what config.json leaves out
+    mircuda_format fused; // of experts.gate_up_proj; 0 if the model has no such tensor
+
+    // The model's own, for what config.json leaves out. They mean what they do in mircuda_block.
+    struct {
+        struct mircuda_routing routing;
+        mircuda_activation activation;
+        float activation_limit, norm_epsilon;
+        bool weight_on_input;
+    } defaults;
 };
 
 enum {
@@ -22,16 +29,17 @@ enum {
     MC_WHOLE_LAYER = 16,   // the block's path is the decoder layer's, with its attention and norms
 };
 
-#define MC_EXPERTS_KEYS "num_local_experts|num_experts|n_routed_experts"
-
 struct mc_model {
     const struct mc_family *family;
-    struct mircuda_block block; // without its tensors
-    int hidden, width;
-    int64_t shared_width; // 0 for no shared expert
+    struct mircuda_block block; // as mircuda_config_block() gives it
 };
 
-// `config` may be NULL.
-mircuda_status mc_model_read(json_object *config, struct mc_model *model);
+// `config` may be NULL. With `may_be_dense`, a model without experts gives zeros.
+mircuda_status mc_model_read(json_object *config, bool may_be_dense, struct mc_model *model);
+
+// Whether `name`, up to its first dot, is `other` (which may be NULL), or what any family calls its
+// router or a shared module.
+bool mc_same_module(const char *name, const char *other);
+bool mc_is_family_module(const char *name);
 
 #endif

@@ -63,6 +63,15 @@ void mc_log(mircuda_log_level level, const char *format, ...)
     pthread_mutex_unlock(&log_lock);
 }
 
+mircuda_status mc_check_range(const char *name, int64_t first, int64_t *count, int64_t all)
+{
+    REQUIRE(first >= 0 && first < all && *count >= 0 && *count <= all - first,
+            "%s: expected a range within %" PRId64 ", got %" PRId64 " from %" PRId64 " on", name,
+            all, *count, first);
+    *count = *count ? *count : all - first;
+    return MIRCUDA_OK;
+}
+
 static mircuda_status read_struct_size(const void *given, const char *name, uint32_t *bytes)
 {
     REQUIRE(given, "%s: expected a pointer, got NULL", name);

@@ -33,6 +33,9 @@ MC_PRINTF(2) void mc_log(mircuda_log_level level, const char *format, ...);
 
 #define REQUIRE_GIVEN(pointer) REQUIRE(pointer, "%s: expected a pointer, got NULL", #pointer)
 
+// A run of at least one within `all`. A `*count` of 0 becomes all from `first` on.
+mircuda_status mc_check_range(const char *name, int64_t first, int64_t *count, int64_t all);
+
 // Copies a caller's struct, which may come from an older or newer header, into `local`.
 #define READ_PARAMS(local, given) mc_read_params(&(local), sizeof(local), given, #given)
 mircuda_status mc_read_params(void *local, size_t bytes, const void *given, const char *name);

@@ -24,6 +24,17 @@ void mc_free(mircuda_device *device, void *address, void *stream)
         CU_QUIETLY(device, MemFree, address);
 }
 
+mircuda_status mc_copy_and_wait(mircuda_device *device, void *to, const void *from, size_t bytes,
+                                void *stream)
+{
+    TRY(mc_require_uncaptured(device, stream));
+    TRY(CU_ON(device, MemcpyAsync, to, from, bytes, stream));
+    const mircuda_status status = CU_ON(device, StreamSynchronize, stream);
+    if (status) // it may have failed before it began to wait
+        CU_QUIETLY(device, StreamSynchronize, stream);
+    return status;
+}
+
 static mircuda_status require_pool(const mircuda_device *device)
 {
     TRY(mc_require_gpu(device));

@@ -80,6 +80,13 @@ static mircuda_status check_tensor(const struct mircuda_tensor *tensor, const ch
     return MIRCUDA_OK;
 }
 
+mircuda_status mc_check_vector(const struct mircuda_tensor *vector, const char *role,
+                               int64_t length)
+{
+    size_t bytes;
+    return check_tensor(vector, role, FLOATS, 1, &length, &bytes);
+}
+
 // Which of a tensor's two dimensions runs over the matrix's rows.
 enum order { ROWS_FIRST, ROWS_LAST };
 

@@ -22,6 +22,10 @@ mircuda_status mc_source_init(struct mc_source *source, const struct mircuda_mat
 const struct mircuda_tensor *mc_source_tensor(const struct mc_source *source, enum mc_role role);
 struct pack_field *mc_source_field(struct pack_source *where, enum mc_role role);
 
+// Expects `length` numbers in BF16, F16 or F32.
+mircuda_status mc_check_vector(const struct mircuda_tensor *vector, const char *role,
+                               int64_t length);
+
 // Checks a copy, in host memory, of the source's group_index. `ordered` tells whether it says no
 // more than group_size does.
 mircuda_status mc_check_group_index(const struct mc_source *source, const void *index,

@@ -5,18 +5,8 @@
 #include <string.h>
 
 #include "mircuda/bank.h"
-#include "runtime/device.h"
 #include "runtime/numbers.h"
-
-static mircuda_status download(mircuda_device *device, void *to, const void *from, size_t bytes,
-                               void *stream)
-{
-    REQUIRE(device && device->context,
-            "device: expected a GPU, as group_index is in device memory");
-    TRY(mc_require_uncaptured(device, stream));
-    TRY(CU_ON(device, MemcpyAsync, to, from, bytes, stream));
-    return CU_ON(device, StreamSynchronize, stream);
-}
+#include "runtime/pool.h"
 
 static mircuda_status order_columns(struct mc_member *member, mircuda_device *device,
                                     const struct mircuda_weights_params *params,
@@ -29,9 +19,12 @@ static mircuda_status order_columns(struct mc_member *member, mircuda_device *de
     void *copy = NULL;
     mircuda_status status = MIRCUDA_OK;
     if (index->data && index->on_device) {
+        REQUIRE(device && device->context,
+                "device: expected a GPU, as group_index is in device memory");
         const size_t bytes = sizeof(int32_t) * member->source.matrix.inputs;
-        status = (copy = malloc(bytes)) ? download(device, copy, index->data, bytes, params->stream)
-                                        : OUT_OF_MEMORY;
+        status = (copy = malloc(bytes))
+                     ? mc_copy_and_wait(device, copy, index->data, bytes, params->stream)
+                     : OUT_OF_MEMORY;
     }
     if (!status)
         status = mc_columns_init(&member->columns, &member->source, copy ? copy : index->data,

@@ -204,7 +204,7 @@ static void a_model_that_cannot_be_timed_is_refused(void **state)
     expect(SMALL_MODEL(", \"model_type\": \"new\", \"num_local_experts\": 4") BENCH_MODEL, 1,
            "the routing of \"new\" is not known");
     expect(SMALL_MODEL(QWEN2_MOE ", \"mlp_only_layers\": [6]") BENCH_MODEL, 1,
-           "mlp_only_layers: expected 0 to 5, got 6");
+           "mlp_only_layers.0: expected 0 to 5, got 6");
     expect(SMALL_MODEL("") BENCH_MODEL, 3, "GPU");
 }
 

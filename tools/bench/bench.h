@@ -3,17 +3,15 @@
 #define BENCH_H
 
 #include "mircuda/checkpoint.h"
-#include "mircuda/moe.h"
 #include "verify/trial.h"
 
 struct bench_result {
     double plain_us, chained_us, floor_us;
-    double error; // relative L2; NaN if the check failed, which has then been reported
+    double error;      // relative L2
+    double recomputed; // by the head: rows for a token
 };
 
 int command_bench(int argc, char **argv);
-int bench_head_command(int argc, char **argv);
-int bench_moe_command(int argc, char **argv); // argv[1] is "moe" or "router"
 int bench_model_command(int argc, char **argv);
 
 // GPU 0, opened once with dependent launch and once without.
@@ -24,12 +22,6 @@ struct bench_gpu {
 };
 mircuda_status bench_gpu_open(struct bench_gpu *gpu); // close it after a failure too
 void bench_gpu_close(struct bench_gpu *gpu);
-
-// How many copies of this many bytes keep each of them cold.
-int bench_copies(size_t bytes);
-
-// Making and checking experts takes host time, so the banks repeat a few.
-enum { BENCH_DISTINCT_EXPERTS = 3 };
 
 // As a checkpoint stores them.
 double bench_source_bytes(const struct mircuda_weights_params *source);
@@ -71,13 +63,8 @@ mircuda_status bench_replay(const struct bench_gpu *gpu, const struct bench_work
 // The figure to report. The command and the survey of plans each have their own.
 mircuda_status bench_time(const struct bench_gpu *gpu, const struct bench_work *work, double *us);
 
-// Checks and times a layer at each token count. `source` is in host memory.
-mircuda_status bench_linear(const struct bench_gpu *gpu,
-                            const struct mircuda_weights_params *source,
-                            struct mircuda_linear_params options, const int64_t *tokens, int count,
-                            struct bench_result *results);
-
-mircuda_status bench_linear_once(const struct mircuda_matrix *matrix, mircuda_dtype dtype,
-                                 int64_t tokens, struct bench_result *result);
+// Checks and times a matrix in host memory. Returns the exit status.
+int bench_linear_once(const struct mircuda_matrix *matrix, mircuda_dtype dtype, int64_t tokens,
+                      struct bench_result *result);
 
 #endif

@@ -1,8 +1,6 @@
 #include "bench/bench_text.h"
 
 #include <inttypes.h>
-#include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,13 +8,19 @@
 
 enum { LARGEST_DIMENSION = 1 << 24, MOST_TOKENS = 1 << 20 };
 
+int count_axes(const char *form)
+{
+    int axes = 1;
+    for (const char *x = form; (x = strchr(x, 'x')); x++)
+        axes++;
+    return axes;
+}
+
 // Items are separated by commas, and the numbers of an item by x, as in `form`.
 static int parse_list(const char *name, const char *text, const char *form, int64_t most, int room,
                       int64_t *numbers, int *count)
 {
-    int rank = 1;
-    for (const char *x = form; (x = strchr(x, 'x')); x++)
-        rank++;
+    const int rank = count_axes(form);
     const char *at = text;
     for (int i = 0; i < rank * room; i++) {
         char *end;
@@ -72,30 +76,5 @@ int parse_recipe(const char *format, const char *bits, const char *group, bool a
                           : recipe->format >= MIRCUDA_FORMAT_FP8  ? MIRCUDA_F32
                                                                   : dtype;
     recipe->block_rows = is_fp8(recipe->format) ? 128 : 0;
-    return EXIT_OK;
-}
-
-void bench_print_header(bool csv, const struct bench_gpu *gpu)
-{
-    if (csv)
-        puts("op,shape,tokens,plain_us,chained_us,floor_us,error");
-    else
-        printf("%s, microseconds a call\n%-16s %7s %10s %10s %10s %10s\n",
-               mircuda_device_get_info(gpu->devices[PLAIN])->name, "shape", "tokens", "plain",
-               "chained", "floor", "error");
-}
-
-int bench_print_row(bool csv, const char *operation, const char *shape, int64_t tokens,
-                    const struct bench_result *result)
-{
-    progress_clear();
-    if (isnan(result->error))
-        return EXIT_BAD_INPUT;
-    if (csv)
-        printf("%s,", operation);
-    printf(csv ? "%s,%" PRId64 ",%.2f,%.2f,%.2f,%.1e\n"
-               : "%-16s %7" PRId64 " %10.2f %10.2f %10.2f %10.1e\n",
-           shape, tokens, result->plain_us, result->chained_us, result->floor_us, result->error);
-    fflush(stdout);
     return EXIT_OK;
 }

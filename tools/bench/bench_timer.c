@@ -4,8 +4,6 @@
 #include "bench/bench.h"
 #include "command/command.h"
 
-enum { COLD_BYTES = 200 << 20, MOST_COPIES = 2048 };
-
 static const double launch_us = 2;
 
 mircuda_status bench_gpu_open(struct bench_gpu *gpu)
@@ -22,11 +20,6 @@ void bench_gpu_close(struct bench_gpu *gpu)
     mircuda_stream_destroy(gpu->devices[PLAIN], gpu->stream);
     for (int mode = 0; mode < BENCH_MODES; mode++)
         mircuda_device_close(gpu->devices[mode]);
-}
-
-int bench_copies(size_t bytes)
-{
-    return (int)fmin(fmax(ceil((double)COLD_BYTES / (double)bytes), 2), MOST_COPIES);
 }
 
 double bench_source_bytes(const struct mircuda_weights_params *source)

@@ -15,22 +15,10 @@ model_sources = [
 bench_sources = files(
   'bench.c',
   'bench_head.c',
+  'bench_layers.c',
   'bench_linear.c',
   'bench_moe.c',
   'bench_text.c',
   'bench_timer.c',
 )
 subdir('overhead')
-
-# The library does not export its reader of config.json, so `bench model` compiles it again.
-model_dep = declare_dependency(
-  dependencies: [json, xxhash],
-  include_directories: internal_includes,
-  sources: model_sources + files(
-    '../../lib/checkpoint/file.c',
-    '../../lib/checkpoint/json_fields.c',
-    '../../lib/checkpoint/json_limits.c',
-    '../../lib/checkpoint/model.c',
-    'model_errors.c',
-  ),
-)

@@ -2,27 +2,10 @@
 #ifndef BENCH_MODEL_LAYERS_H
 #define BENCH_MODEL_LAYERS_H
 
-#include "bench/bench.h"
+#include "bench/bench_layers.h"
 #include "bench/model_shape.h"
-#include "verify/moe.h"
 
 enum projection { QKV, ATTENTION_OUT, GATE_UP, DOWN, PROJECTIONS };
-
-// Block i has copy i % copy_count of the weights. The first copy is the trial's.
-struct model_projection {
-    struct trial trial;
-    mircuda_linear *linears[BENCH_MODES];
-    mircuda_weights *copies[MOST_BLOCKS];
-    int copy_count, uses;
-};
-
-struct model_mixture {
-    struct moe_trial trial;
-    mircuda_moe *layers[BENCH_MODES];
-    struct packed_block *copies;
-    int copy_count;
-    mircuda_weights *routers[MOST_BLOCKS]; // all different, so that blocks choose other experts
-};
 
 struct model_layers {
     const struct bench_gpu *gpu;
@@ -31,8 +14,10 @@ struct model_layers {
     mircuda_dtype dtype;
     int64_t max_tokens;
 
-    struct model_projection projections[PROJECTIONS];
-    struct model_mixture mixture;
+    // Block i has copy i % copy_count of the weights.
+    struct bench_linear projections[PROJECTIONS];
+    struct bench_mixture mixture;
+    mircuda_weights *routers[MOST_BLOCKS]; // all different, so that blocks choose other experts
 };
 
 // The caller sets the first five fields and zeroes the rest. Close after a failure too.

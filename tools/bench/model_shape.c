@@ -1,13 +1,48 @@
 #include "bench/model_shape.h"
 
-#include <sys/stat.h>
+#include <float.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <strings.h>
 
 #include "command/command.h"
-#include "runtime/numbers.h"
+#include "verify/trial.h"
 
 enum { MOST_HEADS = 512, WIDEST_HEAD = 512, WIDEST_LAYER = 1 << 18 };
 
-static mircuda_status refuse_other_blocks(json_object *config)
+struct reader {
+    const char *path;
+    mircuda_config *config;
+};
+
+#define EXPECT(condition, format, ...)                                                             \
+    RETURN_IF_FAILED((condition) ? EXIT_OK : input_error("%s: " format, reader->path, __VA_ARGS__))
+#define READ(call) EXPECT(!(call), "%s", mircuda_last_error())
+
+static bool has(const struct reader *reader, const char *key)
+{
+    return mircuda_config_count(reader->config, key);
+}
+
+// The key may be absent if `*count` starts within the range.
+static int read_count(const struct reader *reader, const char *key, int least, int most, int *count)
+{
+    int64_t value = *count;
+    if (has(reader, key) || value < least)
+        READ(mircuda_config_integer(reader->config, key, &value));
+    EXPECT(value >= least && value <= most, "%s: expected %d to %d, got %" PRId64, key, least, most,
+           value);
+    *count = (int)value;
+    return EXIT_OK;
+}
+
+static bool is_word(const struct reader *reader, const char *key, const char *word)
+{
+    const char *text;
+    return !mircuda_config_string(reader->config, key, &text) && !strcasecmp(text, word);
+}
+
+static int refuse_other_blocks(const struct reader *reader)
 {
     static const struct {
         const char *key, *meaning;
@@ -18,106 +53,93 @@ static mircuda_status refuse_other_blocks(json_object *config)
         {"mamba_d_state", "state-space layers"},
         {"global_head_dim", "heads that differ between blocks"},
     };
-    for (size_t i = 0; i < COUNT_OF(signs); i++)
-        if (json_object_object_get(config, signs[i].key))
-            return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: a model with %s is not supported",
-                        signs[i].key, signs[i].meaning);
-    if (!json_object_object_get(config, "rms_norm_eps"))
-        return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
-                    "rms_norm_eps is missing: a model without RMS norms is not supported");
-    return MIRCUDA_OK;
+    for (size_t i = 0; i < sizeof signs / sizeof *signs; i++)
+        EXPECT(!has(reader, signs[i].key), "%s: a model with %s is not supported", signs[i].key,
+               signs[i].meaning);
+    EXPECT(has(reader, "rms_norm_eps"), "%s is missing: a model without RMS norms is not supported",
+           "rms_norm_eps");
+    return EXIT_OK;
 }
 
-static mircuda_status read_attention(json_object *config, struct model_shape *shape)
+static int read_attention(const struct reader *reader, struct model_shape *shape)
 {
-    shape->heads = MC_REQUIRED;
-    TRY(mc_json_count(config, "num_attention_heads", 1, MOST_HEADS, &shape->heads));
+    RETURN_IF_FAILED(read_count(reader, "num_attention_heads", 1, MOST_HEADS, &shape->heads));
     shape->kv_heads = shape->heads;
     shape->head_width = shape->hidden / shape->heads;
-    TRY(mc_json_count(config, "num_key_value_heads", 1, shape->heads, &shape->kv_heads));
-    REQUIRE(shape->heads % shape->kv_heads == 0,
-            "num_key_value_heads: expected a divisor of the %d heads, got %d", shape->heads,
-            shape->kv_heads);
-    TRY(mc_json_count(config, "head_dim", 1, WIDEST_HEAD, &shape->head_width));
-    json_object *type = json_object_object_get(config, "model_type");
-    shape->attention_bias = mc_json_is(type, "qwen2") || mc_json_is(type, "qwen2_moe");
-    return mc_json_bool(config, "attention_bias|qkv_bias", &shape->attention_bias);
+    RETURN_IF_FAILED(read_count(reader, "num_key_value_heads", 1, shape->heads, &shape->kv_heads));
+    EXPECT(shape->heads % shape->kv_heads == 0,
+           "num_key_value_heads: expected a divisor of the %d heads, got %d", shape->heads,
+           shape->kv_heads);
+    RETURN_IF_FAILED(read_count(reader, "head_dim", 1, WIDEST_HEAD, &shape->head_width));
+    shape->attention_bias =
+        is_word(reader, "model_type", "qwen2") || is_word(reader, "model_type", "qwen2_moe");
+    const char *bias = has(reader, "qkv_bias") ? "qkv_bias" : "attention_bias";
+    if (has(reader, bias))
+        READ(mircuda_config_bool(reader->config, bias, &shape->attention_bias));
+    return EXIT_OK;
 }
 
-static mircuda_status read_mixture(json_object *config, struct model_shape *shape)
+static int read_mixture(const struct reader *reader, struct model_shape *shape)
 {
-    int experts = 0, first = 0, step = 1;
-    TRY(mc_json_int(config, MC_EXPERTS_KEYS, &experts));
-    if (!experts)
-        return MIRCUDA_OK;
-    TRY(mc_model_read(config, &shape->mixture));
-    REQUIRE(shape->mixture.width <= WIDEST_LAYER && shape->mixture.shared_width >= 0 &&
-                shape->mixture.shared_width <= WIDEST_LAYER,
-            "expected experts of a width up to %d, got %d and a shared one of %" PRId64,
-            WIDEST_LAYER, shape->mixture.width, shape->mixture.shared_width);
-    TRY(mc_json_count(config, "first_k_dense_replace", 0, MOST_BLOCKS, &first));
-    TRY(mc_json_count(config, "decoder_sparse_step|interleave_moe_layer_step", 1, MOST_BLOCKS,
-                      &step));
+    READ(mircuda_config_block(reader->config, &shape->mixture));
+    if (!shape->mixture.routing.experts)
+        return EXIT_OK;
+    const int64_t width = shape->mixture.width, shared_width = shape->mixture.shared.down.inputs;
+    EXPECT(width <= WIDEST_LAYER && shared_width >= 0 && shared_width <= WIDEST_LAYER,
+           "expected experts of a width up to %d, got %" PRId64 " and a shared one of %" PRId64,
+           WIDEST_LAYER, width, shared_width);
+    int first = 0, step = 1;
+    RETURN_IF_FAILED(read_count(reader, "first_k_dense_replace", 0, MOST_BLOCKS, &first));
+    RETURN_IF_FAILED(read_count(reader, "decoder_sparse_step", 1, MOST_BLOCKS, &step));
+    RETURN_IF_FAILED(read_count(reader, "interleave_moe_layer_step", 1, MOST_BLOCKS, &step));
     for (int i = first; i < shape->blocks; i++)
         shape->is_mixture[i] = (i + 1) % step == 0;
 
-    json_object *dense = NULL;
-    TRY(mc_json_field(config, "mlp_only_layers", json_type_array, &dense));
-    for (size_t i = 0; dense && i < json_object_array_length(dense); i++) {
-        json_object *item = json_object_array_get_idx(dense, i);
-        TRY(mc_json_expect("mlp_only_layers", item, json_type_int));
-        const int block = json_object_get_int(item);
-        REQUIRE(block >= 0 && block < shape->blocks, "mlp_only_layers: expected 0 to %d, got %d",
-                shape->blocks - 1, block);
+    for (int i = 0; i < mircuda_config_count(reader->config, "mlp_only_layers"); i++) {
+        char key[32];
+        int block = -1;
+        snprintf(key, sizeof key, "mlp_only_layers.%d", i);
+        RETURN_IF_FAILED(read_count(reader, key, 0, shape->blocks - 1, &block));
         shape->is_mixture[block] = false;
     }
     for (int i = 0; i < shape->blocks; i++)
         shape->mixture_blocks += shape->is_mixture[i];
-    return MIRCUDA_OK;
+    return EXIT_OK;
 }
 
-static mircuda_status read_dense(json_object *config, struct model_shape *shape)
+static int read_dense(const struct reader *reader, struct model_shape *shape)
 {
+    const char *key = has(reader, "hidden_activation") ? "hidden_activation" : "hidden_act";
+    const bool gelu = is_word(reader, key, "gelu_pytorch_tanh");
+    EXPECT(gelu || !has(reader, key) || is_word(reader, key, "silu") ||
+               is_word(reader, key, "swish"),
+           "%s: expected silu, swish or gelu_pytorch_tanh", key);
+    shape->dense_activation = gelu ? MIRCUDA_ACTIVATION_GELU_TANH : MIRCUDA_ACTIVATION_SILU;
     // Where Llama 4 has the first key, the second is the width of its experts.
-    const char *width = json_object_object_get(config, "intermediate_size_mlp")
-                            ? "intermediate_size_mlp"
-                            : "intermediate_size";
-    shape->dense_width = MC_REQUIRED;
-    TRY(mc_json_count(config, width, 1, WIDEST_LAYER, &shape->dense_width));
-    const char *activation =
-        json_object_object_get(config, "hidden_activation") ? "hidden_activation" : "hidden_act";
-    int choice = 0;
-    TRY(mc_json_choice(config, activation, "silu|swish|gelu_pytorch_tanh", &choice));
-    shape->dense_activation = choice < 2 ? MIRCUDA_ACTIVATION_SILU : MIRCUDA_ACTIVATION_GELU_TANH;
-    return MIRCUDA_OK;
+    key = has(reader, "intermediate_size_mlp") ? "intermediate_size_mlp" : "intermediate_size";
+    return read_count(reader, key, 1, WIDEST_LAYER, &shape->dense_width);
 }
 
-static mircuda_status read_config(json_object *config, struct model_shape *shape)
+static int read_config(const struct reader *reader, struct model_shape *shape)
 {
-    if (!config)
-        return BAD_FILE("no such file");
-    TRY(mc_json_field(config, "text_config", json_type_object, &config));
-    TRY(refuse_other_blocks(config));
-    shape->blocks = shape->hidden = MC_REQUIRED;
-    TRY(mc_json_count(config, "num_hidden_layers", 1, MOST_BLOCKS, &shape->blocks));
-    TRY(mc_json_count(config, "hidden_size", 1, WIDEST_LAYER, &shape->hidden));
-    REQUIRE(shape->hidden % 8 == 0, "hidden_size: expected a multiple of 8, got %d", shape->hidden);
-    TRY(mc_json_positive(config, "rms_norm_eps", &shape->norm_epsilon));
-    TRY(read_attention(config, shape));
-    TRY(read_mixture(config, shape));
-    return shape->mixture_blocks < shape->blocks ? read_dense(config, shape) : MIRCUDA_OK;
+    RETURN_IF_FAILED(refuse_other_blocks(reader));
+    RETURN_IF_FAILED(read_count(reader, "num_hidden_layers", 1, MOST_BLOCKS, &shape->blocks));
+    RETURN_IF_FAILED(read_count(reader, "hidden_size", 1, WIDEST_LAYER, &shape->hidden));
+    EXPECT(shape->hidden % 8 == 0, "hidden_size: expected a multiple of 8, got %d", shape->hidden);
+    READ(mircuda_config_number(reader->config, "rms_norm_eps", &shape->norm_epsilon));
+    EXPECT(shape->norm_epsilon >= FLT_MIN && shape->norm_epsilon <= FLT_MAX,
+           "rms_norm_eps: expected a positive finite number, got %g", shape->norm_epsilon);
+    RETURN_IF_FAILED(read_attention(reader, shape));
+    RETURN_IF_FAILED(read_mixture(reader, shape));
+    return shape->mixture_blocks < shape->blocks ? read_dense(reader, shape) : EXIT_OK;
 }
 
 int model_shape_read(const char *path, struct model_shape *shape)
 {
-    *shape = (struct model_shape){0};
-    struct stat entry;
-    const struct mc_path inside = mc_path(path, "config.json");
-    const char *file = !stat(path, &entry) && S_ISDIR(entry.st_mode) ? inside.chars : path;
-    json_object *config;
-    mircuda_status status = mc_json_load(file, MC_JSON_SETTINGS, &config);
-    if (!status)
-        status = read_config(config, shape);
-    json_object_put(config);
-    return status ? input_error("%s: %s", file, model_reader_error()) : EXIT_OK;
+    *shape = (struct model_shape){.mixture.struct_size = sizeof shape->mixture};
+    struct reader reader = {path};
+    RETURN_IF_FAILED(exit_status(mircuda_config_open(path, &reader.config)));
+    const int status = read_config(&reader, shape);
+    mircuda_config_close(reader.config);
+    return status;
 }

@@ -2,18 +2,18 @@
 #ifndef BENCH_MODEL_SHAPE_H
 #define BENCH_MODEL_SHAPE_H
 
-#include "checkpoint/model.h"
+#include "mircuda/config.h"
 
 enum { MOST_BLOCKS = 1024 };
 
 struct model_shape {
     int blocks, hidden, heads, kv_heads, head_width;
-    float norm_epsilon;
+    double norm_epsilon;
     bool attention_bias; // on q, k and v
 
     bool is_mixture[MOST_BLOCKS];
     int mixture_blocks;
-    struct mc_model mixture; // if there are any such blocks
+    struct mircuda_block mixture; // if there are any such blocks
 
     int dense_width; // if there are any others
     mircuda_activation dense_activation;
@@ -22,8 +22,5 @@ struct model_shape {
 // `path` is the file, or a folder with a config.json. Returns the exit status, having printed the
 // cause of a failure.
 int model_shape_read(const char *path, struct model_shape *shape);
-
-// The last message of the readers. The command and the survey of plans each have their own.
-const char *model_reader_error(void);
 
 #endif

@@ -59,7 +59,7 @@ static const void *norm_weight(const struct model_step *step, int block, enum no
 static const mircuda_weights *weights_of(const struct model_step *step, int block,
                                          enum projection which)
 {
-    const struct model_projection *projection = &step->layers->projections[which];
+    const struct bench_linear *projection = &step->layers->projections[which];
     return projection->copies[block % projection->copy_count];
 }
 
@@ -91,9 +91,9 @@ static mircuda_status attend(const struct model_step *step)
 
 static mircuda_status mix_experts(const struct model_step *step, int block)
 {
-    const struct model_mixture *mixture = &step->layers->mixture;
+    const struct bench_mixture *mixture = &step->layers->mixture;
     struct mircuda_moe_call call = mixture->copies[block % mixture->copy_count].call;
-    call.router = mixture->routers[block];
+    call.router = step->layers->routers[block];
     call.tokens = step->tokens;
     call.norm_weight = norm_weight(step, block, FEED_FORWARD_NORM);
     call.input = call.residual = call.output = step->arrays[STEP_HIDDEN].data;

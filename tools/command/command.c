@@ -8,7 +8,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum { MAX_OPTIONS = 16 };
+enum { MAX_OPTIONS = 32 };
 
 void progress_clear(void)
 {

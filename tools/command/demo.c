@@ -2,7 +2,6 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -49,12 +48,7 @@ static int show_on_gpu(const mircuda_device *device, const struct mircuda_matrix
     for (int i = 0; i < COUNTS; i++) {
         progress("compiling, checking and timing");
         struct bench_result result;
-        const mircuda_status status =
-            bench_linear_once(matrix, MIRCUDA_BF16, token_counts[i], &result);
-        if (status)
-            return exit_status(status);
-        if (isnan(result.error))
-            return EXIT_BAD_INPUT;
+        RETURN_IF_FAILED(bench_linear_once(matrix, MIRCUDA_BF16, token_counts[i], &result));
         progress_clear();
         printf("%6" PRId64 " %10.2e %10.2f %12.2f %10.2f %14.0f%%\n", token_counts[i], result.error,
                result.plain_us, result.chained_us, result.floor_us,

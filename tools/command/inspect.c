@@ -45,13 +45,14 @@ static void print_block(const char *name, int width, const struct reference_bloc
 static int inspect_block(const mircuda_checkpoint *checkpoint, const char *name, int width)
 {
     struct reference_block block;
-    struct block_plan plan = {0};
+    mircuda_moe_layer *layer = NULL;
     int status = exit_status(block_read(checkpoint, name, &block));
-    if (!status && block_plan_create(&plan, &block, &(struct mircuda_moe_params){0}))
+    if (!status && mircuda_moe_layer_create(NULL, &block.common, block.experts,
+                                            mircuda_moe_layer_params(), &layer))
         status = input_error("%s: %s", name, mircuda_last_error());
     if (!status)
         print_block(name, width, &block);
-    block_plan_destroy(&plan);
+    mircuda_moe_layer_destroy(layer);
     free(block.experts);
     return status;
 }

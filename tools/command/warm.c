@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "command/command.h"
-#include "verify/block.h"
+#include "verify/trial.h"
 
 struct warming {
     struct mircuda_linear_params options;
@@ -60,22 +60,14 @@ mircuda_status warm_layout(mircuda_device *device, const struct mircuda_linear_p
 static mircuda_status warm_block(mircuda_device *device, const struct warming *warming,
                                  int64_t index)
 {
-    const char *name = mircuda_checkpoint_block_name(warming->checkpoint, index);
-    struct reference_block block;
-    struct block_plan plan = {0};
-    mircuda_moe *moe = NULL;
-    mircuda_status status = block_read(warming->checkpoint, name, &block);
-    if (!status)
-        status = block_plan_create(&plan, &block,
-                                   mircuda_moe_params(.dtype = warming->options.input_dtype,
-                                                      .max_tokens = warming->options.max_tokens));
-    for (enum block_part part = 0; part < BLOCK_PARTS && !status; part++)
-        status = plan.layouts[part] ? mircuda_layout_warm(device, plan.layouts[part]) : MIRCUDA_OK;
-    if (!status)
-        status = mircuda_moe_create(device, &plan.params, &moe);
-    mircuda_moe_destroy(moe);
-    block_plan_destroy(&plan);
-    free(block.experts);
+    mircuda_moe_layer *layer;
+    const mircuda_status status = mircuda_checkpoint_moe_layer(
+        warming->checkpoint, mircuda_checkpoint_block_name(warming->checkpoint, index), device,
+        mircuda_moe_layer_params(.options =
+                                     mircuda_moe_params(.dtype = warming->options.input_dtype,
+                                                        .max_tokens = warming->options.max_tokens)),
+        &layer);
+    mircuda_moe_layer_destroy(layer);
     return status;
 }
 

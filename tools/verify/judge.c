@@ -116,3 +116,14 @@ struct trial_verdict trial_judge(const struct trial *trial, struct trial_run *ru
                                                             : NULL;
     return trial_overrun(compare(trial, run), overrun);
 }
+
+struct trial_verdict trial_check(const struct trial *trial, const struct trial_call *call)
+{
+    struct trial_run run;
+    mircuda_status status = trial_begin(trial, call, &run);
+    if (!status)
+        status = mircuda_linear_run(trial->linear, &run.call);
+    const struct trial_verdict verdict = status ? trial_failure(status) : trial_judge(trial, &run);
+    trial_end(&run);
+    return verdict;
+}

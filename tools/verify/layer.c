@@ -62,8 +62,10 @@ static mircuda_status pack(struct trial *trial, const struct trial_case *layer,
 mircuda_status trial_open(struct trial *trial, mircuda_device *device,
                           const struct trial_case *layer)
 {
-    *trial = (struct trial){.device = device, .options = layer->options};
-    RETURN_IF_FAILED(mircuda_stream_create(device, &trial->stream));
+    *trial = (struct trial){device, layer->stream, .options = layer->options,
+                            .own_stream = !layer->stream};
+    if (trial->own_stream)
+        RETURN_IF_FAILED(mircuda_stream_create(device, &trial->stream));
     trial->source =
         *mircuda_weights_params(.matrices = {layer->matrix},
                                 .gated = trial_is_gated(layer->options.activation),
@@ -94,7 +96,8 @@ void trial_close(struct trial *trial)
     mircuda_linear_destroy(trial->linear);
     mircuda_weights_destroy(trial->weights);
     guarded_destroy(&trial->memory);
-    mircuda_stream_destroy(trial->device, trial->stream);
+    if (trial->own_stream)
+        mircuda_stream_destroy(trial->device, trial->stream);
     for (int i = 0; i < MIRCUDA_MAX_JOINED; i++)
         random_matrix_free(&trial->generated[i]);
     *trial = (struct trial){0};

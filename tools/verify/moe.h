@@ -3,13 +3,29 @@
 #define VERIFY_MOE_H
 
 #include "reference/random_block.h"
-#include "verify/block.h"
+#include "verify/trial.h"
+
+// Reads and checks every expert. Free `block->experts`, after a failure too.
+mircuda_status block_read(const mircuda_checkpoint *checkpoint, const char *name,
+                          struct reference_block *block);
+
+enum block_part { BLOCK_UP, BLOCK_DOWN, BLOCK_BANKS };
+
+struct packed_block {
+    mircuda_moe_layer *layer;
+    struct mircuda_moe_call call; // with only the layer's fields, and the stream
+    const mircuda_bank *banks[BLOCK_BANKS];
+};
+
+// Packs one of the banks' experts again.
+mircuda_status block_fill(const struct packed_block *packed, const struct reference_block *block,
+                          int32_t expert);
 
 struct moe_case {
     struct random_block_recipe recipe;
     const struct reference_block *block; // in place of the recipe
     struct reference_shard shard;
-    struct mircuda_moe_params options; // what block_plan_create() takes
+    struct mircuda_moe_params options; // as in mircuda_moe_layer_params, without struct_size
     bool from_device; // each distinct expert is uploaded once, and packed from there
     bool banks_only;  // the layer is not prepared
 };
@@ -18,9 +34,12 @@ struct moe_trial {
     mircuda_device *device;
     void *stream;
     struct reference_block block;
-    struct block_plan plan;
+    struct {
+        struct mircuda_moe_params params;
+        const mircuda_layout *layouts[BLOCK_BANKS];
+    } plan;
     struct packed_block packed;
-    mircuda_moe *moe;
+    const mircuda_moe *moe;
 
     bool generated, own_stream;
     struct reference_block source; // to pack from: `block`, or its experts on the GPU
@@ -32,6 +51,9 @@ struct moe_trial {
 mircuda_status moe_open(struct moe_trial *trial, mircuda_device *device, void *stream,
                         const struct moe_case *layer);
 void moe_close(struct moe_trial *trial);
+
+// Other weights with the same values, for the trial's operation. Destroy `copy->layer`.
+mircuda_status moe_pack_copy(const struct moe_trial *trial, struct packed_block *copy);
 
 // How much the tokens' scores, or the router's inputs, have in common. From ids, all on one means
 // that every slot names the same expert. Otherwise the tokens agree, from their input nearly, on

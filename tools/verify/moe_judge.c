@@ -132,3 +132,14 @@ struct trial_verdict moe_judge(const struct moe_trial *trial, struct moe_run *ru
     }
     return trial_overrun(compare(trial, run), overrun);
 }
+
+struct trial_verdict moe_check(const struct moe_trial *trial, const struct moe_call *call)
+{
+    struct moe_run run;
+    mircuda_status status = moe_begin(trial, call, &run);
+    if (!status)
+        status = mircuda_moe_run(trial->moe, &run.call);
+    const struct trial_verdict verdict = status ? trial_failure(status) : moe_judge(trial, &run);
+    moe_end(&run);
+    return verdict;
+}

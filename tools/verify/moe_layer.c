@@ -5,6 +5,53 @@
 
 enum { PROJECTIONS = 3 };
 
+mircuda_status block_read(const mircuda_checkpoint *checkpoint, const char *name,
+                          struct reference_block *block)
+{
+    *block = (struct reference_block){.common.struct_size = sizeof block->common};
+    RETURN_IF_FAILED(mircuda_checkpoint_block(checkpoint, name, &block->common));
+    block->experts = allocate(block->common.routing.experts, sizeof *block->experts);
+    for (int32_t e = 0; e < block->common.routing.experts; e++)
+        RETURN_IF_FAILED(mircuda_checkpoint_expert(checkpoint, name, e, &block->experts[e]));
+    return MIRCUDA_OK;
+}
+
+mircuda_status block_fill(const struct packed_block *packed, const struct reference_block *block,
+                          int32_t expert)
+{
+    return mircuda_moe_layer_fill(packed->layer, expert, &block->experts[expert],
+                                  packed->call.stream);
+}
+
+static mircuda_status pack(const struct moe_trial *trial, bool pack_only,
+                           struct packed_block *packed)
+{
+    const struct reference_block *block = &trial->source;
+    const struct reference_shard *shard = &block->shard;
+    *packed = (struct packed_block){.call.struct_size = sizeof packed->call};
+    RETURN_IF_FAILED(mircuda_moe_layer_create(
+        trial->device, &block->common, block->experts,
+        mircuda_moe_layer_params(
+                .options = &trial->plan.params,
+                .norm_weight = block->norm_weight.data ? &block->norm_weight : NULL,
+                .first_expert = shard->experts.first, .expert_count = shard->experts.count,
+                .first_width = shard->width.first, .width_count = shard->width.count,
+                .first_shared_width = shard->shared_width.first,
+                .shared_width_count = shard->shared_width.count, .stream = trial->stream,
+                .pack_only = pack_only),
+        &packed->layer));
+    RETURN_IF_FAILED(mircuda_moe_layer_get_call(packed->layer, &packed->call));
+    packed->call.stream = trial->stream;
+    packed->banks[BLOCK_UP] = packed->call.up;
+    packed->banks[BLOCK_DOWN] = packed->call.down;
+    return MIRCUDA_OK;
+}
+
+mircuda_status moe_pack_copy(const struct moe_trial *trial, struct packed_block *copy)
+{
+    return pack(trial, true, copy);
+}
+
 static mircuda_status upload_experts(struct moe_trial *trial)
 {
     const int32_t count = trial->block.common.routing.experts;
@@ -36,21 +83,22 @@ mircuda_status moe_open(struct moe_trial *trial, mircuda_device *device, void *s
     trial->source = trial->block;
     if (!stream)
         RETURN_IF_FAILED(mircuda_stream_create(device, &trial->stream));
-    RETURN_IF_FAILED(block_plan_create(&trial->plan, &trial->block, &layer->options));
-    if (!layer->banks_only)
-        RETURN_IF_FAILED(mircuda_moe_create(device, &trial->plan.params, &trial->moe));
     if (layer->from_device)
         RETURN_IF_FAILED(upload_experts(trial));
-    return block_pack(&trial->packed, device, trial->stream, &trial->source, &trial->plan);
+    trial->plan.params = layer->options;
+    trial->plan.params.struct_size = sizeof layer->options;
+    RETURN_IF_FAILED(pack(trial, layer->banks_only, &trial->packed));
+    trial->moe = mircuda_moe_layer_operation(trial->packed.layer);
+    for (enum block_part part = 0; part < BLOCK_BANKS; part++)
+        trial->plan.layouts[part] = mircuda_bank_layout(trial->packed.banks[part]);
+    return mircuda_moe_layer_get_params(trial->packed.layer, &trial->plan.params);
 }
 
 void moe_close(struct moe_trial *trial)
 {
     if (trial->stream)
         mircuda_stream_synchronize(trial->device, trial->stream);
-    mircuda_moe_destroy(trial->moe);
-    block_destroy(&trial->packed);
-    block_plan_destroy(&trial->plan);
+    mircuda_moe_layer_destroy(trial->packed.layer);
     for (int i = 0; i < trial->upload_count; i++)
         trial_release_matrix(&trial->uploads[i]);
     if (trial->uploads)

@@ -147,14 +147,3 @@ void moe_end(struct moe_run *run)
         guarded_destroy(&run->arrays[i]);
     *run = (struct moe_run){0};
 }
-
-struct trial_verdict moe_check(const struct moe_trial *trial, const struct moe_call *call)
-{
-    struct moe_run run;
-    mircuda_status status = moe_begin(trial, call, &run);
-    if (!status)
-        status = mircuda_moe_run(trial->moe, &run.call);
-    const struct trial_verdict verdict = status ? trial_failure(status) : moe_judge(trial, &run);
-    moe_end(&run);
-    return verdict;
-}

@@ -113,14 +113,3 @@ void trial_end(struct trial_run *run)
     guarded_destroy(&run->output);
     guarded_destroy(&run->scratch);
 }
-
-struct trial_verdict trial_check(const struct trial *trial, const struct trial_call *call)
-{
-    struct trial_run run;
-    mircuda_status status = trial_begin(trial, call, &run);
-    if (!status)
-        status = mircuda_linear_run(trial->linear, &run.call);
-    const struct trial_verdict verdict = status ? trial_failure(status) : trial_judge(trial, &run);
-    trial_end(&run);
-    return verdict;
-}

@@ -27,6 +27,7 @@ struct trial_case {
     struct mircuda_linear_params options; // without struct_size and layout
     bool from_device; // pack from GPU memory that has no more than its type's alignment
     bool own_memory;  // pack into the caller's memory, between canaries
+    void *stream;     // NULL makes one
 };
 
 // A prepared layer. A caller with its own weights and operation sets the first six fields, and
@@ -41,9 +42,10 @@ struct trial {
 
     struct mircuda_matrix generated[MIRCUDA_MAX_JOINED];
     struct guarded memory;
+    bool own_stream;
 };
 
-// Packs on a stream of its own, and prepares unless `options.input_dtype` is none. Close the trial
+// Packs, and prepares unless `options.input_dtype` is none. Close the trial
 // after a failure too, and do not move it in between.
 mircuda_status trial_open(struct trial *trial, mircuda_device *device,
                           const struct trial_case *layer);

@@ -1,0 +1,83 @@
+#include "bench/bench_layers.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { COLD_BYTES = 200 << 20, MOST_COPIES = 2048 };
+
+// Making and checking experts takes host time, so the banks repeat a few.
+enum { DISTINCT_EXPERTS = 3 };
+
+// Blocks have weights of their own until one kind of layer fills this much, and then take turns.
+static const double bytes_of_a_kind = 2.0 * (1 << 30);
+
+static int count_copies(int blocks, double bytes, double bytes_of_a_call)
+{
+    return (int)(blocks ? fmin(blocks, fmax(bytes_of_a_kind / bytes, 2))
+                        : fmin(MOST_COPIES, fmax(ceil(COLD_BYTES / bytes_of_a_call), 2)));
+}
+
+mircuda_status bench_linear_open(struct bench_linear *layer, const struct bench_gpu *gpu,
+                                 struct trial_case asked, int blocks)
+{
+    struct trial *trial = &layer->trial;
+    asked.stream = gpu->stream;
+    RETURN_IF_FAILED(trial_open(trial, gpu->devices[PLAIN], &asked));
+    if ((layer->linears[PLAIN] = trial->linear))
+        RETURN_IF_FAILED(mircuda_linear_create(gpu->devices[CHAINED], &trial->options,
+                                               &layer->linears[CHAINED]));
+    const double bytes = bench_source_bytes(&trial->source);
+    layer->copy_count = count_copies(blocks, bytes, bytes);
+    layer->copies = allocate(layer->copy_count, sizeof *layer->copies);
+    layer->copies[0] = trial->weights;
+    for (int i = 1; i < layer->copy_count; i++)
+        RETURN_IF_FAILED(mircuda_weights_create(trial->device, &trial->source, &layer->copies[i]));
+    return MIRCUDA_OK;
+}
+
+void bench_linear_close(struct bench_linear *layer)
+{
+    for (int i = 1; i < layer->copy_count; i++)
+        mircuda_weights_destroy(layer->copies[i]);
+    free(layer->copies);
+    mircuda_linear_destroy(layer->linears[CHAINED]);
+    trial_close(&layer->trial);
+}
+
+struct trial bench_linear_trial(const struct bench_linear *layer, enum bench_mode mode)
+{
+    struct trial trial = layer->trial;
+    trial.linear = layer->linears[mode];
+    return trial;
+}
+
+mircuda_status bench_mixture_open(struct bench_mixture *layer, const struct bench_gpu *gpu,
+                                  struct moe_case asked, int blocks)
+{
+    struct moe_trial *trial = &layer->trial;
+    asked.recipe.distinct = DISTINCT_EXPERTS;
+    asked.from_device = true;
+    RETURN_IF_FAILED(moe_open(trial, gpu->devices[PLAIN], gpu->stream, &asked));
+    RETURN_IF_FAILED(
+        mircuda_moe_create(gpu->devices[CHAINED], &trial->plan.params, &layer->chained));
+    layer->layers[PLAIN] = trial->moe;
+    layer->layers[CHAINED] = layer->chained;
+    // Every call reads one token's experts at least.
+    const struct mircuda_routing *routing = &asked.recipe.routing;
+    const double bytes = bench_expert_bytes(trial->block.experts);
+    layer->copy_count = count_copies(blocks, routing->experts * bytes, routing->top_k * bytes);
+    layer->copies = allocate(layer->copy_count, sizeof *layer->copies);
+    layer->copies[0] = trial->packed;
+    for (int i = 1; i < layer->copy_count; i++)
+        RETURN_IF_FAILED(moe_pack_copy(trial, &layer->copies[i]));
+    return MIRCUDA_OK;
+}
+
+void bench_mixture_close(struct bench_mixture *layer)
+{
+    for (int i = 1; i < layer->copy_count; i++)
+        mircuda_moe_layer_destroy(layer->copies[i].layer);
+    free(layer->copies);
+    mircuda_moe_destroy(layer->chained);
+    moe_close(&layer->trial);
+}

@@ -1,0 +1,36 @@
+// Layers that are prepared for both modes, with copies of their weights for calls to rotate
+// through.
+#ifndef BENCH_LAYERS_H
+#define BENCH_LAYERS_H
+
+#include "bench/bench.h"
+#include "verify/moe.h"
+
+// The first copy and the plain operation are the trial's.
+struct bench_linear {
+    struct trial trial;
+    mircuda_linear *linears[BENCH_MODES];
+    mircuda_weights **copies;
+    int copy_count;
+};
+struct bench_mixture {
+    struct moe_trial trial;
+    const mircuda_moe *layers[BENCH_MODES];
+    mircuda_moe *chained;
+    struct packed_block *copies;
+    int copy_count;
+};
+
+// `blocks` is how many blocks of a model have the layer. With 0 there are enough copies to keep
+// each of them cold. The layer starts as zeros, and is closed after a failure too.
+mircuda_status bench_linear_open(struct bench_linear *layer, const struct bench_gpu *gpu,
+                                 struct trial_case asked, int blocks);
+mircuda_status bench_mixture_open(struct bench_mixture *layer, const struct bench_gpu *gpu,
+                                  struct moe_case asked, int blocks);
+void bench_linear_close(struct bench_linear *layer);
+void bench_mixture_close(struct bench_mixture *layer);
+
+// A view of the trial with the operation of that mode.
+struct trial bench_linear_trial(const struct bench_linear *layer, enum bench_mode mode);
+
+#endif
