@@ -20,19 +20,18 @@ static inline void write_mixture_and_input(int64_t width)
 // Holds what the example "layer" printed for the checkpoint "model" against the reference.
 static inline void check_printed_layer(void)
 {
-    const int64_t outputs[] = {0, 1, N - 1};
-    float ones[K];
+    const int64_t outputs[] = {0, N - 1};
+    uint16_t ones[K];
     for (int k = 0; k < K; k++)
-        ones[k] = 1;
+        element_store(ones, MIRCUDA_BF16, k, 1);
     struct mircuda_matrix matrix = model_matrix();
     struct reference_value *values =
         reference_linear(mircuda_weights_params(.matrices = {&matrix}),
-                         mircuda_linear_params(.input_dtype = MIRCUDA_F32),
-                         mircuda_linear_call(.tokens = 1, .input = ones), outputs, 3);
-    double printed[3];
-    assert_int_equal(
-        sscanf(text_of("stdout"), "%lf %lf ... %lf", printed, printed + 1, printed + 2), 3);
-    for (int i = 0; i < 3; i++) // six digits are printed
+                         mircuda_linear_params(.input_dtype = MIRCUDA_BF16),
+                         mircuda_linear_call(.tokens = 1, .input = ones), outputs, 2);
+    double printed[2];
+    assert_int_equal(sscanf(text_of("stdout"), "%lf ... %lf", printed, printed + 1), 2);
+    for (int i = 0; i < 2; i++) // six digits are printed
         if (!(fabs(printed[i] - values[i].exact) <= values[i].allowed + 1e-5 * fabs(printed[i])))
             stop_test("output %d: expected %g, got %g", (int)outputs[i], values[i].exact,
                       printed[i]);

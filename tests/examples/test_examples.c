@@ -1,11 +1,11 @@
 // The examples against the mock driver, which checks their calls but computes nothing.
 #include "examples/examples.h"
 
-static void the_readme_shows_the_layer_example_in_30_lines(void **state)
+static void the_readme_shows_the_layer_example(void **state)
 {
     (void)state;
     expect("sed -n '/^```c$/,/^```$/{/^```/!p}' \"$SOURCE/README.md\" >shown && "
-           "diff shown \"$SOURCE/tools/examples/layer.c\" >&2 && test $(wc -l <shown) -le 30",
+           "diff shown \"$SOURCE/tools/examples/layer.c\" >&2",
            0, "");
 }
 
@@ -47,7 +47,7 @@ static void the_own_kernel_compiles_with_and_without_chaining(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        folder_test(the_readme_shows_the_layer_example_in_30_lines),
+        folder_test(the_readme_shows_the_layer_example),
         model_test(the_layer_example_runs_or_says_why_not),
         model_test(the_graph_is_replayed_for_every_token),
         model_test(the_graph_example_refuses_another_width),

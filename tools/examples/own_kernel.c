@@ -4,7 +4,7 @@
 #include <mircuda/mircuda.h>
 #include <stdio.h>
 
-#define TRY(call) ((call) ? errx(1, "%s", mircuda_last_error()) : (void)0)
+#define CHECK(call) ((call) ? errx(1, "%s", mircuda_last_error()) : (void)0)
 
 enum { COUNT = 200, THREADS = 128, COEFFICIENTS = 4 };
 
@@ -28,19 +28,19 @@ int main(void)
     mircuda_device *gpu;
     struct horner_kernel kernel;
     mircuda_buffer *sums;
-    TRY(mircuda_device_open(NULL, &gpu));
-    TRY(horner_load(gpu, mircuda_kernel_params(.source = {"horner.cu", source}), &kernel));
-    TRY(mircuda_buffer_create(
+    CHECK(mircuda_device_open(NULL, &gpu));
+    CHECK(horner_load(gpu, mircuda_kernel_params(.source = {"horner.cu", source}), &kernel));
+    CHECK(mircuda_buffer_create(
         gpu, mircuda_buffer_params(.dtype = MIRCUDA_F32, .count = COUNT, .zeroed = true), &sums));
 
     const struct mircuda_launch *launch = mircuda_launch(.grid = {(COUNT + THREADS - 1) / THREADS},
                                                          .block = {THREADS}, .chained = true);
     for (int i = 1; i <= COEFFICIENTS; i++)
-        TRY(horner_launch(kernel, launch,
-                          (struct horner_args){mircuda_buffer_data(sums), (float)i, COUNT}));
+        CHECK(horner_launch(kernel, launch,
+                            (struct horner_args){mircuda_buffer_data(sums), (float)i, COUNT}));
 
     float values[COUNT];
-    TRY(mircuda_buffer_read(sums, values, sizeof values));
+    CHECK(mircuda_buffer_read(sums, values, sizeof values));
     for (int x = 0; x < COUNT; x++)
         printf("p(%d) = %.0f\n", x, values[x]);
     mircuda_buffer_release(sums);
