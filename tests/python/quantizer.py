@@ -12,6 +12,12 @@ def unpack(words, bits=4):
     return (words.view(torch.int32)[..., None] >> shifts & (1 << bits) - 1).flatten(-2)
 
 
+def pack_awq(codes):
+    return (
+        (codes.unflatten(1, (-1, 8)) << torch.tensor([0, 16, 4, 20, 8, 24, 12, 28])).sum(-1).int()
+    )
+
+
 def quantize(weight):
     groups = weight.float().unflatten(1, (-1, GROUP))
     low, high = groups.aminmax(dim=2)
@@ -26,7 +32,7 @@ def dequantize(codes, scales, offsets, bits=4):
     return (groups * scales.float()[..., None] + offsets.float()[..., None]).flatten(1)
 
 
-def random_matrix(inputs, outputs, bias=None, device="cpu"):
+def random_matrix(inputs, outputs, bias=None, device="cpu", scale_dtype=torch.bfloat16):
     """A Matrix, and its weights in f32 on the CPU."""
     codes, scales, offsets = quantize(torch.randn(outputs, inputs) / inputs**0.5)
     matrix = mircuda.Matrix(
@@ -36,8 +42,8 @@ def random_matrix(inputs, outputs, bias=None, device="cpu"):
         inputs=inputs,
         outputs=outputs,
         codes=codes.view(torch.int32).to(device),
-        scales=scales.to(device),
-        offsets=offsets.to(device),
+        scales=scales.to(device, scale_dtype),
+        offsets=offsets.to(device, scale_dtype),
         bias=bias,
     )
     return matrix, dequantize(codes, scales, offsets)

@@ -12,6 +12,7 @@ from models import (
     LAYERS,
     QWEN_EXPERTS,
     assert_logits_match,
+    convert_to_awq,
     dequantized,
     edit_config,
     edit_tensors,
@@ -19,9 +20,11 @@ from models import (
     prompt,
     save_model,
 )
-from quantizer import MAX_TOKENS, error, random_matrix
+from quantizer import MAX_TOKENS, dequantize, error, random_matrix
 
-ATTENTION = "model.layers.1.self_attn"
+ATTENTION, MLP = "model.layers.1.self_attn", "model.layers.1.mlp"
+LINEAR_ATTENTION = "model.layers.1.linear_attn"
+GRANITE = "model.layers.1.block_sparse_moe.input_linear"
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +34,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture
 def nothing_may_load(monkeypatch):
-    monkeypatch.setattr(mircuda._ops.Packed, "__init__", lambda *_: pytest.fail("packed weights"))
+    monkeypatch.setattr(mircuda._packing.Layout, "pack", lambda *_: pytest.fail("packed weights"))
 
 
 @pytest.mark.parametrize(
@@ -44,6 +47,21 @@ def test_dense_model(device, llama, tmp_path, options):
         "join" in options
     )
     assert_logits_match(model, llama, tmp_path, prompt(2, 7))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "activation", "down"),
+    [("starcoder2", "act", "c_proj"), ("llama", "act_fn", "down_proj")],
+)
+def test_awq_scales_divide_the_activation(device, tmp_path, model_type, activation, down):
+    folder = save_model(tmp_path / "model", model_type)
+    twin, scales, ids = convert_to_awq(folder, tmp_path), torch.rand(128).half() + 0.2, prompt(2, 4)
+    edit_tensors(folder, lambda x: x.update({f"{MLP}.{activation}.scales": scales}))
+    twin.get_submodule(f"{MLP}.{down}").weight /= scales
+    assert error(load(folder, device)(ids.to(device)).logits, twin(ids).logits) < 0.03
+    edit_tensors(folder, add(f"{MLP}.{activation}.scales", 1))
+    with pytest.raises(mircuda.ArgumentError, match="scales: expected the MLP's width"):
+        load(folder, device)
 
 
 def test_moe_model(device, tmp_path):
@@ -97,6 +115,7 @@ def test_compiles_as_one_graph(device, llama):
         assert error(compiled(ids).logits, model(ids).logits) < 1e-2
     (graph,) = graphs
     assert graph.code.count("torch.ops.mircuda.linear") == 4 * model.config.num_hidden_layers
+    assert len({layer.mlp.down_proj.description for layer in model.model.layers}) == 1
 
 
 @pytest.mark.real_gpu
@@ -142,6 +161,22 @@ def test_model_never_drops_weights_or_gradients(device, llama, tmp_path):
     assert not (tmp_path / "saved").exists()
 
 
+def test_state_dict_is_refused_before_anything_is_written(llama, tmp_path):
+    replaced = dequantized(llama, tmp_path, torch.bfloat16)
+    checkpoint, zeros = mircuda.Checkpoint(llama), torch.zeros(256, 128)
+    layers = {path: checkpoint.matrix(path) for path in checkpoint.layers}
+    mircuda.replace_layers(replaced, layers, max_tokens=MAX_TOKENS)
+    for model in (load(llama, "cpu"), replaced):
+        for part, prefix in ((model, "model."), (model.model, "")):
+            for name in ("self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj"):
+                keys = (f"{prefix}embed_tokens.weight", f"{prefix}layers.1.{name}.weight")
+                with pytest.raises(mircuda.UnsupportedError, match=f"{name}.* overwritten"):
+                    part.load_state_dict(dict.fromkeys(keys, zeros), strict=False)
+        assert model.model.embed_tokens.weight.any()
+        model.load_state_dict({"model.embed_tokens.weight": zeros}, strict=False)
+        assert not model.model.embed_tokens.weight.any()
+
+
 def test_shows_progress(device, llama, capsys):
     load(llama, device, progress=True)
     assert "Loading: 100%" in capsys.readouterr().err
@@ -156,6 +191,45 @@ def test_takes_a_hub_id(device, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     model, ids = load("tiny/llama", device, revision="v1"), prompt(1, 3).to(device)
     assert torch.equal(model(ids).logits, load(llama, device)(ids).logits)
+
+
+def test_downloads_what_the_library_reads(llama, tmp_path, monkeypatch):
+    remote, local = shutil.copytree(llama, tmp_path / "remote"), tmp_path / "local"
+
+    def download(*_, revision, **patterns):
+        names = (str(x.relative_to(remote)) for x in remote.rglob("*.*"))
+        for name in huggingface_hub.utils.filter_repo_objects(names, **patterns):
+            (local / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(remote / name, local / name)
+        return local
+
+    def fetched():
+        return sorted(x.name for x in local.rglob("*.safetensors"))
+
+    monkeypatch.setitem(mircuda.from_pretrained.__globals__, "snapshot_download", download)
+    edit_config(remote, quantization={"quant_method": "bitsandbytes"})
+    with pytest.raises(mircuda.UnsupportedError, match="bitsandbytes"):
+        load("tiny/llama", "cpu")
+    assert not fetched()
+    shutil.copy(llama / "config.json", remote)
+    (remote / "more").mkdir()
+    shutil.copy(llama / "model.safetensors", remote / "more/shard.safetensors")
+    index = '{"weight_map": {"lm_head.weight": "more/shard.safetensors"}}'
+    (remote / "model.safetensors.index.json").write_text(index)
+    load("tiny/llama", "cpu")
+    assert fetched() == ["model.safetensors"]
+    for folder in (remote, local):
+        (folder / "model.safetensors").unlink()
+    load("tiny/llama", "cpu")
+    assert fetched() == ["shard.safetensors"]
+
+
+def test_unknown_setting_is_logged(llama, tmp_path, caplog):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    edit_config(folder, quantization={"bits": 4, "group_size": 64, "novelty": 1})
+    load(folder, "cpu")
+    (record,) = (x for x in caplog.records if x.name == "mircuda")
+    assert record.levelname == "WARNING" and "novelty" in record.message
 
 
 @pytest.mark.real_gpu
@@ -213,6 +287,70 @@ def test_bad_checkpoint_is_refused_first(llama, tmp_path, nothing_may_load, mess
         load(folder, "cpu")
 
 
+def change(name, new):
+    """Sets a tensor to a function of the old one, if there is one."""
+    return lambda tensors: tensors.update({name: new(tensors.get(name))})
+
+
+def add(name, *shape):
+    return change(name, lambda _: torch.ones(shape))
+
+
+def move(old, new):
+    return lambda x: x.update({k.replace(old, new): x.pop(k) for k in list(x) if old in k})
+
+
+def unquantize(path):
+    def edit(tensors):
+        parts = (tensors.pop(f"{path}.{part}") for part in ("weight", "scales", "biases"))
+        tensors[f"{path}.weight"] = dequantize(*parts).bfloat16()
+
+    return edit
+
+
+def to_fp8(weight):
+    return weight.to(torch.float8_e4m3fn)
+
+
+MODELS = {
+    "llama": {},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": QWEN_EXPERTS,
+    "qwen3_next": QWEN_EXPERTS | {"layer_types": ["linear_attention"] * 2},
+    "hrm_text": {},
+}
+MISREAD = {
+    "input_linear.weight: .* a stack of": ("granitemoe", change(f"{GRANITE}.weight", to_fp8)),
+    "A_log: holds quantized codes": ("qwen3_next", change(f"{LINEAR_ATTENTION}.A_log", to_fp8)),
+    "input_linear.weight_scale: .* what this tensor does to GraniteMoeExperts": (
+        "granitemoe",
+        add(f"{GRANITE}.weight_scale", 4, 256, 1),
+    ),
+    "lm_head.pre_quant_scale: ": ("llama", add("lm_head.pre_quant_scale", 128)),
+    "lm_head.lora_A.weight: ": ("llama", add("lm_head.lora_A.weight", 8, 128)),
+    "both stand for the model's model.norm.weight": ("llama", add("norm.weight", 128)),
+    "v_proj.weight: .* not convert .*self_attn.values": ("llama", move("v_proj", "values")),
+    "mlp.statics.shift: ": ("qwen3_moe", add(f"{MLP}.statics.shift", 4)),
+    "experts.2.down_proj.weight: expected the same shape, bits": (
+        "qwen3_moe",
+        unquantize(f"{MLP}.experts.2.down_proj"),
+    ),
+    "conv1d.weight: MLX stores convolutions with their channels last": (
+        "qwen3_next",
+        change(f"{LINEAR_ATTENTION}.conv1d.weight", lambda x: x.mT.contiguous()),
+    ),
+    r"transformers rearranges this tensor \(Chunk": ("hrm_text", lambda _: None),
+}
+
+
+@pytest.mark.parametrize("message", MISREAD)
+def test_no_tensor_is_misread_or_dropped(tmp_path, nothing_may_load, message):
+    model_type, edit = MISREAD[message]
+    edit_tensors(save_model(tmp_path, model_type, **MODELS[model_type]), edit)
+    with pytest.raises(mircuda.Error, match=message):
+        load(tmp_path, "cpu")
+
+
 def test_bad_options_are_refused_first(llama, tmp_path, nothing_may_load):
     plain = save_model(tmp_path / "plain", "llama", quantized="nothing")
     mixture = save_model(tmp_path / "mixture", "qwen3_moe", **QWEN_EXPERTS)
@@ -234,6 +372,11 @@ def test_unused_tensors_are_reported(llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "model")
     edit_config(folder, num_hidden_layers=1)
     with pytest.warns(UserWarning, match="no use for .* such as model.layers.1"):
+        load(folder, "cpu")
+    edit_config(folder, num_hidden_layers=2)
+    edit_tensors(folder, add("lm_head.input_scale", 1))
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.warns(match="no use for .*input_scale"), pytest.warns(match="adapter is not"):
         load(folder, "cpu")
 
 

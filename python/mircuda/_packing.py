@@ -1,15 +1,23 @@
 """From matrices to packed weights in a PyTorch tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, pointer
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from . import _structs
 from ._gpu import Gpu
-from ._library import ArgumentError, Handle, function
+from ._library import OUT_OF_MEMORY, ArgumentError, Error, Handle, function
 from ._matrix import Matrix, check_range
+
+
+class Part(NamedTuple):
+    """A piece of a module's packed tensor: weights or a bank, or without a handle a plain array."""
+
+    memory: Tensor
+    handle: Handle | None = None
 
 
 class Source:
@@ -57,12 +65,13 @@ class Layout:
         self.outputs: int = function("layout_outputs")(self.handle)
         self.nbytes: int = function("layout_bytes")(self.handle) * len(sources)
 
-    def pack(self, gpu: Gpu, memory: Tensor) -> Handle:
+    def pack(self, gpu: Gpu, memory: Tensor) -> Part:
         (source,) = self.sources
         source.check_device(gpu)
-        return Handle("weights", gpu.handle, source.params(**_destination(gpu, memory)))
+        params = source.params(**_destination(gpu, memory))
+        return Part(memory, _make_room_for(Handle, "weights", gpu.handle, params))
 
-    def pack_bank(self, gpu: Gpu, memory: Tensor, first_expert: int) -> Handle:
+    def pack_bank(self, gpu: Gpu, memory: Tensor, first_expert: int) -> Part:
         params = _structs.BankParams(
             layout=self.handle.address,
             first_expert=first_expert,
@@ -72,8 +81,19 @@ class Layout:
         bank = Handle("bank", gpu.handle, byref(params))
         for expert, source in enumerate(self.sources, first_expert):
             source.check_device(gpu)
-            function("bank_fill")(bank, expert, source.params(stream=params.stream))
-        return bank
+            _make_room_for(function("bank_fill"), bank, expert, source.params(stream=params.stream))
+        return Part(memory, bank)
+
+
+def _make_room_for(pack: Callable[..., Any], *arguments: object) -> Any:
+    """The library stages tensors in memory from the driver, and PyTorch may have cached it all."""
+    try:
+        return pack(*arguments)
+    except Error as error:
+        if error.status != OUT_OF_MEMORY:
+            raise
+    torch.cuda.empty_cache()
+    return pack(*arguments)
 
 
 def _destination(gpu: Gpu, memory: Tensor) -> dict[str, int]:

@@ -41,6 +41,9 @@ class FileError(Error):
     status = 3
 
 
+OUT_OF_MEMORY = 4  # a status without a class of its own
+
+
 def fail(status: int, message: str) -> NoReturn:
     error = {kind.status: kind for kind in Error.__subclasses__()}.get(status, Error)(message)
     error.status = status
@@ -102,6 +105,8 @@ class Handle:
         self.address = pointer.value or 0
         weakref.finalize(self, function(f"{kind}_{destroy}"), pointer).atexit = False
 
+
+VERSION: str = function("version")().decode()
 
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu", "relu_squared"]
 Fp8Input = Literal["never", "scaled", "powers_of_two"]

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from . import _adapters, _gpu
-from ._block import Block
-from ._library import Activation, ArgumentError, UnsupportedError
-from ._linear import Embedding, Linear
-from ._matrix import Matrix
-from ._module import MAX_TOKENS
-from ._moe import MoE, block_layouts
-from ._packing import Layout, Source
+from .. import _gpu
+from .._block import Block
+from .._library import Activation, ArgumentError, UnsupportedError
+from .._linear import Embedding, Linear
+from .._matrix import Matrix
+from .._module import guard_loading
+from .._moe import MoE, block_layouts
+from .._ops import MAX_TOKENS
+from .._packing import Layout, Source
+from . import _adapters
 
 # In these families of transformers, <family>Attention gives q_proj, k_proj and v_proj one
 # unchanged input, and <family>MLP is down_proj(activation(gate_proj(x)) * up_proj(x)).
@@ -55,7 +57,8 @@ def _is_embedding(module: nn.Module) -> bool:
 def _check_fit(path: str, module: nn.Module, matrix: Matrix) -> None:
     kind = type(module)
     transposed = kind.__name__ == "Conv1D"
-    if not (kind.forward is nn.Linear.forward or transposed or _is_embedding(module)):
+    is_linear = kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear"
+    if not (is_linear or transposed or _is_embedding(module)):
         raise UnsupportedError(f"{path}: expected a Linear or an Embedding, got {kind.__name__}")
     expected = list(module.get_parameter("weight").shape)[:: -1 if transposed else 1]
     if [matrix.outputs, matrix.inputs] != expected:
@@ -206,3 +209,4 @@ def replace_layers(
     for replacement in planned:
         replacement.install(model, replacement.build(gpu.device))
     gpu.release_staging()
+    guard_loading(model)

@@ -1,0 +1,95 @@
+"""What all modules with packed weights share: they refuse whatever would lose those weights."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled
+
+from ._library import UnsupportedError
+from ._ops import Operation, needs_op
+
+Self = TypeVar("Self", bound="Fixed")
+
+_AUTOCAST_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def refuse_saving(*_arguments: object, **_keywords: object) -> NoReturn:
+    raise UnsupportedError(
+        "mircuda's packed weights cannot be saved or copied; keep the checkpoint and load it again"
+    )
+
+
+class Sealed(nn.Module):
+    """Stands for modules whose weights are packed, and so refuses every key of a state dict."""
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+        for key in state:
+            if key.startswith(prefix):
+                raise UnsupportedError(f"{key}: mircuda's packed weights cannot be overwritten")
+
+
+def _ask_sealed_first(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    for path, inner in module.named_modules(remove_duplicate=False):
+        if isinstance(inner, Sealed):
+            inner._load_from_state_dict(state, f"{prefix}{path}.")
+
+
+def guard_loading(model: nn.Module) -> None:
+    """Lets load_state_dict, of the model or of any part, refuse before it has written anything."""
+    for module in model.modules():
+        if not isinstance(module, Sealed) and any(isinstance(x, Sealed) for x in module.modules()):
+            module.register_load_state_dict_pre_hook(_ask_sealed_first)
+
+
+class Fixed(Sealed):
+    """Also refuses to be moved, cast, copied or saved."""
+
+    def __init__(self, devices: Collection[torch.device], dtype: torch.dtype) -> None:
+        super().__init__()
+        self._devices = devices
+        self.dtype = dtype
+
+    def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for device in self._devices:
+            moved = fn(torch.empty(0, dtype=self.dtype, device=device))
+            if (moved.device, moved.dtype) != (device, self.dtype):
+                raise UnsupportedError(
+                    f"mircuda's weights are packed for {self.dtype} on {device}; load them again "
+                    f"for {moved.dtype} on {moved.device}"
+                )
+        return self
+
+    __getstate__ = _save_to_state_dict = refuse_saving
+
+
+class WeightInfo(NamedTuple):
+    """Stands in for `weight` where model code asks only for its device, type or shape."""
+
+    device: torch.device
+    dtype: torch.dtype
+    shape: tuple[int, int]
+
+
+class PackedModule(Fixed):
+    packed: Tensor
+
+    def __init__(self, operation: Operation, packed: Tensor, dtype: torch.dtype) -> None:
+        super().__init__([packed.device], dtype)
+        self.description, self._run = operation.description, operation.run
+        self.register_buffer("packed", packed, persistent=False)
+
+    def _call(self, op: Callable[..., Any], input: Tensor, *more: Tensor | None) -> Any:
+        tensors = [input, self._buffers["packed"], *more]  # self.packed takes ten times as long
+        casts = _is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type)
+        if casts:
+            tensors = [
+                x.to(self.dtype) if x is not None and x.dtype in _AUTOCAST_TYPES else x
+                for x in tensors
+            ]
+        output = op(self.description, *tensors) if needs_op(tensors) else self._run(*tensors)
+        # Autocast leaves the types of an embedding's rows and of a head's results alone.
+        if casts and input.is_floating_point() and isinstance(output, Tensor):
+            return output.to(torch.get_autocast_dtype(input.device.type))
+        return output
