@@ -18,3 +18,7 @@ test(
   suite: 'host',
   timeout: 120,
 )
+
+program = executable('moe_layer_test', 'moe_layer_test.c',
+                     dependencies: [cmocka, faults_dep, reference_dep])
+test('moe layer', program, suite: 'host', protocol: 'tap', env: mock_env, timeout: 300)

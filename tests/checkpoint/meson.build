@@ -4,7 +4,7 @@ checkpoint_fixture = declare_dependency(
   sources: 'fixture.c',
 )
 
-foreach name : ['blocks', 'files', 'layers', 'limits']
+foreach name : ['blocks', 'config', 'files', 'layers', 'limits']
   program = executable(name + '_test', name + '_test.c', dependencies: checkpoint_fixture)
   test('checkpoint ' + name, program, suite: 'host', protocol: 'tap', env: test_env, timeout: 120)
 endforeach

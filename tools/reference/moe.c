@@ -10,11 +10,6 @@ static int64_t range_count(struct reference_range range, int64_t all)
     return range.count ? range.count : all - range.first;
 }
 
-int32_t reference_bank_experts(const struct reference_block *block)
-{
-    return range_count(block->shard.experts, block->common.routing.experts);
-}
-
 struct mircuda_weights_params reference_router_source(const struct reference_block *block)
 {
     const struct mircuda_matrix *gate = &block->common.shared_gate;
@@ -26,21 +21,6 @@ static struct mircuda_matrix cut_rows(struct mircuda_matrix matrix, int64_t firs
     matrix.first_row += first * MAX(matrix.row_step, 1);
     matrix.row_count = count;
     return matrix;
-}
-
-void reference_cut_expert(struct reference_sources *sources, const struct mircuda_expert *expert,
-                          struct reference_range width)
-{
-    const int64_t count = range_count(width, expert->down.inputs);
-    sources->gate_rows = cut_rows(expert->gate, width.first, count);
-    sources->up_rows = cut_rows(expert->up, width.first, count);
-    sources->up =
-        expert->gate.format
-            ? *mircuda_weights_params(.matrices = {&sources->gate_rows, &sources->up_rows},
-                                      .gated = true)
-            : *mircuda_weights_params(.matrices = {&sources->up_rows});
-    sources->down = *mircuda_weights_params(.matrices = {&expert->down}, .first_input = width.first,
-                                            .input_count = count);
 }
 
 // The slots of all tokens, each of which is a pair, and the experts that they may name.
@@ -71,14 +51,18 @@ static struct reference_value *run_expert(const struct slots *slots,
                                           const struct mircuda_expert *expert, enum product product,
                                           const struct reference_value *inputs, int64_t count)
 {
-    struct reference_sources sources;
-    reference_cut_expert(&sources, expert, slots->width);
+    const int64_t first = slots->width.first, width = width_of(slots);
+    const struct mircuda_matrix gate = cut_rows(expert->gate, first, width);
+    const struct mircuda_matrix up = cut_rows(expert->up, first, width);
     const struct mircuda_weights_params *source[] = {
-        [GATE_ALONE] = mircuda_weights_params(.matrices = {&sources.gate_rows}),
-        [UP_ALONE] = mircuda_weights_params(.matrices = {&sources.up_rows}),
-        [ACTIVATED] = &sources.up,
-        [DOWN] = &sources.down,
+        [GATE_ALONE] = mircuda_weights_params(.matrices = {&gate}),
+        [UP_ALONE] = mircuda_weights_params(.matrices = {&up}),
+        [ACTIVATED] = mircuda_weights_params(.matrices = {&gate, &up}, .gated = true),
+        [DOWN] = mircuda_weights_params(.matrices = {&expert->down}, .first_input = first,
+                                        .input_count = width),
     };
+    if (!gate.format)
+        source[ACTIVATED] = source[UP_ALONE];
     struct mircuda_linear_params options = slots->options;
     if (product != ACTIVATED)
         options.activation = MIRCUDA_ACTIVATION_NONE;
@@ -177,7 +161,7 @@ static struct slots routed_slots(const struct reference_block *block, const int3
 {
     return (struct slots){block->experts,
                           block->shard.experts.first,
-                          reference_bank_experts(block),
+                          range_count(block->shard.experts, block->common.routing.experts),
                           block->shard.width,
                           ids,
                           tokens,

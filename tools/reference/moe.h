@@ -23,18 +23,8 @@ struct reference_block {
     struct mircuda_tensor norm_weight; // of the input; optional
 };
 
-int32_t reference_bank_experts(const struct reference_block *block);
-
 // The router's rows, and the shared expert's gate after them.
 struct mircuda_weights_params reference_router_source(const struct reference_block *block);
-
-// A range of an expert's width, as its two products take it. It points into itself and the expert.
-struct reference_sources {
-    struct mircuda_weights_params up, down;
-    struct mircuda_matrix gate_rows, up_rows;
-};
-void reference_cut_expert(struct reference_sources *sources, const struct mircuda_expert *expert,
-                          struct reference_range width);
 
 // The call's `output`, or with `up_output` that, on the block's up or down bank. Free it.
 struct reference_value *reference_experts(const struct reference_block *block,
