@@ -10,7 +10,7 @@ from ._library import DTYPES, ArgumentError, Handle, encode, function, positive
 from ._matrix import Matrix, check_matrix_shape
 from ._module import PackedModule
 from ._ops import Operand
-from ._packing import Layout, Part, Source
+from ._packing import Layout, Part
 
 
 class Head(PackedModule):
@@ -38,7 +38,7 @@ class Head(PackedModule):
         check_matrix_shape("weight", weight)
         gpu = _gpu.open_gpu(weight.device)
         weight = weight.detach().contiguous()
-        layout = Layout(Source([quantized or Matrix.quantize_fp8(weight)]))
+        layout = Layout([quantized or Matrix.quantize_fp8(weight)])
         shape = [layout.outputs, layout.inputs]
         if list(weight.shape) != shape:
             raise ArgumentError(f"weight: expected the shape {shape}, got {list(weight.shape)}")

@@ -8,7 +8,7 @@ from ctypes import c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 from importlib import metadata
 from itertools import count, takewhile
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 import torch
 
@@ -62,15 +62,16 @@ _SIGNATURES = {
     "s": "version last_error",
     "si": "format_name",
     "-pp": "set_log",
-    "-p": """device_close checkpoint_close layout_destroy weights_destroy bank_destroy
-        linear_destroy dequantize_destroy moe_destroy head_destroy fp8_destroy""",
+    "-p": """device_close checkpoint_close layout_destroy weights_destroy moe_layer_destroy
+        linear_destroy dequantize_destroy head_destroy fp8_destroy""",
     "!p": "matrix_check",
-    "!pp": "device_open layout_merge fp8_quantize stream_synchronize",
-    "!ppp": """layout_create weights_create bank_create linear_create dequantize_create moe_create
-        head_create fp8_create head_measure""",
-    "!pip": "bank_fill",
+    "!pp": "device_open fp8_quantize stream_synchronize moe_layer_get_params moe_layer_get_call",
+    "!ppp": """layout_create weights_create linear_create dequantize_create head_create fp8_create
+        head_measure""",
+    "!ppppp": "moe_layer_create",
+    "pp": "moe_layer_operation",
     "!pz": "pool_trim",
-    "zp": "layout_bytes",
+    "zp": "layout_bytes moe_layer_bytes",
     "lp": """layout_inputs layout_outputs checkpoint_layer_count checkpoint_block_count
         checkpoint_tensor_count""",
     "!sp": "checkpoint_open",
@@ -104,6 +105,14 @@ class Handle:
         function(f"{kind}_{create}")(*arguments, ctypes.byref(pointer))
         self.address = pointer.value or 0
         weakref.finalize(self, function(f"{kind}_{destroy}"), pointer).atexit = False
+
+
+class Borrowed(NamedTuple):
+    """An object of the library that lives as long as `owner`."""
+
+    kind: str
+    address: int
+    owner: Handle
 
 
 VERSION: str = function("version")().decode()

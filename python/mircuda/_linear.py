@@ -20,7 +20,7 @@ from ._library import (
 from ._matrix import Matrix
 from ._module import PackedModule, WeightInfo
 from ._ops import MAX_TOKENS, Operand
-from ._packing import Layout, Part, Source
+from ._packing import Layout, Part
 
 
 class Linear(PackedModule):
@@ -47,7 +47,7 @@ class Linear(PackedModule):
         max_tokens: int = MAX_TOKENS,
     ) -> None:
         activation_number = encode("activation", activation, ACTIVATIONS)
-        layout = Layout(Source(matrices, activation not in (None, "relu_squared"), columns))
+        layout = Layout(matrices, activation not in (None, "relu_squared"), columns)
         gpu = _gpu.open_gpu(device)
         params = _structs.LinearParams(
             layout=layout.handle.address,
@@ -93,7 +93,7 @@ class Embedding(PackedModule):
     def __init__(
         self, matrix: Matrix, *, dtype: torch.dtype = torch.bfloat16, device: _gpu.Device = "cuda"
     ) -> None:
-        layout, gpu = Layout(Source([matrix])), _gpu.open_gpu(device)
+        layout, gpu = Layout([matrix]), _gpu.open_gpu(device)
         weights = layout.pack(gpu, gpu.allocator(torch.uint8)(layout.nbytes))
         self._prepare(layout.handle, weights, dtype, (layout.outputs, layout.inputs))
 

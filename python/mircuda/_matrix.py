@@ -36,7 +36,7 @@ def check_matrix_shape(name: str, tensor: Tensor) -> None:
         raise ArgumentError(f"{name}: expected [outputs, inputs], got {list(tensor.shape)}")
 
 
-def _describe(name: str, tensor: Tensor) -> _structs.Tensor:
+def describe_tensor(name: str, tensor: Tensor) -> _structs.Tensor:
     if tensor.device.type not in ("cpu", "cuda"):
         raise ArgumentError(f"{name}: expected a CPU or CUDA tensor, got one on {tensor.device}")
     return _structs.Tensor(
@@ -85,7 +85,7 @@ class Matrix:
             group_size=group_size,
             block_rows=block_rows,
             fp8_input=encode("fp8_input", fp8_input, FP8_INPUTS),
-            **{name: _describe(name, tensor) for name, tensor in tensors.items()},
+            **{name: describe_tensor(name, tensor) for name, tensor in tensors.items()},
         )
         function("matrix_check")(byref(self._struct))
 

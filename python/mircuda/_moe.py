@@ -1,12 +1,13 @@
 """The mixture-of-experts layer."""
 
-from collections.abc import Sequence
 from ctypes import byref, pointer
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _gpu, _ops, _structs
+from . import _gpu, _native, _ops, _structs
 from ._block import LAYER_FIELDS, ROUTING_FIELDS, VECTORS, Block, Expert
 from ._library import (
     ACTIVATIONS,
@@ -14,66 +15,93 @@ from ._library import (
     FP8_INPUTS,
     SCORINGS,
     ArgumentError,
+    Borrowed,
     Fp8Input,
     Handle,
     encode,
+    function,
     positive,
 )
-from ._matrix import check_range
+from ._matrix import Matrix, check_range, describe_tensor
 from ._module import PackedModule
 from ._ops import MAX_TOKENS, Operand
-from ._packing import Layout, Part, Source
+from ._packing import Part, pack_into
 
-_BANKS = ("up", "down")
-_ALIGNMENT = 256
-
-
-def _expert_layouts(experts: Sequence[Expert], width: range | None) -> tuple[Layout, Layout]:
-    width = width if width is None else check_range("width", width, experts[0].down.inputs)
-    ups = [[x.rows(width) for x in (gate, up) if x] for gate, up, _ in experts]
-    return (
-        Layout(*(Source(matrices, gated=len(matrices) == 2) for matrices in ups)),
-        Layout(*(Source([expert.down], columns=width) for expert in experts)),
-    )
+_KINDS = dict.fromkeys(("router", "shared_up", "shared_down"), "weights")
+_KINDS |= {"up": "bank", "down": "bank"}
 
 
-def block_layouts(
-    block: Block, experts: range | None = None, width: range | None = None
-) -> dict[str, Layout]:
-    """By the names that the parts have in the C structs."""
-    if not block.experts:
-        raise ArgumentError("experts: expected at least one, got none")
-    routed = [block.experts[i] for i in check_range("experts", experts, len(block.experts))]
-    layouts = {"router": Layout(Source([x for x in (block.router, block.shared_gate) if x]))}
-    layouts["up"], layouts["down"] = _expert_layouts(routed, width)
-    if block.shared:
-        layouts["shared_up"], layouts["shared_down"] = _expert_layouts([block.shared], None)
-    return layouts
+class _Shard:
+    """A part of a block, as mircuda_moe_layer_create() takes it."""
+
+    def __init__(self, block: Block, experts: range | None, width: range | None) -> None:
+        if not block.experts:
+            raise ArgumentError("experts: expected at least one, got none")
+        self.block = block
+        self.experts = check_range("experts", experts, len(block.experts))
+        self.matrices: list[Matrix] = []
+        self._routed = (_structs.Expert * len(block.experts))()
+        for index in self.experts:
+            self._routed[index] = self._expert(block.experts[index])
+        self.width = check_range("width", width, self._routed[self.experts.start].down.inputs)
+        given = ((name, getattr(block, name)) for name in VECTORS)
+        self._vectors = {name: x.float().cpu().contiguous() for name, x in given if x is not None}
+        self._common = _structs.Block(
+            routing=_structs.Routing(
+                experts=len(block.experts),
+                scoring=encode("scoring", block.scoring, SCORINGS),
+                **{name: getattr(block, name) for name in ROUTING_FIELDS},
+            ),
+            activation=encode("activation", block.activation, ACTIVATIONS),
+            shared=self._expert(block.shared) if block.shared else _structs.Expert(),
+            **self._take(router=block.router, shared_gate=block.shared_gate),
+            **{name: getattr(block, name) for name in LAYER_FIELDS},
+            **{name: describe_tensor(name, x) for name, x in self._vectors.items()},
+        )
+
+    def _take(self, **matrices: Matrix | None) -> dict[str, _structs.Matrix]:
+        given = {name: x for name, x in matrices.items() if x is not None}
+        for name, x in given.items():
+            if not isinstance(x, Matrix):
+                raise ArgumentError(f"{name}: expected a mircuda.Matrix, got {type(x).__name__}")
+        self.matrices += given.values()
+        return {name: x._struct for name, x in given.items()}
+
+    def _expert(self, expert: Expert) -> _structs.Expert:
+        gate, up, down = expert
+        return _structs.Expert(**self._take(gate=gate, up=up, down=down))
+
+    def _create(self, device: Handle | None, **more: Any) -> Handle:
+        params = _structs.MoeLayerParams(
+            first_expert=self.experts.start,
+            expert_count=len(self.experts),
+            first_width=self.width.start,
+            width_count=len(self.width),
+            **more,
+        )
+        return Handle("moe_layer", device, byref(self._common), self._routed, byref(params))
+
+    def nbytes(self) -> int:
+        return int(function("moe_layer_bytes")(self._create(None)))
+
+    def pack(
+        self, gpu: _gpu.Gpu, packed: Tensor, options: _structs.MoeParams
+    ) -> tuple[Handle, dict[str, Part]]:
+        """The layer, and the fields of its call that lead into `packed`."""
+        create = partial(self._create, gpu.handle, options=pointer(options))
+        layer, call, parts = pack_into(packed, gpu, self.matrices, create), _structs.MoeCall(), {}
+        function("moe_layer_get_call")(layer, byref(call))
+        for name in (*_KINDS, *VECTORS):
+            if address := getattr(call, name):
+                handle = Borrowed(_KINDS[name], address, layer) if name in _KINDS else None
+                start = (_native.memory_of(address) if handle else address) - packed.data_ptr()
+                parts[name] = Part(packed[start:], handle)
+        return layer, parts
 
 
-def _vector_bytes(block: Block, dtype: torch.dtype) -> dict[str, Tensor]:
-    vectors = {}
-    for name in VECTORS:
-        vector = getattr(block, name)
-        if vector is None:
-            continue
-        is_norm = name == "router_norm_weight"
-        length = block.router.inputs if is_norm else len(block.experts)
-        if vector.shape != (length,):
-            raise ArgumentError(f"{name}: expected the shape [{length}], got {list(vector.shape)}")
-        vector = vector.detach().to(dtype if is_norm else torch.float32)
-        vectors[name] = vector.contiguous().view(torch.uint8)
-    return vectors
-
-
-def _routing(block: Block) -> _structs.Routing:
-    return _structs.Routing(
-        experts=len(block.experts),
-        scoring=encode("scoring", block.scoring, SCORINGS),
-        choice_bias_dtype=0 if block.choice_bias is None else DTYPES[torch.float32],
-        expert_scale_dtype=0 if block.expert_scale is None else DTYPES[torch.float32],
-        **{name: getattr(block, name) for name in ROUTING_FIELDS},
-    )
+def block_bytes(block: Block) -> int:
+    """The size of the packed block. It needs no GPU."""
+    return _Shard(block, None, None).nbytes()
 
 
 class MoE(PackedModule):
@@ -99,41 +127,25 @@ class MoE(PackedModule):
         fp8_input: Fp8Input | None = None,
         max_tokens: int = MAX_TOKENS,
     ) -> None:
-        layouts = block_layouts(block, experts, width)
-        experts = experts or range(len(block.experts))
-        gpu = _gpu.open_gpu(device)
+        shard = _Shard(block, experts, width)
         params = _structs.MoeParams(
-            routing=pointer(_routing(block)),
             dtype=encode("dtype", dtype, DTYPES),
-            bank_experts=len(experts),
             max_tokens=positive("max_tokens", max_tokens),
-            activation=encode("activation", block.activation, ACTIVATIONS),
-            router_norm=block.router_norm_weight is not None,
-            shared_gate=block.shared_gate is not None,
             residual=residual,
             fp8_input=encode("fp8_input", fp8_input, FP8_INPUTS),
-            **{name: getattr(block, name) for name in LAYER_FIELDS},
-            **{name: layout.handle.address for name, layout in layouts.items()},
         )
-        prepared = Handle("moe", gpu.handle, byref(params))
-        vectors = _vector_bytes(block, dtype)
-        sizes = {name: x.nbytes + -x.nbytes % _ALIGNMENT for name, x in (vectors | layouts).items()}
-        packed = gpu.allocator(torch.uint8)(sum(sizes.values()))
-        memory = dict(zip(sizes, packed.split([*sizes.values()]), strict=True))
-        # The vectors go first, as packing waits for the stream.
-        parts = {name: Part(memory[name][: len(x)].copy_(x)) for name, x in vectors.items()}
-        for name, layout in layouts.items():
-            if name in _BANKS:
-                parts[name] = layout.pack_bank(gpu, memory[name], experts.start)
-            else:
-                parts[name] = layout.pack(gpu, memory[name])
+        size, gpu = shard.nbytes(), _gpu.open_gpu(device)
+        packed = gpu.allocator(torch.uint8)(size)
+        layer, parts = shard.pack(gpu, packed, params)
+        function("moe_layer_get_params")(layer, byref(params))
+        prepared = Borrowed("moe", function("moe_layer_operation")(layer), layer)
         hidden = block.router.inputs
         inputs = [Operand(x, dtype, hidden) for x in ("input", "residual", "router_input")]
         outputs = [Operand("output", dtype, hidden)]
         call = _structs.MoeCall()
         operation = _ops.register(gpu, prepared, params, call, packed, parts, inputs, outputs)
         super().__init__(operation, packed, dtype)
-        self.hidden_size, self.experts, self.top_k = hidden, experts, block.top_k
+        self.hidden_size, self.experts, self.top_k = hidden, shard.experts, block.top_k
 
     def forward(
         self, input: Tensor, residual: Tensor | None = None, router_input: Tensor | None = None

@@ -425,10 +425,19 @@ static PyObject *describe(PyObject *module, PyObject *arguments)
                          (long long)bank->first_input);
 }
 
+static PyObject *memory_of(PyObject *module, PyObject *handle)
+{
+    (void)module;
+    const mircuda_weights *weights;
+    return read_pointer(handle, &weights) ? PyLong_FromVoidPtr(weights->memory) : NULL;
+}
+
 PyMODINIT_FUNC PyInit__native(void)
 {
-    static PyMethodDef methods[] = {
-        {"bind", bind_operation, METH_VARARGS}, {"describe", describe, METH_VARARGS}, {0}};
+    static PyMethodDef methods[] = {{"bind", bind_operation, METH_VARARGS},
+                                    {"describe", describe, METH_VARARGS},
+                                    {"memory_of", memory_of, METH_O},
+                                    {0}};
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, "mircuda._native", NULL, -1, methods};
 #define INTERN(name) (names.name = PyUnicode_InternFromString(#name))
     return INTERN(clone) && INTERN(contiguous) && INTERN(data_ptr) && INTERN(device) &&

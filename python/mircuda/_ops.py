@@ -17,7 +17,7 @@ from torch.overrides import has_torch_function
 
 from . import _native, _structs
 from ._gpu import Gpu
-from ._library import VERSION, ArgumentError, Handle, UnsupportedError
+from ._library import VERSION, ArgumentError, Borrowed, Handle, UnsupportedError
 from ._packing import Part
 
 MAX_TOKENS = 8192
@@ -45,7 +45,7 @@ _operations: dict[str, Operation] = {}
 
 def register(
     gpu: Gpu,
-    prepared: Handle,
+    prepared: Handle | Borrowed,
     params: _structs.Params,
     call: _structs.Params,
     packed: Tensor,

@@ -16,7 +16,8 @@ class Params(ctypes.Structure):
 
     def settings(self) -> list[Any]:
         """Every value but the addresses, which differ between like layers and between processes."""
-        values = (getattr(self, x[0]) for x in self._fields_ if x[1] is not c_void_p)
+        names = (x[0] for x in self._fields_ if x[1] is not c_void_p and x[0] != "reserved")
+        values = (getattr(self, name) for name in names)
         return [x.contents.settings() if hasattr(x, "contents") else x for x in values]
 
 
@@ -52,6 +53,7 @@ class Tensor(ctypes.Structure):
         (c_int32, "dtype rank"),
         (c_int64 * MAX_RANK, "shape"),
         (c_bool, "on_device"),
+        (c_int64 * 3, "reserved"),
     )
 
 
@@ -62,6 +64,7 @@ class Matrix(Params):
         (Tensor, "codes scales zeros offsets group_index bias"),
         (c_int64, "first_row row_count row_step"),
         (c_int32, "fp8_input"),
+        (c_uint32 * 173, "reserved"),
     )
 
 
@@ -72,10 +75,6 @@ class WeightsParams(Params):
         (c_int64, "first_input input_count"),
         *_MEMORY,
     )
-
-
-class BankParams(Params):
-    _fields_ = _params((c_void_p, "layout"), (c_int32, "first_expert experts"), *_MEMORY)
 
 
 class LinearParams(Params):
@@ -123,6 +122,7 @@ class Routing(Params):
         (c_float, "score_scale weight_scale"),
         (c_int32, "choice_bias_dtype expert_scale_dtype"),
         (c_bool, "renormalize groups_by_best_two"),
+        (c_uint32 * 21, "reserved"),
     )
 
 
@@ -155,7 +155,7 @@ class MoeCall(Params):
 
 
 class Expert(ctypes.Structure):
-    _fields_ = _fields((Matrix, "gate up down"))
+    _fields_ = _fields((Matrix, "gate up down"), (c_int64 * 64, "reserved"))
 
 
 class Block(Params):
@@ -168,6 +168,18 @@ class Block(Params):
         (Tensor, "choice_bias expert_scale router_norm_weight"),
         (Expert, "shared"),
         (Matrix, "shared_gate"),
+        (c_int64, "width"),
+    )
+
+
+class MoeLayerParams(Params):
+    _fields_ = _params(
+        (ctypes.POINTER(MoeParams), "options"),
+        (c_void_p, "norm_weight"),
+        (c_int64, "first_expert expert_count first_width width_count"),
+        (c_int64, "first_shared_width shared_width_count"),
+        *_MEMORY,
+        (c_bool, "pack_only"),
     )
 
 
@@ -190,7 +202,7 @@ class HeadParams(Params):
 
 
 class HeadWeights(ctypes.Structure):
-    _fields_ = _fields((c_void_p, "quantized original error_norms"))
+    _fields_ = _fields((c_void_p, "quantized original error_norms"), (c_int64 * 5, "reserved"))
 
 
 class HeadCall(Params):

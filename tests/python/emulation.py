@@ -12,7 +12,7 @@ import weakref
 from types import SimpleNamespace
 
 import torch
-from mircuda import _checkpoint, _gpu, _library, _ops, _packing, _structs
+from mircuda import _checkpoint, _gpu, _library, _moe, _ops, _packing, _structs
 from mircuda._library import ACTIVATIONS, DTYPES, decode
 from torch.nn import functional
 
@@ -75,11 +75,12 @@ def decode_matrix(matrix):
     return torch.stack(weight).float(), bias[rows].float()
 
 
-def decode_source(source):
+def decode_source(matrices, columns=None):
     """The weights and biases, and whether they start at column 0."""
-    first = source.columns.start == 0
-    matrices = (decode_matrix(matrix._struct) for matrix in source.matrices)
-    return [(weight[:, source.columns], bias * first) for weight, bias in matrices], first
+    columns = columns or range(matrices[0].inputs)
+    first = columns.start == 0
+    pairs = (decode_matrix(matrix._struct) for matrix in matrices)
+    return [(weight[:, columns], bias * first) for weight, bias in pairs], first
 
 
 def project(source, input, params=None):
@@ -109,7 +110,7 @@ def route(routing, call, scores):
     scores = scores * (routing.score_scale or 1)
     scores = ranks = scores.sigmoid() if routing.scoring else scores.softmax(-1)
     if routing.choice_bias_dtype:
-        ranks = ranks + call.choice_bias.view(torch.float32)
+        ranks = ranks + call.choice_bias.view(torch.float32)[: routing.experts]
     if routing.groups:
         groups = ranks.unflatten(-1, (routing.groups, -1))
         merit = groups.topk(1 + routing.groups_by_best_two).values.sum(-1)
@@ -119,7 +120,7 @@ def route(routing, call, scores):
     if routing.renormalize:
         weights /= weights.sum(-1, keepdim=True)
     if routing.expert_scale_dtype:
-        weights *= call.expert_scale.view(torch.float32)
+        weights *= call.expert_scale.view(torch.float32)[: routing.experts]
     return weights * (routing.weight_scale or 1)
 
 
@@ -127,7 +128,7 @@ def run_moe(params, call, input, residual, router_input):
     routing = params.routing.contents
     seen = (input if router_input is None else router_input).float()
     if params.router_norm:
-        weight = call.router_norm_weight.view(input.dtype).float()
+        weight = call.router_norm_weight.view(input.dtype)[: input.shape[-1]].float()
         seen = functional.rms_norm(seen, weight.shape, weight, params.norm_epsilon)
     scores = project(call.router, seen)
     weights = route(routing, call, scores[..., : routing.experts])
@@ -161,11 +162,29 @@ def after(owner, name, action):
     setattr(owner, name, lambda *arguments: action(method(*arguments), *arguments))
 
 
-def note_weights(part, layout, gpu, memory, first_expert=None):
-    sources = [*map(decode_source, layout.sources)]
-    memory[:8].view(torch.int64).fill_(len(decoded))
-    decoded.append(sources[0] if first_expert is None else dict(enumerate(sources, first_expert)))
+def note(part, weights):
+    part.memory[:8].view(torch.int64).fill_(len(decoded))
+    decoded.append(weights)
     return part
+
+
+def note_weights(part, layout, *_):
+    return note(part, decode_source(layout.matrices, layout.columns))
+
+
+def note_block(result, shard, *_):
+    def halves(expert, width):
+        up = [x.rows(width) for x in expert[:2] if x]
+        return decode_source(up), decode_source([expert.down], width)
+
+    block, parts = shard.block, result[1]
+    routed = {index: halves(block.experts[index], shard.width) for index in shard.experts}
+    note(parts["router"], decode_source([x for x in (block.router, block.shared_gate) if x]))
+    for half, name in enumerate(("up", "down")):
+        note(parts[name], {index: pair[half] for index, pair in routed.items()})
+        if block.shared:
+            note(parts[f"shared_{name}"], halves(block.shared, None)[half])
+    return result
 
 
 def add_results(operation, gpu, prepared, params, _, packed, parts, *__):
@@ -206,7 +225,7 @@ def install():
 
     _gpu.open_gpu = open_gpu
     after(_packing.Layout, "pack", note_weights)
-    after(_packing.Layout, "pack_bank", note_weights)
+    after(_moe._Shard, "pack", note_block)
     after(_ops, "register", add_results)
     # PyTorch must not take the mock for a GPU of its own.
     torch.cuda.is_available = lambda: False

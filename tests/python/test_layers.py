@@ -219,7 +219,7 @@ def test_bad_settings_are_refused(device):
         "rows: expected a non-empty run": lambda: matrix.rows(range(1, N + 1)),
         "max_tokens: expected at least 1": lambda: mircuda.Linear(matrix, max_tokens=0),
         "top_k: expected": lambda: moe(top_k=5),
-        r"choice_bias: expected the shape \[4\]": lambda: moe(choice_bias=torch.ones(3)),
+        r"choice_bias: expected .* \[4\], got F32 \[3\]": lambda: moe(choice_bias=torch.ones(3)),
         r"weight: expected the shape \[192, 128\]": lambda: mircuda.Head(
             tokens(device, K, K), matrix
         ),
@@ -233,15 +233,13 @@ def test_packing_empties_the_cache_and_tries_once_more(monkeypatch):
     from emulation import fail_next_staging
 
     (matrix, weight), (block, compute), x = random_matrix(K, N), random_block(), tokens("cpu", 2, K)
-    emptied, pack_bank = [], mircuda._packing.Layout.pack_bank
+    emptied = []
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
-    monkeypatch.setattr(
-        mircuda._packing.Layout, "pack_bank", lambda *x: fail_next_staging() or pack_bank(*x)
-    )
     fail_next_staging()
     assert error(linear_on("cpu", matrix)(x), exact(x) @ weight.T) < BF16_ERROR
+    fail_next_staging()
     assert error(mircuda.MoE(block, max_tokens=MAX_TOKENS)(x), compute(exact(x))) < 1e-2
-    assert len(emptied) == 3
+    assert len(emptied) == 2
     monkeypatch.setattr(torch.cuda, "empty_cache", fail_next_staging)
     fail_next_staging()
     with pytest.raises(mircuda.Error, match="staging"):

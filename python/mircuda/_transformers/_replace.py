@@ -12,9 +12,9 @@ from .._library import Activation, ArgumentError, UnsupportedError
 from .._linear import Embedding, Linear
 from .._matrix import Matrix
 from .._module import guard_loading
-from .._moe import MoE, block_layouts
+from .._moe import MoE, block_bytes
 from .._ops import MAX_TOKENS
-from .._packing import Layout, Source
+from .._packing import Layout
 from . import _adapters
 
 # In these families of transformers, <family>Attention gives q_proj, k_proj and v_proj one
@@ -46,7 +46,7 @@ class Replacement:
 
 
 def _packed_bytes(*matrices: Matrix, gated: bool = False) -> int:
-    return Layout(Source(matrices, gated)).nbytes
+    return Layout(matrices, gated).nbytes
 
 
 def _is_embedding(module: nn.Module) -> bool:
@@ -101,7 +101,7 @@ class _Planner:
             return [_adapters.ScorelessMoE(moe) if kind in _RETURN_SCORES else moe]
 
         paths = [f"{path}.experts", f"{path}.router"] if kind == _ROUTES_APART else [path]
-        return Replacement(paths, sum(x.nbytes for x in block_layouts(block).values()), build)
+        return Replacement(paths, block_bytes(block), build)
 
     def attention(self, path: str) -> Iterator[Replacement]:
         paths = [f"{path}.{name}_proj" for name in "qkv"]
