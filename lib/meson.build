@@ -16,6 +16,7 @@ library_sources = files(
   'jit/kernel_cache.c',
   'jit/launch.c',
   'jit/spec.c',
+  'moe/block.c',
   'moe/direct.c',
   'moe/expert_gemms.c',
   'moe/experts.c',
@@ -45,6 +46,7 @@ library_sources = files(
   'weights/columns.c',
   'weights/formats.c',
   'weights/layout.c',
+  'weights/vector.c',
   'weights/weights.c',
 )
 linked_libraries = [cc.find_library('dl'), math, threads]
@@ -73,6 +75,7 @@ libmircuda = both_libraries(
   gnu_symbol_visibility: 'hidden',
   include_directories: internal_includes,
   install: true,
+  soversion: '0.2', # the last release that programs had to be compiled again for
   version: meson.project_version(),
 )
 

@@ -2,6 +2,7 @@ library_sources += files(
   'block.c',
   'checkpoint.c',
   'compressed_tensors.c',
+  'config.c',
   'file.c',
   'flat_settings.c',
   'folder.c',
@@ -14,4 +15,5 @@ library_sources += files(
   'rules.c',
   'safetensors.c',
   'settings.c',
+  'tensors.c',
 )
