@@ -23,11 +23,12 @@ struct Config {
                          batch = 4, widths = 1, slots = 8, weight_type = TYPE_F32, experts = 128,
                          expert_groups = 8, top_groups = 4, choice_bias_type = TYPE_F32,
                          expert_scale_type = TYPE_F32;
-    static constexpr bool shared_scales = false, gather = true, norm = true, residual = true,
-                          rounds_inner = true, scale_sums = true, grouped = false, fused = true,
-                          alternates = false, is_split_k = true, swapped = LINT_SWAPPED,
-                          staged_store = true, sigmoid = true, renormalize = true, best_two = true,
-                          rounds_scores = true, weighs_input = true, sorts = true;
+    static constexpr bool shared_scales = false, gather = true, norm = true, norm_adds_one = true,
+                          residual = true, rounds_inner = true, scale_sums = true, grouped = false,
+                          fused = true, alternates = false, is_split_k = true,
+                          swapped = LINT_SWAPPED, staged_store = true, sigmoid = true,
+                          renormalize = true, best_two = true, rounds_scores = true,
+                          weighs_input = true, sorts = true;
 };
 #define WGMMA_FUNCTIONS                                                                            \
     template <int WIDTH>                                                                           \

@@ -42,6 +42,8 @@ struct mircuda_linear_params {
 
     // Overrides the matrix's. Batch invariance, F32 input and GPUs other than Hopper mean NEVER.
     mircuda_fp8_input fp8_input;
+
+    bool norm_adds_one; // the norm multiplies by 1 + norm_weight, as in Gemma
 };
 #define mircuda_linear_params(...) MIRCUDA_PARAMS(mircuda_linear_params, __VA_ARGS__)
 

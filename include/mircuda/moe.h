@@ -48,6 +48,7 @@ struct mircuda_moe_params {
     bool shared_gate;     // the shared expert is multiplied by the sigmoid of its own score
     bool residual;
     mircuda_fp8_input fp8_input; // for the experts, as in mircuda_linear_params
+    bool norm_adds_one;          // likewise, for rms_norm and not for router_norm
 };
 #define mircuda_moe_params(...) MIRCUDA_PARAMS(mircuda_moe_params, __VA_ARGS__)
 

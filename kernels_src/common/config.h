@@ -16,6 +16,7 @@
     X(int, input_type) X(int, operand_type) \
     X(bool, gather)       /* columns are mapped or unaligned, so are read one by one */ \
     X(bool, norm)         /* an RMS norm comes first */ \
+    X(bool, norm_adds_one) /* to its weight */ \
     X(int, factor_group)  /* columns for each token factor that the input pass writes; 0 for none */ \
     \
     /* The epilogue. */ \

@@ -175,6 +175,7 @@ class InputTransform {
                 break;
             Eight values = fetched.values[token].widened();
             const auto change = [&](float value, float weight) {
+                weight = Config::norm_adds_one ? 1 + weight : weight;
                 const auto times = [&](float number) {
                     return multiplier == 1 ? number : rounded<INPUT_TYPE>(number * multiplier);
                 };

@@ -36,7 +36,7 @@ struct mc_problem {
     int features; // as in mircuda_device
     int input_type, output_type, gating, activation;
     struct mc_quantization quantization;
-    bool residual, norm;
+    bool residual, norm, norm_adds_one;
     bool gather;    // the input is read column by column
     bool precise;   // weights must not be rounded
     bool invariant; // the sums' order must not depend on the token count

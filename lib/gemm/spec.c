@@ -9,6 +9,7 @@ static void configure_input(struct mc_config *config, const struct mc_problem *p
     config->operand_type = mc_operand_type(problem);
     config->gather = transforms && problem->gather;
     config->norm = transforms && problem->norm;
+    config->norm_adds_one = config->norm && problem->norm_adds_one;
     config->grouped = problem->kind == MC_GROUPED;
 }
 

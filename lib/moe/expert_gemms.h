@@ -20,7 +20,7 @@ struct mc_expert_gemms {
     int experts, all_experts; // in the bank, and in the layer
     int dtype, activation, fp8_input, max_tokens;
     float activation_limit, norm_epsilon;
-    bool norm, weighs_input;
+    bool norm, norm_adds_one, weighs_input;
 
     int direct_tokens; // the most that take the direct path
     struct mc_gemm direct[MC_PROJECTIONS], grouped[MC_PROJECTIONS];

@@ -52,7 +52,7 @@ static mircuda_status check_params(struct mircuda_moe_params *params,
     params->bank_experts = params->bank_experts ? params->bank_experts : routing->experts;
     TRY(mc_check_max_tokens(&params->max_tokens, routing->top_k));
     TRY(mc_check_fp8_input(params->fp8_input));
-    TRY(mc_check_norm_epsilon(params->norm_epsilon));
+    TRY(mc_check_norm(params->rms_norm, params->norm_adds_one, params->norm_epsilon));
     TRY(check_expert(params, "", params->up, params->down));
     if (params->shared_up || params->shared_down)
         TRY(check_expert(params, "shared_", params->shared_up, params->shared_down));
@@ -75,7 +75,9 @@ static mircuda_status prepare_job(void *context, int index)
                                .rms_norm = params->rms_norm && index != MC_SHARED_DOWN,
                                .norm_epsilon = params->norm_epsilon,
                                .fp8_input = params->fp8_input);
+    dense.norm_adds_one = params->norm_adds_one && dense.rms_norm;
     if (index == MC_ROUTER) {
+        dense.norm_adds_one &= !params->router_norm;
         dense.output_dtype = MIRCUDA_F32;
         dense.rms_norm |= params->router_norm;
         dense.fp8_input = MIRCUDA_FP8_INPUT_NEVER;
@@ -114,6 +116,7 @@ mircuda_status mircuda_moe_create(mircuda_device *device, const struct mircuda_m
         .max_tokens = (int)options.max_tokens,
         .activation_limit = options.activation_limit,
         .norm = options.rms_norm,
+        .norm_adds_one = options.norm_adds_one,
         .norm_epsilon = options.norm_epsilon,
         .weighs_input = options.weight_on_input,
     };

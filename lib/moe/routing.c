@@ -26,6 +26,7 @@ static mircuda_status check_groups(struct mircuda_routing *routing)
 mircuda_status mc_read_routing(struct mircuda_routing *routing, const struct mircuda_routing *given)
 {
     TRY(mc_read_params(routing, sizeof *routing, given, "routing"));
+    TRY(CHECK_RESERVED(*routing, "routing"));
     REQUIRE(routing->experts >= 1 && routing->experts <= MIRCUDA_MAX_EXPERTS,
             "experts: expected 1 to %d, got %d", MIRCUDA_MAX_EXPERTS, routing->experts);
     REQUIRE(routing->top_k >= 1 && routing->top_k <= routing->experts,

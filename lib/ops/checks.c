@@ -150,8 +150,9 @@ mircuda_status mc_check_fp8_input(mircuda_fp8_input fp8_input)
     return MIRCUDA_OK;
 }
 
-mircuda_status mc_check_norm_epsilon(float epsilon)
+mircuda_status mc_check_norm(bool has_norm, bool adds_one, float epsilon)
 {
+    REQUIRE(has_norm || !adds_one, "norm_adds_one: there is no norm to add it to");
     REQUIRE(isfinite(epsilon) && epsilon >= 0,
             "norm_epsilon: expected a finite number of at least 0, got %g", epsilon);
     return MIRCUDA_OK;

@@ -153,6 +153,7 @@ static mircuda_status check_weights(const mircuda_head *head,
                                     struct mc_rows *error_norms, struct mc_rows *original)
 {
     const mircuda_layout *layout = &head->layout;
+    TRY(CHECK_RESERVED(*weights, "weights"));
     TRY(mc_require_weights(weights->quantized, head->device, layout));
     *original = (struct mc_rows){"original", weights->original, layout->rows, layout->inputs, 0, 2};
     *error_norms =

@@ -20,7 +20,7 @@ static mircuda_status check_params(struct mircuda_linear_params *params)
     TRY(mc_check_fp8_input(params->fp8_input));
     REQUIRE(!layout->column_shard || !params->rms_norm,
             "rms_norm needs whole rows, and the weights are a column shard");
-    return mc_check_norm_epsilon(params->norm_epsilon);
+    return mc_check_norm(params->rms_norm, params->norm_adds_one, params->norm_epsilon);
 }
 
 static struct mc_problem problem_of(const mircuda_linear *linear, int part)
@@ -33,6 +33,7 @@ static struct mc_problem problem_of(const mircuda_linear *linear, int part)
                                   .activation = params->activation,
                                   .residual = params->residual,
                                   .norm = params->rms_norm,
+                                  .norm_adds_one = params->norm_adds_one,
                                   .gather = params->unaligned_input,
                                   .precise = params->output_dtype == MIRCUDA_F32,
                                   .invariant = params->batch_invariant,

@@ -88,6 +88,7 @@ class LinearParams(Params):
         (c_float, "norm_epsilon"),
         (c_bool, "unaligned_input batch_invariant"),
         (c_int32, "fp8_input"),
+        (c_bool, "norm_adds_one"),
     )
 
 
@@ -139,6 +140,7 @@ class MoeParams(Params):
         (c_float, "norm_epsilon"),
         (c_bool, "weight_on_input shared_gate residual"),
         (c_int32, "fp8_input"),
+        (c_bool, "norm_adds_one"),
     )
 
 

@@ -105,7 +105,7 @@ static void load_token(const struct problem *problem, int64_t token)
         return;
     const double rms = sqrt(squares / inputs + problem->options->norm_epsilon);
     for (int64_t k = 0; k < inputs; k++)
-        x[k] *= element_load(call->norm_weight, dtype, k) / rms;
+        x[k] *= (problem->options->norm_adds_one + element_load(call->norm_weight, dtype, k)) / rms;
 }
 
 static struct reference_value dot(const struct problem *problem, const double *x,

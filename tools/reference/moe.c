@@ -300,12 +300,19 @@ struct reference_moe reference_moe(const struct reference_block *block,
     const struct mircuda_tensor *norm = &block->norm_weight;
     if (!norm->data)
         return mix(block, options, call);
-    void *weight = elements_convert(norm->data, norm->dtype, options->dtype, norm->shape[0]);
-    struct reference_value *values = reference_normalize(
-        mircuda_normalize_params(.dtype = options->dtype, .width = norm->shape[0],
-                                 .epsilon = block->common.norm_epsilon, .multiplier = 1),
-        mircuda_normalize_call(.tokens = call->tokens, .input = call->input, .scale = weight));
+    // In f32, as 1 + w is not rounded to the layer's type.
     const int64_t count = call->tokens * norm->shape[0];
+    void *weight = elements_convert(norm->data, norm->dtype, options->dtype, norm->shape[0]);
+    float *factors = elements_convert(weight, options->dtype, MIRCUDA_F32, norm->shape[0]);
+    float *input = elements_convert(call->input, options->dtype, MIRCUDA_F32, count);
+    for (int64_t k = 0; k < norm->shape[0]; k++)
+        factors[k] += (float)options->norm_adds_one;
+    struct reference_value *values = reference_normalize(
+        mircuda_normalize_params(.dtype = MIRCUDA_F32, .width = norm->shape[0],
+                                 .epsilon = block->common.norm_epsilon, .multiplier = 1),
+        mircuda_normalize_call(.tokens = call->tokens, .input = input, .scale = factors));
+    free(input);
+    free(factors);
     void *rounded = allocate(count, mircuda_dtype_size(options->dtype));
     for (int64_t i = 0; i < count; i++)
         element_store(rounded, options->dtype, i, values[i].exact);

@@ -35,7 +35,10 @@ static void print_options(FILE *out, const struct mircuda_linear_params *options
     if (options->output_dtype)
         fprintf(out, " to %s", mircuda_dtype_name(options->output_dtype));
     fprintf(out, "%s%s%s%s%s%s", activations[options->activation], fp8_inputs[options->fp8_input],
-            options->residual ? " residual" : "", options->rms_norm ? " norm" : "",
+            options->residual ? " residual" : "",
+            options->norm_adds_one ? " 1+w norm"
+            : options->rms_norm    ? " norm"
+                                   : "",
             options->unaligned_input ? " unaligned" : "",
             options->batch_invariant ? " invariant" : "");
 }
