@@ -26,6 +26,7 @@ library_sources = files(
   'moe/paths.c',
   'moe/router.c',
   'moe/routing.c',
+  'ops/attention.c',
   'ops/checks.c',
   'ops/dequantize.c',
   'ops/fp8.c',

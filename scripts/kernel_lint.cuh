@@ -20,15 +20,16 @@ struct Config {
                          operand_type = TYPE_BF16, factor_group = 128, output_type = TYPE_BF16,
                          gating = 1, activation = 1, tokens = 8, tiles = 2,
                          row_warps = LINT_ROW_WARPS, k_slices = 2, input_stages = 2, blocks = 1,
-                         batch = 4, widths = 1, slots = 8, weight_type = TYPE_F32, experts = 128,
-                         expert_groups = 8, top_groups = 4, choice_bias_type = TYPE_F32,
-                         expert_scale_type = TYPE_F32;
+                         batch = 4, widths = 1, head_size = 128, query_heads = 4, rotary_size = 64,
+                         angle_type = TYPE_F32, sink_type = TYPE_F32, slots = 8,
+                         weight_type = TYPE_F32, experts = 128, expert_groups = 8, top_groups = 4,
+                         choice_bias_type = TYPE_F32, expert_scale_type = TYPE_F32;
     static constexpr bool shared_scales = false, gather = true, norm = true, norm_adds_one = true,
                           residual = true, rounds_inner = true, scale_sums = true, grouped = false,
                           fused = true, alternates = false, is_split_k = true,
-                          swapped = LINT_SWAPPED, staged_store = true, sigmoid = true,
-                          renormalize = true, best_two = true, rounds_scores = true,
-                          weighs_input = true, sorts = true;
+                          swapped = LINT_SWAPPED, staged_store = true, rotary_pairs = false,
+                          soft_cap = true, sigmoid = true, renormalize = true, best_two = true,
+                          rounds_scores = true, weighs_input = true, sorts = true;
 };
 #define WGMMA_FUNCTIONS                                                                            \
     template <int WIDTH>                                                                           \

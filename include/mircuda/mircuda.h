@@ -2,6 +2,7 @@
 #ifndef MIRCUDA_H
 #define MIRCUDA_H
 
+#include "attention.h"
 #include "bank.h"
 #include "base.h"
 #include "checkpoint.h"

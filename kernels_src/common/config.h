@@ -37,7 +37,12 @@
     X(int, choice_bias_type) X(int, expert_scale_type) \
     X(bool, sigmoid) X(bool, renormalize) X(bool, best_two) X(bool, rounds_scores) \
     X(bool, weighs_input) /* a slot's weight scales its expert's input */ \
-    X(bool, sorts)        /* route.cu sorts the pairs by expert */
+    X(bool, sorts)        /* route.cu sorts the pairs by expert */ \
+    \
+    /* Attention: the fields of mircuda_attention_params. It also has the activations' type and */ \
+    /* norm, and as its tile `tokens` query rows, `k_slices` warps and `input_stages`. */ \
+    X(int, head_size) X(int, query_heads) /* for each key head */ \
+    X(int, rotary_size) X(bool, rotary_pairs) X(int, angle_type) X(int, sink_type) X(bool, soft_cap)
 // clang-format on
 
 struct mc_config {

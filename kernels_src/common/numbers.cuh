@@ -158,6 +158,12 @@ DEVICE float2 two_of(const u32 *words, int index)
         return widen<TYPE>(words[index]);
 }
 
+template <int TYPE>
+DEVICE float number_of(const u32 *words, int index)
+{
+    return index % 2 ? two_of<TYPE>(words, index / 2).y : two_of<TYPE>(words, index / 2).x;
+}
+
 // From L2, for what another kernel has written since this multiprocessor's L1 was last cleared.
 template <int TYPE>
 DEVICE float load_fresh(const void *array, i64 index)
@@ -230,4 +236,31 @@ DEVICE float warp_sum(float value)
     for (int distance = 16; distance; distance /= 2)
         value += __shfl_xor_sync(~0u, value, distance);
     return value;
+}
+
+// The sum of the lanes before this one.
+DEVICE int sum_before(int value, int lane)
+{
+    int sum = value;
+    UNROLL
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const int other = __shfl_up_sync(~0u, sum, distance);
+        sum += lane >= distance ? other : 0;
+    }
+    return sum - value;
+}
+
+// sums += a * b, of 16 x 16 and 16 x 8 numbers.
+template <int TYPE>
+DEVICE void mma(float (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high)
+{
+#define MMA(type)                                                                                  \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
+    if constexpr (TYPE == TYPE_BF16)
+        MMA("bf16");
+    else
+        MMA("f16");
 }

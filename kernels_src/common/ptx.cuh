@@ -112,7 +112,10 @@ DEVICE void load_if(bool wanted, const void *from, u32 *words)
                  : __VA_ARGS__                                                                     \
                  : "r"(+wanted), "l"(from)                                                         \
                  : "memory")
-    if constexpr (BYTES == 8)
+    if constexpr (BYTES == 16)
+        LOAD_IF("%4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]", "+r"(words[0]), "+r"(words[1]),
+                "+r"(words[2]), "+r"(words[3]));
+    else if constexpr (BYTES == 8)
         LOAD_IF("%2, 0; @p ld.global.v2.b32 {%0, %1}, [%3]", "+r"(words[0]), "+r"(words[1]));
     else if constexpr (BYTES == 4)
         LOAD_IF("%1, 0; @p ld.global.b32 %0, [%2]", "+r"(words[0]));
@@ -283,6 +286,29 @@ DEVICE void load_matrices(u32 (&to)[4], u32 row)
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                  : "r"(row)
                  : "memory");
+}
+
+DEVICE void load_matrices(u32 (&to)[2], u32 row)
+{
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(to[0]), "=r"(to[1])
+                 : "r"(row)
+                 : "memory");
+}
+
+DEVICE void load_transposed_matrices(u32 (&to)[4], u32 row)
+{
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+// Of one such matrix, of which each lane holds a pair.
+DEVICE u32 transpose_matrix(u32 pair)
+{
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
 }
 
 // (value & MASK) | BITS in one instruction, which the compiler does not find for two constants.

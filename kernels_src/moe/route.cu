@@ -3,18 +3,6 @@
 
 constexpr int WARPS = route_warps(SELECTS, Config::sorts), THREADS = 32 * WARPS;
 
-// The sum of the lanes before this one.
-DEVICE int sum_before(int value, int lane)
-{
-    int sum = value;
-    UNROLL
-    for (int distance = 1; distance < 32; distance *= 2) {
-        const int other = __shfl_up_sync(~0u, sum, distance);
-        sum += lane >= distance ? other : 0;
-    }
-    return sum - value;
-}
-
 // What an expert takes, or those before it: rows, and tiles of each table.
 struct Extent {
     int of[1 + MAX_TILE_TABLES];

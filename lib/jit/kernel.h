@@ -16,4 +16,7 @@ struct mircuda_kernel {
 mircuda_status mc_resident_clusters(const mircuda_kernel *kernel,
                                     const struct mircuda_launch *launch, int *clusters);
 
+// Lets the kernel have clusters of more than the 8 blocks that every GPU with clusters allows.
+mircuda_status mc_allow_large_clusters(const mircuda_kernel *kernel);
+
 #endif

@@ -75,3 +75,8 @@ mircuda_status mc_resident_clusters(const mircuda_kernel *kernel,
     return CU_ON(kernel->device, OccupancyMaxActiveClusters, clusters, kernel->function,
                  &made.config);
 }
+
+mircuda_status mc_allow_large_clusters(const mircuda_kernel *kernel)
+{
+    return CU_ON(kernel->device, FuncSetAttribute, kernel->function, CU_FUNCTION_LARGE_CLUSTERS, 1);
+}

@@ -11,6 +11,7 @@ struct function {
     struct module *module;
     char symbol[64];
     int registers, static_bytes, dynamic_limit;
+    bool large_clusters;
 };
 
 struct module {
@@ -109,6 +110,9 @@ cu_result mock_FuncSetAttribute(void *handle, int attribute, int value)
     if (attribute == CU_FUNCTION_MAX_DYNAMIC_SHARED_BYTES) {
         RULE(value >= 0 && value + function->static_bytes <= BLOCK_SHARED_BYTES);
         function->dynamic_limit = value;
+    } else if (attribute == CU_FUNCTION_LARGE_CLUSTERS) {
+        RULE(mock.arch >= 90);
+        function->large_clusters = value;
     } else {
         RULE(attribute == CU_FUNCTION_SHARED_CARVEOUT && value >= -1 && value <= 100);
     }
@@ -153,7 +157,8 @@ static cu_result check_launch(const struct function *function,
     const uint64_t threads = (uint64_t)block[0] * block[1] * block[2];
     RULE(grid[0] && grid[1] && grid[2] && threads >= 1 && threads <= 1024);
     RULE(grid[0] <= INT32_MAX && grid[1] <= UINT16_MAX && grid[2] <= UINT16_MAX);
-    RULE(launch->cluster >= 1 && launch->cluster <= 8 && grid[0] % launch->cluster == 0);
+    RULE(launch->cluster >= 1 && launch->cluster <= (function->large_clusters ? 16 : 8) &&
+         grid[0] % launch->cluster == 0);
     RULE(launch->shared_bytes <= (unsigned)function->dynamic_limit);
     return CU_SUCCESS;
 }

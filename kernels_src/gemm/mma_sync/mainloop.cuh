@@ -4,21 +4,7 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/mma_sync/loaders.cuh"
 
-DEVICE void mma(AccumFragment &sums, const u32 (&weights)[4], u32 input_low, u32 input_high)
-{
-#define MMA(type)                                                                                  \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
-        : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(input_low),      \
-          "r"(input_high))
-    if constexpr (OPERAND_TYPE == TYPE_BF16)
-        MMA("bf16");
-    else
-        MMA("f16");
-}
-
-// With Config::scale_sums, exact codes are multiplied and each group's sums are scaled afterwards.
+// With scale_sums, exact codes are multiplied and each group's sums are scaled afterwards.
 class MmaMainloop {
     using Operands = u32[TILES][Weights::TERMS][4];
 
@@ -56,11 +42,12 @@ class MmaMainloop {
         for (int term = PASSES - 1; term >= 0; term--) {
             UNROLL
             for (int i = 0; i < TILES * Weights::TERMS; i++)
-                mma(sums_of(fragment, i % TILES, token_fragment, partials),
-                    operands[i % TILES][i / TILES], inputs[term][half], inputs[term][half + 1]);
+                mma<OPERAND_TYPE>(sums_of(fragment, i % TILES, token_fragment, partials),
+                                  operands[i % TILES][i / TILES], inputs[term][half],
+                                  inputs[term][half + 1]);
             if constexpr (Config::scale_sums && OFFSET_TYPE != TYPE_NONE)
-                mma(partials[TILES], {ONE, ONE, ONE, ONE}, inputs[term][half],
-                    inputs[term][half + 1]);
+                mma<OPERAND_TYPE>(partials[TILES], {ONE, ONE, ONE, ONE}, inputs[term][half],
+                                  inputs[term][half + 1]);
         }
         if (!Config::scale_sums || (fragment + 1) * 16 % GROUP)
             return;
