@@ -73,9 +73,9 @@ mircuda_status __wrap_mircuda_kernel_launch(const mircuda_kernel *kernel,
 
 // Hopper's copies fetch whole tiles, with rows of scratch that nothing wrote and whose sums are
 // dropped. So only the portable kernels get scratch that is unwritten.
-static bool starts_unwritten(const struct exercise *exercise, enum role role)
+static bool starts_unwritten(const struct job *job, enum role role)
 {
-    return role == WRITTEN || (role == SCRATCH && exercise->device->features != 90);
+    return role == WRITTEN || (role == SCRATCH && job->device->features != 90);
 }
 
 static mircuda_status copy_out(const struct operand *operand, mircuda_buffer *bare)
@@ -89,42 +89,39 @@ static mircuda_status copy_out(const struct operand *operand, mircuda_buffer *ba
 }
 
 // A new seed each time, or recycled memory could hold the right result already.
-static bool check_bare(struct exercise *exercise)
+static bool check_bare(struct job *job)
 {
     static atomic_int seeds;
-    struct job *job = exercise->job;
-    bool right = exercise_begin(exercise, exercise->asked.max_tokens, SPREADS * seeds++);
-    struct binding binding = exercise_binding(exercise);
-    mircuda_buffer *buffers[MOST_OPERANDS] = {0};
-    for (int i = 0; right && i < MOST_OPERANDS; i++) {
-        const struct operand *operand = &exercise->operands[i];
+    bool right = job_begin(job, (struct trial_call){job->asked.max_tokens, SPREADS * seeds++});
+    struct binding binding = op_binding(job);
+    mircuda_buffer *buffers[OPERANDS] = {0};
+    for (int i = 0; right && i < OPERANDS; i++) {
+        const struct operand *operand = &job->operands[i];
         if (!operand->role)
             continue;
         const void *from =
-            starts_unwritten(exercise, operand->role) ? NULL : guarded_row(operand->array, 0);
+            starts_unwritten(job, operand->role) ? NULL : guarded_row(operand->array, 0);
         right = job_ok(
-            job, mircuda_buffer_create(exercise->device,
+            job, mircuda_buffer_create(job->device,
                                        mircuda_buffer_params(MIRCUDA_U8, operand_bytes(operand),
                                                              binding.stream, from),
                                        &buffers[i]));
         binding.at[i] = mircuda_buffer_data(buffers[i]);
     }
-    right = right && exercise_launch(exercise, &binding);
-    for (int i = 0; i < MOST_OPERANDS; i++) {
-        const struct operand *operand = &exercise->operands[i];
-        if (right && (operand->role == UPDATED || operand->role == WRITTEN))
+    right = right && job_ok(job, op_launch(job, &binding));
+    for (int i = 0; i < OPERANDS; i++) {
+        const struct operand *operand = &job->operands[i];
+        if (right && is_result(operand))
             right = job_ok(job, copy_out(operand, buffers[i]));
         mircuda_buffer_release(buffers[i]);
     }
-    return right && exercise_judge(exercise);
+    return right && job_judge(job);
 }
 
-GPU_TEST(every_operation_is_right_on_bare_memory, REPERTOIRE)
+GPU_TEST(every_operation_is_right_on_bare_memory, KERNEL_CASES)
 {
-    struct exercise exercise;
-    if (exercise_open(&exercise, job, repertoire(job->index)))
-        check_bare(&exercise);
-    exercise_close(&exercise);
+    if (job_open_op(job, kernel_case(job->index)))
+        check_bare(job);
 }
 
 // What changes who waits for whom within a kernel.
@@ -143,7 +140,7 @@ enum trait {
 };
 
 struct survey {
-    struct exercise *exercise;
+    struct job *job;
     unsigned varied; // one plan is run for each combination of these traits
     bool taken[STRUCTURES];
     int runs;
@@ -178,7 +175,7 @@ static bool admit(void *user, const struct mc_hardware *hardware, const struct m
     bool *taken = &survey->taken[traits_of(problem, &config) & survey->varied];
     // An expert's other product is only one step long.
     if (*taken || problem->k_tiles == 1 ||
-        !mc_fit_plan(hardware, problem, survey->exercise->asked.max_tokens, &config, plan))
+        !mc_fit_plan(hardware, problem, survey->job->asked.max_tokens, &config, plan))
         return false;
     return *taken = true;
 }
@@ -194,9 +191,9 @@ static mircuda_status check_plan(void *user, const struct mc_hardware *hardware,
     snprintf(text, sizeof text, "kind %d, wgmma %d, %d tokens, %d members, %d teams, split %d",
              installed->problem.kind, kernel_config->wgmma, kernel_config->tokens,
              kernel_config->row_warps, kernel_config->k_slices, config->split_k);
-    job_announce(survey->exercise->job, text);
-    if (!check_bare(survey->exercise))
-        job_fail(survey->exercise->job, "with %s", text);
+    job_announce(survey->job, text);
+    if (!check_bare(survey->job))
+        job_fail(survey->job, "with %s", text);
     survey->runs++;
     return MIRCUDA_OK;
 }
@@ -207,31 +204,30 @@ GPU_TEST(every_structure_of_a_matrix_kernel_is_right_on_bare_memory, 16)
     enum { SHARING = WGMMA | TEAMS | CLUSTER | FUSED };
     const struct {
         unsigned varied;
-        struct exercise_case asked;
+        struct op_case asked;
     } cases[] = {
-        {WGMMA, matrix_case(&linear_kind, 1, LONG, ROWS)},
-        {SHARING | MEMBERS | LATE_INBOX, matrix_case(&linear_kind, 20, LONG, ROWS)},
-        {WIDE, matrix_case(&linear_kind, 130, MEDIUM, ROWS)},
-        {TILES | WGMMA | MEMBERS | TEAMS, matrix_case(&linear_kind, 13, MEDIUM, ROWS)},
-        {TEAMS, matrix_case(&linear_kind, 20, 136, 20000)}, // blocks take several places
-        {FUSED, gathered(matrix_case(&linear_kind, 2, LONG, ROWS))},
-        {FUSED, with_norm(matrix_case(&linear_kind, 2, LONG, ROWS))},
-        {WIDE | TEAMS, of_type(MIRCUDA_F32, matrix_case(&linear_kind, 20, MEDIUM, ROWS))},
-        {SHARING, with_fp8(matrix_case(&linear_kind, 66, MEDIUM, ROWS))},
-        {SWAPPED | CLUSTER, with_fp8(matrix_case(&linear_kind, 70, MEDIUM, ROWS))},
-        {SWAPPED | OUTBOX, with_fp8(matrix_case(&linear_kind, 70, 136, 17160))},
-        {OUTBOX, matrix_case(&linear_kind, 100, 136, 17160)},
-        {TILES, mixture_case(&moe_kind, 1, LONG, 72, 4, 2)},
-        {TILES, mixture_case(&moe_kind, 1, 72, LONG, 4, 2)},
-        {SHARING | MEMBERS, mixture_case(&moe_kind, 24, MEDIUM, 72, 4, 2)},
-        {WGMMA, with_fp8(mixture_case(&moe_kind, 66, 128, MEDIUM, 4, 2))},
+        {WGMMA, matrix_op_case(&linear_op, 1, LONG, ROWS)},
+        {SHARING | MEMBERS | LATE_INBOX, matrix_op_case(&linear_op, 20, LONG, ROWS)},
+        {WIDE, matrix_op_case(&linear_op, 130, MEDIUM, ROWS)},
+        {TILES | WGMMA | MEMBERS | TEAMS, matrix_op_case(&linear_op, 13, MEDIUM, ROWS)},
+        {TEAMS, matrix_op_case(&linear_op, 20, 136, 20000)}, // blocks take several places
+        {FUSED, gathered(matrix_op_case(&linear_op, 2, LONG, ROWS))},
+        {FUSED, with_norm(matrix_op_case(&linear_op, 2, LONG, ROWS))},
+        {WIDE | TEAMS, of_type(MIRCUDA_F32, matrix_op_case(&linear_op, 20, MEDIUM, ROWS))},
+        {SHARING, with_fp8(matrix_op_case(&linear_op, 66, MEDIUM, ROWS))},
+        {SWAPPED | CLUSTER, with_fp8(matrix_op_case(&linear_op, 70, MEDIUM, ROWS))},
+        {SWAPPED | OUTBOX, with_fp8(matrix_op_case(&linear_op, 70, 136, 17160))},
+        {OUTBOX, matrix_op_case(&linear_op, 100, 136, 17160)},
+        {TILES, moe_op_case(&moe_op, 1, LONG, 72, 4, 2)},
+        {TILES, moe_op_case(&moe_op, 1, 72, LONG, 4, 2)},
+        {SHARING | MEMBERS, moe_op_case(&moe_op, 24, MEDIUM, 72, 4, 2)},
+        {WGMMA, with_fp8(moe_op_case(&moe_op, 66, 128, MEDIUM, 4, 2))},
     };
-    struct exercise exercise;
-    if (exercise_open(&exercise, job, cases[job->index].asked)) {
-        struct survey survey = {&exercise, cases[job->index].varied};
+    if (job_open_op(job, cases[job->index].asked)) {
+        struct survey survey = {job, cases[job->index].varied};
         struct tuning_point points[MC_PROJECTIONS + MIRCUDA_MAX_JOINED];
-        const int count = list_tuning_points(exercise.trial.linear, exercise.moe.moe,
-                                             exercise.asked.max_tokens, points);
+        const int count =
+            list_tuning_points(job->trial.linear, job->moe.moe, job->asked.max_tokens, points);
         for (int i = 0; i < count; i++) {
             points[i].admit = admit;
             job_ok(job, for_each_candidate(&points[i], INFINITY, check_plan, &survey));
@@ -239,7 +235,6 @@ GPU_TEST(every_structure_of_a_matrix_kernel_is_right_on_bare_memory, 16)
         if (!survey.runs)
             job_fail(job, "no plan was admitted");
     }
-    exercise_close(&exercise);
 }
 
 static bool was_launched(const char *file, const mircuda_device *device)

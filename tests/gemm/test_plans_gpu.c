@@ -16,13 +16,12 @@ static bool is_right(struct check *check, struct guarded *accepted)
 {
     struct job *job = check->job;
     guarded_poison(check->output);
-    if (!job_ok(job, guarded_upload(check->output)) ||
-        !(job->moe.moe ? job_launch_moe : job_launch)(job) ||
+    if (!job_ok(job, guarded_upload(check->output)) || !job_launch(job) ||
         !job_ok(job, guarded_download(check->output)))
         return false;
     if (accepted->mirror && !memcmp(accepted->mirror, check->output->mirror, accepted->bytes))
         return true;
-    if (!(job->moe.moe ? job_judge_moe : job_judge)(job))
+    if (!job_judge(job))
         return false;
     guarded_destroy(accepted);
     *accepted = guarded_snapshot(check->output);
@@ -136,7 +135,7 @@ GPU_TEST(a_product_in_two_launches_is_right, 4)
 GPU_TEST(every_plan_for_experts_is_right, 7)
 {
     const int tokens = (int[]){1, 24, 300, 2000}[job->index / 2];
-    struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_SCORES);
+    struct moe_case layer = common_moe(MIRCUDA_MOE_FROM_SCORES);
     layer.recipe.shared_width = layer.recipe.shared_gate = layer.options.residual = 0;
     layer.recipe.hidden = 576;
     layer.recipe.up.group_size = job->index % 2 ? 64 : 128;

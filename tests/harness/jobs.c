@@ -8,21 +8,10 @@
 static mircuda_device *devices[2]; // by `portable`
 static atomic_int failures, checks, passed_verdicts;
 
-static struct trial_label label_of(const struct job *job)
-{
-    if (*job->label.text)
-        return job->label;
-    if (job->mixture.options.dtype)
-        return moe_label(&job->mixture, job->moe_run.call.up ? &job->moe_run.asked : NULL);
-    if (job->select.routing.experts)
-        return select_label(&job->select.routing);
-    return trial_label(&job->layer, job->run.call.weights ? &job->run.asked : NULL);
-}
-
 static void print_line(const struct job *job, const char *kind, const char *text)
 {
-    fprintf(stderr, "%s %d%s: %s: %s\n", kind, job->index, job->portable ? " portable" : "",
-            label_of(job).text, text);
+    fprintf(stderr, "%s %d%s: %s%s%s: %s\n", kind, job->index, job->portable ? " portable" : "",
+            op_label(job).text, job->when ? "; " : "", job->when ? job->when : "", text);
 }
 
 void job_announce(const struct job *job, const char *step)
@@ -31,11 +20,11 @@ void job_announce(const struct job *job, const char *step)
         print_line(job, "case", step);
 }
 
-void job_expect(const struct job *job, bool holds, const char *format, ...)
+bool job_expect(const struct job *job, bool holds, const char *format, ...)
 {
     checks++;
     if (holds)
-        return;
+        return true;
     char text[1024];
     va_list values;
     va_start(values, format);
@@ -43,6 +32,7 @@ void job_expect(const struct job *job, bool holds, const char *format, ...)
     va_end(values);
     print_line(job, "FAILED case", text);
     failures++;
+    return false;
 }
 
 static void run_pool(void (*body)(struct job *job), int count, bool parallel)
@@ -63,11 +53,7 @@ static void run_pool(void (*body)(struct job *job), int count, bool parallel)
             lost++;
         else
             body(&job);
-        trial_end(&job.run);
-        trial_close(&job.trial);
-        moe_end(&job.moe_run);
-        moe_close(&job.moe);
-        select_close(&job.select);
+        op_close(&job);
     }
     if (failures || lost)
         stop_test("%d failures, listed on standard error; %d of %d cases found the GPU unusable",
@@ -89,26 +75,20 @@ void run_jobs_alone(void (*body)(struct job *job), int count)
 int close_devices(void **state)
 {
     (void)state;
-    mircuda_device_close(devices[0]);
-    mircuda_device_close(devices[1]);
-    return 0;
-}
-
-int report_and_close_devices(void **state)
-{
     struct mircuda_jit_counters counters[2] = {0};
     if (devices[1] && !mircuda_jit_get_counters(devices[0], &counters[0]) &&
         !mircuda_jit_get_counters(devices[1], &counters[1]))
         printf("# %d configurations agreed with the reference, over %d kernel specs\n",
                (int)passed_verdicts, (int)(counters[0].entries + counters[1].entries));
-    return close_devices(state);
+    mircuda_device_close(devices[0]);
+    mircuda_device_close(devices[1]);
+    return 0;
 }
 
 bool job_passed(const struct job *job, struct trial_verdict verdict)
 {
-    job_expect(job, verdict.passed, "%s", verdict.text);
     passed_verdicts += verdict.passed;
-    return verdict.passed;
+    return job_expect(job, verdict.passed, "%s", verdict.text);
 }
 
 bool job_ok(const struct job *job, mircuda_status status)
@@ -117,33 +97,65 @@ bool job_ok(const struct job *job, mircuda_status status)
     return !status || job_passed(job, trial_failure(status));
 }
 
-bool job_open(struct job *job, struct trial_case layer, int64_t max_tokens)
+bool job_open_op(struct job *job, struct op_case asked)
 {
-    struct trial_run run = job_take_run(job);
-    trial_end(&run);
-    trial_close(&job->trial);
-    job->layer = layer;
-    job->layer.options.max_tokens = max_tokens;
+    op_close(job);
+    job->asked = asked;
     job_announce(job, "packing and preparing");
-    return job_ok(job, trial_open(&job->trial, job->device, &job->layer));
+    return job_ok(job, op_open(job, asked));
 }
 
-bool job_begin(struct job *job, struct trial_call call)
+bool job_open(struct job *job, struct trial_case layer, int64_t max_tokens)
 {
-    trial_end(&job->run);
-    const bool begun = job_ok(job, trial_begin(&job->trial, &call, &job->run));
+    return job_open_op(job,
+                       (struct op_case){&linear_op, max_tokens, layer.options.input_dtype, layer});
+}
+
+bool job_open_moe(struct job *job, struct moe_case layer, int64_t max_tokens)
+{
+    return job_open_op(job,
+                       (struct op_case){&moe_op, max_tokens, layer.options.dtype, .moe = layer});
+}
+
+static bool begin(struct job *job, struct trial_call call, const struct moe_call *routed)
+{
+    const bool begun = job_ok(job, op_begin(job, call, routed));
     job_announce(job, "running");
     return begun;
 }
 
+bool job_begin(struct job *job, struct trial_call call)
+{
+    return begin(job, call, NULL);
+}
+
+bool job_begin_moe(struct job *job, struct moe_call call)
+{
+    return begin(job, (struct trial_call){call.tokens, call.seed}, &call);
+}
+
+bool job_upload(struct job *job)
+{
+    return job_ok(job, op_upload(job));
+}
+
 bool job_launch(struct job *job)
 {
-    return job_ok(job, mircuda_linear_run(job->trial.linear, &job->run.call));
+    const struct binding binding = op_binding(job);
+    return job_ok(job, op_launch(job, &binding));
+}
+
+bool job_download(struct job *job)
+{
+    for (int i = 0; i < OPERANDS; i++)
+        if (is_result(&job->operands[i]) && !job_ok(job, guarded_download(op_array(job, i))))
+            return false;
+    return true;
 }
 
 bool job_judge(struct job *job)
 {
-    return job_passed(job, trial_judge(&job->trial, &job->run));
+    return job_passed(job, op_judge(job));
 }
 
 bool job_check(struct job *job, struct trial_call call)
@@ -151,44 +163,42 @@ bool job_check(struct job *job, struct trial_call call)
     return job_begin(job, call) && job_launch(job) && job_judge(job);
 }
 
-bool job_open_moe(struct job *job, struct moe_case layer, int64_t max_tokens)
-{
-    moe_end(&job->moe_run);
-    moe_close(&job->moe);
-    job->mixture = layer;
-    job->mixture.options.max_tokens = max_tokens;
-    job_announce(job, "packing and preparing");
-    return job_ok(job, moe_open(&job->moe, job->device, NULL, &job->mixture));
-}
-
-bool job_begin_moe(struct job *job, struct moe_call call)
-{
-    moe_end(&job->moe_run);
-    const bool begun = job_ok(job, moe_begin(&job->moe, &call, &job->moe_run));
-    job_announce(job, "running");
-    return begun;
-}
-
-bool job_launch_moe(struct job *job)
-{
-    return job_ok(job, mircuda_moe_run(job->moe.moe, &job->moe_run.call));
-}
-
-bool job_judge_moe(struct job *job)
-{
-    return job_passed(job, moe_judge(&job->moe, &job->moe_run));
-}
-
 bool job_check_moe(struct job *job, struct moe_call call)
 {
-    return job_begin_moe(job, call) && job_launch_moe(job) && job_judge_moe(job);
+    return job_begin_moe(job, call) && job_launch(job) && job_judge(job);
 }
 
-struct trial_run job_take_run(struct job *job)
+bool job_rerun(struct job *job)
 {
-    const struct trial_run run = job->run;
-    job->run = (struct trial_run){0};
-    return run;
+    return job_upload(job) && job_launch(job) && job_download(job);
+}
+
+bool job_recheck(struct job *job)
+{
+    return job_upload(job) && job_launch(job) && job_judge(job);
+}
+
+bool job_keep(struct job *job)
+{
+    const bool downloaded = job_download(job);
+    for (int i = 0; i < OPERANDS; i++) {
+        guarded_destroy(&job->kept[i]);
+        if (is_result(&job->operands[i]))
+            job->kept[i] = guarded_snapshot(op_array(job, i));
+    }
+    return downloaded;
+}
+
+bool job_same_bits(struct job *job)
+{
+    bool same = job_download(job);
+    for (int i = 0; same && i < OPERANDS; i++) {
+        const struct guarded *kept = &job->kept[i];
+        if (is_result(&job->operands[i]))
+            same = job_expect(job, !memcmp(kept->mirror, op_array(job, i)->mirror, kept->bytes),
+                              "operand %d has other bits than before", i);
+    }
+    return same;
 }
 
 bool same_row(const struct guarded *a, int64_t row_a, const struct guarded *b, int64_t row_b)
@@ -208,7 +218,7 @@ struct trial_case common_layer(int64_t inputs, int64_t outputs)
                                .options.input_dtype = MIRCUDA_BF16};
 }
 
-struct moe_case common_mixture(mircuda_moe_start start)
+struct moe_case common_moe(mircuda_moe_start start)
 {
     return (struct moe_case){.recipe = {192,
                                         160,

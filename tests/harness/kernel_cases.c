@@ -1,34 +1,39 @@
 #include "harness/kernel_cases.h"
 
-struct exercise_case matrix_case(const struct exercise_kind *kind, int64_t tokens, int64_t inputs,
-                                 int64_t outputs)
+struct op_case matrix_op_case(const struct op_kind *kind, int64_t tokens, int64_t inputs,
+                              int64_t outputs)
 {
-    return (struct exercise_case){
-        kind, tokens, MIRCUDA_BF16, common_layer(inputs, outputs), .top_k = 5, .multiplier = 0.7f};
+    return (struct op_case){kind,
+                            tokens,
+                            MIRCUDA_BF16,
+                            common_layer(inputs, outputs),
+                            .top_k = 5,
+                            .multiplier = 0.7f,
+                            .id_dtype = MIRCUDA_I32};
 }
 
-struct exercise_case mixture_case(const struct exercise_kind *kind, int64_t tokens, int64_t hidden,
-                                  int64_t width, int32_t experts, int32_t top_k)
+struct op_case moe_op_case(const struct op_kind *kind, int64_t tokens, int64_t hidden,
+                           int64_t width, int32_t experts, int32_t top_k)
 {
-    struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_SCORES);
+    struct moe_case layer = common_moe(MIRCUDA_MOE_FROM_SCORES);
     layer.recipe.hidden = hidden;
     layer.recipe.width = width;
     layer.recipe.routing.experts = experts;
     layer.recipe.routing.top_k = top_k;
     layer.recipe.shared_width = layer.recipe.shared_gate = layer.options.residual = false;
-    return (struct exercise_case){kind, tokens, MIRCUDA_BF16, .mixture = layer};
+    return (struct op_case){kind, tokens, MIRCUDA_BF16, .moe = layer};
 }
 
-struct exercise_case gathered(struct exercise_case asked)
+struct op_case gathered(struct op_case asked)
 {
-    asked.layer.recipes[0].order = asked.mixture.recipe.up.order = ORDER_SHUFFLED;
+    asked.layer.recipes[0].order = asked.moe.recipe.up.order = ORDER_SHUFFLED;
     return asked;
 }
 
-struct exercise_case with_fp8(struct exercise_case asked)
+struct op_case with_fp8(struct op_case asked)
 {
     struct random_recipe *recipe =
-        asked.mixture.recipe.up.format ? &asked.mixture.recipe.up : asked.layer.recipes;
+        asked.moe.recipe.up.format ? &asked.moe.recipe.up : asked.layer.recipes;
     *recipe = (struct random_recipe){MIRCUDA_FORMAT_FP8,
                                      .inputs = recipe->inputs,
                                      recipe->outputs,
@@ -39,58 +44,90 @@ struct exercise_case with_fp8(struct exercise_case asked)
     return asked;
 }
 
-struct exercise_case with_norm(struct exercise_case asked)
+struct op_case with_norm(struct op_case asked)
 {
     asked.layer.options.rms_norm = asked.layer.options.residual = true;
     return asked;
 }
 
-struct exercise_case from_input(struct exercise_case asked)
+struct op_case from_input(struct op_case asked)
 {
-    asked.mixture.options.start = MIRCUDA_MOE_FROM_INPUT;
-    asked.mixture.recipe.shared_width = asked.mixture.recipe.width;
-    asked.mixture.recipe.shared_gate = asked.mixture.options.residual = true;
+    asked.moe.options.start = MIRCUDA_MOE_FROM_INPUT;
+    asked.moe.recipe.shared_width = asked.moe.recipe.width;
+    asked.moe.recipe.shared_gate = asked.moe.options.residual = true;
     return asked;
 }
 
-struct exercise_case of_type(mircuda_dtype dtype, struct exercise_case asked)
+struct op_case of_type(mircuda_dtype dtype, struct op_case asked)
 {
     asked.dtype = dtype;
     return asked;
 }
 
-struct exercise_case of_kind(mircuda_experts_kind kind, struct exercise_case asked)
+struct op_case of_kind(mircuda_experts_kind kind, struct op_case asked)
 {
     asked.experts = kind;
     return asked;
 }
 
-struct exercise_case repertoire(int index)
+struct op_case kernel_case(int index)
 {
-    const struct exercise_case all[] = {
-        matrix_case(&linear_kind, 1, 4096, 136),
-        matrix_case(&linear_kind, 13, 4096, 136),
-        matrix_case(&linear_kind, 70, 1160, 136),
-        matrix_case(&linear_kind, 3, 333, 75),
-        with_norm(matrix_case(&linear_kind, 2, 1160, 136)),
-        gathered(matrix_case(&linear_kind, 20, 1160, 136)),
-        of_type(MIRCUDA_F32, matrix_case(&linear_kind, 9, 1160, 136)),
-        with_fp8(matrix_case(&linear_kind, 70, 1160, 136)),
-        gathered(matrix_case(&dequantize_kind, 9, 333, 75)),
-        matrix_case(&normalize_kind, 5, 2816, 0),
-        matrix_case(&quantize_kind, 37, 328, 0),
-        matrix_case(&refine_kind, 2, 328, 2100),
-        matrix_case(&head_kind, 2, 136, 1100),
-        matrix_case(&head_kind, 1, 131, 300),
-        mixture_case(&select_kind, 9, 0, 0, 60, 4),
-        of_kind(MIRCUDA_EXPERTS_PAIR, mixture_case(&experts_kind, 18, 264, 72, 4, 2)),
-        of_kind(MIRCUDA_EXPERTS_GATED, mixture_case(&experts_kind, 2, 264, 72, 4, 2)),
-        of_kind(MIRCUDA_EXPERTS_REDUCE, mixture_case(&experts_kind, 2, 136, 264, 4, 2)),
-        from_input(mixture_case(&moe_kind, 1, 264, 136, 4, 2)),
-        mixture_case(&moe_kind, 3, 264, 136, 36, 33), // one block selects and sorts
-        mixture_case(&moe_kind, 24, 264, 136, 4, 2),
-        gathered(mixture_case(&moe_kind, 18, 264, 136, 4, 2)),
+    const struct op_case all[] = {
+        matrix_op_case(&linear_op, 1, 4096, 136),
+        matrix_op_case(&linear_op, 13, 4096, 136),
+        matrix_op_case(&linear_op, 70, 1160, 136),
+        matrix_op_case(&linear_op, 3, 333, 75),
+        with_norm(matrix_op_case(&linear_op, 2, 1160, 136)),
+        gathered(matrix_op_case(&linear_op, 20, 1160, 136)),
+        of_type(MIRCUDA_F32, matrix_op_case(&linear_op, 9, 1160, 136)),
+        with_fp8(matrix_op_case(&linear_op, 70, 1160, 136)),
+        gathered(matrix_op_case(&dequantize_op, 9, 333, 75)),
+        matrix_op_case(&normalize_op, 5, 2816, 0),
+        matrix_op_case(&quantize_op, 37, 328, 0),
+        matrix_op_case(&refine_op, 2, 328, 2100),
+        matrix_op_case(&head_op, 2, 136, 1100),
+        matrix_op_case(&head_op, 1, 131, 300),
+        moe_op_case(&select_op, 9, 0, 0, 60, 4),
+        of_kind(MIRCUDA_EXPERTS_PAIR, moe_op_case(&experts_op, 18, 264, 72, 4, 2)),
+        of_kind(MIRCUDA_EXPERTS_GATED, moe_op_case(&experts_op, 2, 264, 72, 4, 2)),
+        of_kind(MIRCUDA_EXPERTS_REDUCE, moe_op_case(&experts_op, 2, 136, 264, 4, 2)),
+        from_input(moe_op_case(&moe_op, 1, 264, 136, 4, 2)),
+        moe_op_case(&moe_op, 3, 264, 136, 36, 33), // one block selects and sorts
+        moe_op_case(&moe_op, 24, 264, 136, 4, 2),
+        gathered(moe_op_case(&moe_op, 18, 264, 136, 4, 2)),
     };
-    _Static_assert(LENGTH(all) == REPERTOIRE, "the header counts them");
+    _Static_assert(LENGTH(all) == KERNEL_CASES, "the header counts them");
     return all[index];
+}
+
+struct op_case operation_case(int index)
+{
+    enum { TOKENS = OPERATION_TOKENS, MODEL = 256, VOCABULARY = 1000 };
+    const struct op_case experts = {&experts_op, TOKENS, MIRCUDA_BF16,
+                                    .moe = common_moe(MIRCUDA_MOE_FROM_IDS)};
+    struct op_case normed = {&moe_op, TOKENS, MIRCUDA_BF16,
+                             .moe = common_moe(MIRCUDA_MOE_FROM_INPUT)};
+    normed.moe.recipe.norm_dtype = MIRCUDA_BF16;
+    struct op_case scored = {&moe_op, TOKENS, MIRCUDA_BF16,
+                             .moe = common_moe(MIRCUDA_MOE_FROM_SCORES)};
+    struct mircuda_routing *routing = &scored.moe.recipe.routing;
+    routing->scoring = MIRCUDA_SCORING_SIGMOID;
+    routing->choice_bias_dtype = routing->expert_scale_dtype = MIRCUDA_F32;
+    const struct op_case all[] = {
+        matrix_op_case(&linear_op, TOKENS, 4096, 256), // so that blocks share K
+        normed,
+        scored,
+        of_kind(MIRCUDA_EXPERTS_GATED, experts),
+        of_kind(MIRCUDA_EXPERTS_REDUCE, experts),
+        {&select_op, TOKENS, MIRCUDA_F32, .moe = scored.moe},
+        matrix_op_case(&normalize_op, TOKENS, MODEL, 0),
+        matrix_op_case(&dequantize_op, TOKENS, MODEL, VOCABULARY),
+        matrix_op_case(&quantize_op, VOCABULARY, MODEL, 0),
+        matrix_op_case(&refine_op, TOKENS, MODEL, VOCABULARY),
+        matrix_op_case(&head_op, TOKENS, MODEL, VOCABULARY),
+    };
+    _Static_assert(LENGTH(all) == OPERATION_CASES, "the header counts them");
+    struct op_case asked = all[index];
+    asked.bits_only = true;
+    return asked;
 }

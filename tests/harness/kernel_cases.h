@@ -1,26 +1,31 @@
-// Small calls that between them launch every kernel, and take every path through an operation.
+// The lists of cases that tests of every operation go through, and what they are built from.
 #ifndef TEST_KERNEL_CASES_H
 #define TEST_KERNEL_CASES_H
 
-#include "harness/op_harness.h"
+#include "harness/jobs.h"
 
-enum { REPERTOIRE = 22 };
+// Small calls that between them launch every kernel, and take every path through an operation. Each
+// is meant for `max_tokens` tokens.
+enum { KERNEL_CASES = 22 };
+struct op_case kernel_case(int index);
 
-// Each is meant for a call of `max_tokens` tokens.
-struct exercise_case repertoire(int index);
+// Each way to call an operation, `bits_only`, for tests of what goes on around a call. One token
+// and the most take both kinds of matrix kernel, and both paths through the experts.
+enum { OPERATION_CASES = 11, OPERATION_TOKENS = 50 };
+struct op_case operation_case(int index);
 
-// Cases to adjust, with the common matrix under BF16. The mixture has nothing but its experts.
-struct exercise_case matrix_case(const struct exercise_kind *kind, int64_t tokens, int64_t inputs,
-                                 int64_t outputs);
-struct exercise_case mixture_case(const struct exercise_kind *kind, int64_t tokens, int64_t hidden,
-                                  int64_t width, int32_t experts, int32_t top_k);
+// Cases to adjust, with the common matrix under BF16. The MoE layer has nothing but its experts.
+struct op_case matrix_op_case(const struct op_kind *kind, int64_t tokens, int64_t inputs,
+                              int64_t outputs);
+struct op_case moe_op_case(const struct op_kind *kind, int64_t tokens, int64_t hidden,
+                           int64_t width, int32_t experts, int32_t top_k);
 
 // Adjustments.
-struct exercise_case gathered(struct exercise_case asked);   // act-order
-struct exercise_case with_fp8(struct exercise_case asked);   // block FP8, of the input too
-struct exercise_case with_norm(struct exercise_case asked);  // and a residual
-struct exercise_case from_input(struct exercise_case asked); // with a shared expert and a residual
-struct exercise_case of_type(mircuda_dtype dtype, struct exercise_case asked);
-struct exercise_case of_kind(mircuda_experts_kind kind, struct exercise_case asked);
+struct op_case gathered(struct op_case asked);   // act-order
+struct op_case with_fp8(struct op_case asked);   // block FP8, of the input too
+struct op_case with_norm(struct op_case asked);  // and a residual
+struct op_case from_input(struct op_case asked); // with a shared expert and a residual
+struct op_case of_type(mircuda_dtype dtype, struct op_case asked);
+struct op_case of_kind(mircuda_experts_kind kind, struct op_case asked);
 
 #endif

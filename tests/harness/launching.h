@@ -1,4 +1,4 @@
-// Ways to launch work on the stream of a job's layer.
+// Ways to launch a job's call among other work. They report as those of jobs.h do.
 #ifndef TEST_LAUNCHING_H
 #define TEST_LAUNCHING_H
 
@@ -6,23 +6,24 @@
 
 typedef mircuda_status enqueue_function(void *user, void *stream);
 
-void *job_stream(const struct job *job);
+mircuda_status enqueue_call(void *job, void *stream); // on the job's own arrays
 
-mircuda_status capture(const struct job *job, enqueue_function *enqueue, void *user,
-                       mircuda_graph **graph);
+// On the job's stream. `enqueue` is given the job.
+bool job_capture(struct job *job, enqueue_function *enqueue, mircuda_graph **graph);
+bool job_replay(struct job *job, mircuda_graph *graph, int times);
 
-// Directly or through a graph. It waits for the work.
-mircuda_status submit(const struct job *job, enqueue_function *enqueue, void *user, bool captured);
+// Uploads, runs the call directly or through a graph, and waits. It reads each operand in `late`, a
+// set of bits, from a copy that holds NaN until a slow kernel before the call fills it.
+bool job_run_behind_producer(struct job *job, unsigned late, bool captured);
 
-struct late_operand {
-    const struct guarded *ready; // dense
-    const void **argument;       // the field of the call that points to it
-    const struct guarded *output, *scratch;
-    void *user; // for `enqueue`; NULL means the job
-};
+// An odd number of calls that each read the output of the one before, and overwrite its input and
+// its scratch. In one graph they must give the bits that they give with waits between them.
+void job_check_chain(struct job *job, int calls);
 
-// The call reads the operand from a copy, which holds NaN until a slow kernel before it fills it.
-mircuda_status submit_behind_producer(struct job *job, const struct late_operand *operand,
-                                      enqueue_function *enqueue, bool captured);
+// Begins another call of the job's weights and operation, on another stream. NULL after a failure.
+struct job *job_begin_beside(struct job *job);
+
+// Launches the job's call and such another in turn, with no waits, and judges both.
+void job_check_two_streams(struct job *job, int rounds);
 
 #endif

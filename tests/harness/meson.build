@@ -7,7 +7,6 @@ harness = static_library(
 )
 harness_dep = declare_dependency(dependencies: [cmocka, threads], link_with: harness,
                                  include_directories: test_includes)
-rigs = files('rigs.c')
 mock_scenarios = files('mock_scenarios.c')
 
 gpu_test = {'suite': 'gpu', 'protocol': 'tap', 'env': test_env, 'timeout': 1200}

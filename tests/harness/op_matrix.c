@@ -1,112 +1,100 @@
-// The exercises over one packed matrix: linear, dequantize and the head.
+// The operations over one packed matrix: linear, dequantize and the head.
 #include <math.h>
 #include <stdlib.h>
 
 #include "harness/op_harness.h"
 
-enum { INPUT, RESIDUAL, NORM_WEIGHT, OUTPUT, IDS, RECOMPUTED, WORKSPACE };
-
-static mircuda_status pack(struct exercise *exercise)
+mircuda_status op_pack(struct job *job, mircuda_dtype linear_dtype)
 {
-    return trial_open(&exercise->trial, exercise->device, &exercise->asked.layer);
+    job->asked.layer.options.input_dtype = linear_dtype;
+    return trial_open(&job->trial, job->device, &job->asked.layer);
 }
 
-static mircuda_status open_linear(struct exercise *exercise)
+static mircuda_status open_linear(struct job *job)
 {
-    exercise->asked.layer.options.input_dtype = exercise->asked.dtype;
-    return pack(exercise);
+    return op_pack(job, job->asked.dtype);
 }
 
-static mircuda_status begin_linear(struct exercise *exercise, uint64_t seed)
+static mircuda_status begin_linear(struct job *job)
 {
-    struct trial_run *run = &exercise->run;
-    RETURN_IF_FAILED(
-        trial_begin(&exercise->trial, &(struct trial_call){exercise->tokens, seed}, run));
-    exercise_borrow(exercise, INPUT, READ, &run->input);
-    exercise_borrow(exercise, RESIDUAL, READ, &run->residual);
-    exercise_borrow(exercise, NORM_WEIGHT, CONSTANT, &run->norm_weight);
-    exercise_borrow(exercise, OUTPUT, WRITTEN, &run->output);
-    exercise_borrow(exercise, WORKSPACE, SCRATCH, &run->scratch);
+    struct trial_run *run = &job->run;
+    RETURN_IF_FAILED(trial_begin(&job->trial, &job->call, run));
+    op_borrow(job, OP_INPUT, READ, &run->input);
+    op_borrow(job, OP_RESIDUAL, READ, &run->residual);
+    op_borrow(job, OP_NORM_WEIGHT, CONSTANT, &run->norm_weight);
+    op_borrow(job, OP_OUTPUT, WRITTEN, &run->output);
+    op_borrow(job, OP_SCRATCH, SCRATCH, &run->scratch);
     return MIRCUDA_OK;
 }
 
-static mircuda_status launch_linear(const struct exercise *exercise, const struct binding *to)
+// The run's call gives the weights, the strides and what to prefetch.
+static mircuda_status launch_linear(const struct job *job, const struct binding *to)
 {
-    return mircuda_linear_run(
-        exercise->trial.linear,
-        mircuda_linear_call(exercise->trial.weights, to->tokens, .input = to->at[INPUT],
-                            .output = to->at[OUTPUT], .residual = to->at[RESIDUAL],
-                            .norm_weight = to->at[NORM_WEIGHT], to->at[WORKSPACE],
-                            to->scratch_bytes, to->stream));
+    struct mircuda_linear_call call = job->run.call;
+    call.tokens = to->tokens;
+    call.input = to->at[OP_INPUT];
+    call.output = to->at[OP_OUTPUT];
+    call.residual = to->at[job->run.asked.in_place ? OP_OUTPUT : OP_RESIDUAL];
+    call.norm_weight = to->at[OP_NORM_WEIGHT];
+    call.scratch = to->at[OP_SCRATCH];
+    call.scratch_bytes = to->scratch_bytes;
+    call.stream = to->stream;
+    return mircuda_linear_run(job->trial.linear, &call);
 }
 
-static struct trial_verdict judge_linear(struct exercise *exercise)
+static struct trial_verdict judge_linear(struct job *job)
 {
-    return trial_judge(&exercise->trial, &exercise->run);
+    return trial_judge(&job->trial, &job->run);
 }
 
-static size_t linear_scratch(const struct exercise *exercise, int64_t tokens)
+static size_t linear_scratch(const struct job *job, int64_t tokens)
 {
-    return mircuda_linear_scratch_bytes(exercise->trial.linear, tokens);
+    return mircuda_linear_scratch_bytes(job->trial.linear, tokens);
 }
 
-const struct exercise_kind linear_kind = {"linear",      open_linear,  begin_linear,
-                                          launch_linear, judge_linear, linear_scratch};
+const struct op_kind linear_op = {"linear",      open_linear,  begin_linear,
+                                  launch_linear, judge_linear, linear_scratch};
 
-static mircuda_status pack_only(struct exercise *exercise)
+static mircuda_status open_dequantize(struct job *job)
 {
-    exercise->asked.layer.options.input_dtype = MIRCUDA_DTYPE_NONE;
-    return pack(exercise);
-}
-
-static mircuda_status open_dequantize(struct exercise *exercise)
-{
-    RETURN_IF_FAILED(pack_only(exercise));
+    RETURN_IF_FAILED(op_pack(job, MIRCUDA_DTYPE_NONE));
     return mircuda_dequantize_create(
-        exercise->device,
-        mircuda_dequantize_params(mircuda_weights_layout(exercise->trial.weights),
-                                  exercise->asked.dtype),
-        &exercise->dequantize);
+        job->device,
+        mircuda_dequantize_params(mircuda_weights_layout(job->trial.weights), job->asked.dtype),
+        &job->dequantize);
 }
 
 // The first id is the last row's, and some others lie just outside the matrix.
-static mircuda_status begin_dequantize(struct exercise *exercise, uint64_t seed)
+static mircuda_status begin_dequantize(struct job *job)
 {
-    const struct mircuda_weights_params *source = &exercise->trial.source;
-    const bool wide = exercise->asked.wide_ids;
-    RETURN_IF_FAILED(
-        exercise_add(exercise, IDS, READ, wide ? MIRCUDA_I64 : MIRCUDA_I32, exercise->tokens, 1));
-    const int64_t rows = reference_outputs(source);
-    for (int64_t i = 0; i < exercise->tokens; i++) {
-        const int64_t id = i ? (int64_t)(random_bits(seed, i) % (rows + 2)) - 1 : rows - 1;
-        void *place = guarded_row(&exercise->arrays[IDS], i);
-        if (wide)
-            *(int64_t *)place = id;
-        else
-            *(int32_t *)place = (int32_t)id;
-    }
-    return exercise_add(exercise, OUTPUT, WRITTEN, exercise->asked.dtype, exercise->tokens,
-                        reference_inputs(source));
+    const struct mircuda_weights_params *source = &job->trial.source;
+    const mircuda_dtype id_dtype = job->asked.id_dtype;
+    const int64_t tokens = job->call.tokens, rows = reference_outputs(source);
+    RETURN_IF_FAILED(op_add(job, OP_IDS, READ, id_dtype, tokens, id_dtype ? 1 : 0));
+    for (int64_t i = 0; id_dtype && i < tokens; i++)
+        op_store(job, OP_IDS, i, 0,
+                 i ? (int64_t)(random_bits(job->call.seed, i) % (rows + 2)) - 1 : rows - 1);
+    return op_add(job, OP_OUTPUT, WRITTEN, job->asked.dtype, tokens, reference_inputs(source));
 }
 
-static mircuda_status launch_dequantize(const struct exercise *exercise, const struct binding *to)
+static mircuda_status launch_dequantize(const struct job *job, const struct binding *to)
 {
-    return mircuda_dequantize_run(exercise->dequantize,
-                                  mircuda_dequantize_call(exercise->trial.weights, to->at[IDS],
-                                                          exercise->arrays[IDS].dtype, to->tokens,
-                                                          to->at[OUTPUT], .stream = to->stream));
+    return mircuda_dequantize_run(
+        job->dequantize,
+        mircuda_dequantize_call(job->trial.weights, to->at[OP_IDS], job->asked.id_dtype, to->tokens,
+                                to->at[OP_OUTPUT],
+                                guarded_stride_argument(op_array(job, OP_OUTPUT)), to->stream));
 }
 
-static struct trial_verdict judge_dequantize(struct exercise *exercise)
+static struct trial_verdict judge_dequantize(struct job *job)
 {
-    const struct mircuda_weights_params *source = &exercise->trial.source;
-    const struct guarded *output = &exercise->arrays[OUTPUT];
+    const struct mircuda_weights_params *source = &job->trial.source;
+    const struct guarded *output = op_array(job, OP_OUTPUT);
     const int64_t inputs = source->matrices[0]->inputs, first = source->first_input;
     double *weights = allocate(2 * inputs, sizeof *weights), *sizes = weights + inputs;
     struct reference_value *values = allocate(output->rows * output->columns, sizeof *values);
     for (int64_t i = 0; i < output->rows; i++) {
-        const void *id = guarded_row(&exercise->arrays[IDS], i);
-        int64_t row = exercise->asked.wide_ids ? *(const int64_t *)id : *(const int32_t *)id;
+        int64_t row = job->asked.id_dtype ? (int64_t)op_load(job, OP_IDS, i, 0) : i;
         const struct mircuda_matrix *matrix = reference_find_row(source, &row);
         if (!matrix)
             continue;
@@ -117,55 +105,66 @@ static struct trial_verdict judge_dequantize(struct exercise *exercise)
                                 4 * element_rounding(MIRCUDA_F32, sizes[k])};
     }
     free(weights);
-    return compare_array(output, values, INFINITY);
+    return compare_array(output, values, job->asked.l2_limit ? job->asked.l2_limit : INFINITY,
+                         NULL);
 }
 
-const struct exercise_kind dequantize_kind = {"dequantize", open_dequantize, begin_dequantize,
-                                              launch_dequantize, judge_dequantize};
+const struct op_kind dequantize_op = {"dequantize", open_dequantize, begin_dequantize,
+                                      launch_dequantize, judge_dequantize};
 
-static mircuda_status open_head(struct exercise *exercise)
+static mircuda_status open_head(struct job *job)
 {
-    const struct exercise_case *asked = &exercise->asked;
-    RETURN_IF_FAILED(pack_only(exercise));
-    exercise->original = random_original(exercise->trial.source.matrices[0], asked->dtype, 0.025);
-    return head_open(&exercise->head, &(struct head_case){&exercise->trial, &exercise->original,
-                                                          .options.max_tokens = asked->max_tokens,
-                                                          .options.top_k = asked->top_k});
+    const struct op_case *asked = &job->asked;
+    RETURN_IF_FAILED(op_pack(job, MIRCUDA_DTYPE_NONE));
+    job->original = random_original(job->trial.source.matrices[0], asked->dtype, 0.025);
+    return head_open(&job->head, &(struct head_case){&job->trial, &job->original,
+                                                     .options.max_tokens = asked->max_tokens,
+                                                     .options.top_k = asked->top_k});
 }
 
-static mircuda_status begin_head(struct exercise *exercise, uint64_t seed)
+// With `bits_only`, a call measures its own error norms first, and does not count what it
+// recomputes.
+static mircuda_status begin_head(struct job *job)
 {
-    struct head_run *run = &exercise->head_run;
-    exercise->input =
-        random_plain(exercise->asked.dtype, exercise->tokens, exercise->original.inputs, seed);
-    RETURN_IF_FAILED(head_begin(&exercise->head, &exercise->input, exercise->tokens,
-                                (struct placement){0}, run));
-    exercise_borrow(exercise, INPUT, READ, &run->input);
-    exercise_borrow(exercise, IDS, WRITTEN, &run->ids);
-    exercise_borrow(exercise, OUTPUT, WRITTEN, &run->logits);
-    exercise_borrow(exercise, RECOMPUTED, WRITTEN, &run->recomputed);
-    exercise_borrow(exercise, WORKSPACE, SCRATCH, &run->scratch);
+    struct head_run *run = &job->head_run;
+    const int64_t tokens = job->call.tokens;
+    job->input = random_plain(job->asked.dtype, tokens, job->original.inputs, job->call.seed);
+    RETURN_IF_FAILED(head_begin(&job->head, &job->input, tokens, (struct placement){0}, run));
+    op_borrow(job, OP_ORIGINAL, CONSTANT, &job->head.original);
+    op_borrow(job, OP_INPUT, READ, &run->input);
+    op_borrow(job, OP_IDS, WRITTEN, &run->ids);
+    op_borrow(job, OP_OUTPUT, WRITTEN, &run->logits);
+    op_borrow(job, OP_SCRATCH, SCRATCH, &run->scratch);
+    if (job->asked.bits_only)
+        return op_add(job, OP_SCALES, WRITTEN, MIRCUDA_F32, 1, job->original.outputs);
+    op_borrow(job, OP_SECOND_OUTPUT, WRITTEN, &run->recomputed);
     return MIRCUDA_OK;
 }
 
-static mircuda_status launch_head(const struct exercise *exercise, const struct binding *to)
+static mircuda_status launch_head(const struct job *job, const struct binding *to)
 {
-    return mircuda_head_run(exercise->head.head,
-                            mircuda_head_call(exercise->head.weights, to->tokens, to->at[INPUT],
-                                              .ids = to->at[IDS], to->at[OUTPUT],
-                                              to->at[RECOMPUTED], to->at[WORKSPACE],
+    struct mircuda_head_weights weights = job->head.weights;
+    weights.original = to->at[OP_ORIGINAL];
+    if (job->asked.bits_only) {
+        weights.error_norms = to->at[OP_SCALES];
+        RETURN_IF_FAILED(mircuda_head_measure(job->head.head, &weights, to->stream));
+    }
+    return mircuda_head_run(job->head.head,
+                            mircuda_head_call(weights, to->tokens, to->at[OP_INPUT],
+                                              .ids = to->at[OP_IDS], to->at[OP_OUTPUT],
+                                              to->at[OP_SECOND_OUTPUT], to->at[OP_SCRATCH],
                                               to->scratch_bytes, to->stream));
 }
 
-static struct trial_verdict judge_head(struct exercise *exercise)
+static struct trial_verdict judge_head(struct job *job)
 {
-    return head_judge(&exercise->head, &exercise->head_run);
+    return head_judge(&job->head, &job->head_run);
 }
 
-static size_t head_scratch(const struct exercise *exercise, int64_t tokens)
+static size_t head_scratch(const struct job *job, int64_t tokens)
 {
-    return mircuda_head_scratch_bytes(exercise->head.head, tokens);
+    return mircuda_head_scratch_bytes(job->head.head, tokens);
 }
 
-const struct exercise_kind head_kind = {"head",      open_head,  begin_head,
-                                        launch_head, judge_head, head_scratch};
+const struct op_kind head_op = {"head",      open_head,  begin_head,
+                                launch_head, judge_head, head_scratch};

@@ -10,19 +10,19 @@ int64_t test_setting(const char *name, int64_t otherwise)
     return text && *text ? strtoll(text, NULL, 0) : otherwise;
 }
 
-uint64_t throw_bits(struct dice *dice)
+uint64_t draw_bits(struct rng *rng)
 {
-    return random_bits(dice->seed, dice->throws++);
+    return random_bits(rng->seed, rng->draws++);
 }
 
-int64_t between(struct dice *dice, int64_t least, int64_t most)
+int64_t between(struct rng *rng, int64_t least, int64_t most)
 {
-    return least + (int64_t)(throw_bits(dice) % (most - least + 1));
+    return least + (int64_t)(draw_bits(rng) % (most - least + 1));
 }
 
-bool one_in(struct dice *dice, int chances)
+bool one_in(struct rng *rng, int chances)
 {
-    return throw_bits(dice) % chances == 0;
+    return draw_bits(rng) % chances == 0;
 }
 
 int64_t common_multiple(int64_t a, int64_t b)
@@ -33,42 +33,42 @@ int64_t common_multiple(int64_t a, int64_t b)
     return multiple;
 }
 
-mircuda_dtype draw_type(struct dice *dice)
+mircuda_dtype draw_type(struct rng *rng)
 {
-    return PICK(dice, MIRCUDA_BF16, MIRCUDA_F16, MIRCUDA_F32);
+    return PICK(rng, MIRCUDA_BF16, MIRCUDA_F16, MIRCUDA_F32);
 }
 
-int64_t draw_tokens(struct dice *dice, int64_t most, int number, int calls)
+int64_t draw_tokens(struct rng *rng, int64_t most, int number, int calls)
 {
-    const double place = (number + sqrt(random_uniform(throw_bits(dice)))) / calls;
-    return (int64_t)pow(most + 1, place);
+    const double share = (number + sqrt(random_uniform(draw_bits(rng)))) / calls;
+    return (int64_t)pow(most + 1, share);
 }
 
-void draw_groups(struct dice *dice, struct mircuda_routing *routing)
+void draw_groups(struct rng *rng, struct mircuda_routing *routing)
 {
-    routing->groups = PICK(dice, 2, 4, 8, 32);
+    routing->groups = PICK(rng, 2, 4, 8, 32);
     routing->experts = roundup(routing->experts, routing->groups);
     const int least = howmany(routing->top_k, routing->experts / routing->groups);
-    routing->top_groups = between(dice, least, MAX(least, routing->groups / 2));
+    routing->top_groups = between(rng, least, MAX(least, routing->groups / 2));
 }
 
-struct drawn_format draw_format(struct dice *dice, mircuda_format format)
+struct drawn_format draw_format(struct rng *rng, mircuda_format format)
 {
     struct drawn_format drawn = {{format, .bits = 4}, 1, 1};
     struct random_recipe *recipe = &drawn.recipe;
-    recipe->group_size = PICK(dice, 16, 32, 64, 128, 128, 128, 256, -1, 48, 37);
-    recipe->scale_dtype = PICK(dice, MIRCUDA_BF16, MIRCUDA_F16, MIRCUDA_F32);
+    recipe->group_size = PICK(rng, 16, 32, 64, 128, 128, 128, 256, -1, 48, 37);
+    recipe->scale_dtype = PICK(rng, MIRCUDA_BF16, MIRCUDA_F16, MIRCUDA_F32);
     const enum random_order order =
-        PICK(dice, ORDER_NONE, ORDER_NONE, ORDER_ASCENDING, ORDER_SHUFFLED, ORDER_UNEVEN);
+        PICK(rng, ORDER_NONE, ORDER_NONE, ORDER_ASCENDING, ORDER_SHUFFLED, ORDER_UNEVEN);
     switch (format) {
     case MIRCUDA_FORMAT_MARLIN:
-        recipe->group_size = PICK(dice, 128, -1);
+        recipe->group_size = PICK(rng, 128, -1);
         drawn.input_multiple = 128;
         drawn.output_multiple = 256;
         break;
     case MIRCUDA_FORMAT_MLX_AFFINE:
-        recipe->bits = PICK(dice, 2, 3, 4, 5, 6, 8);
-        drawn.input_multiple = recipe->group_size = PICK(dice, 32, 64, 128);
+        recipe->bits = PICK(rng, 2, 3, 4, 5, 6, 8);
+        drawn.input_multiple = recipe->group_size = PICK(rng, 32, 64, 128);
         break;
     case MIRCUDA_FORMAT_AWQ:
     case MIRCUDA_FORMAT_BOOSTR_AWQ_FLOAT_ZEROS:
@@ -77,8 +77,8 @@ struct drawn_format draw_format(struct dice *dice, mircuda_format format)
         drawn.output_multiple = 8;
         break;
     case MIRCUDA_FORMAT_COMPRESSED_TENSORS:
-        recipe->bits = PICK(dice, 2, 3, 4, 4, 5, 6, 8, 8);
-        recipe->symmetric = one_in(dice, 2);
+        recipe->bits = PICK(rng, 2, 3, 4, 4, 5, 6, 8, 8);
+        recipe->symmetric = one_in(rng, 2);
         recipe->order = order;
         break;
     case MIRCUDA_FORMAT_PLAIN:
@@ -87,24 +87,23 @@ struct drawn_format draw_format(struct dice *dice, mircuda_format format)
         break;
     case MIRCUDA_FORMAT_FP8:
         recipe->bits = 0;
-        recipe->block_rows = PICK(dice, 128, 128, 1, -1);
+        recipe->block_rows = PICK(rng, 128, 128, 1, -1);
         recipe->group_size = recipe->block_rows == 128 ? 128 : -1;
-        recipe->fp8_input =
-            PICK(dice, 0, MIRCUDA_FP8_INPUT_SCALED, MIRCUDA_FP8_INPUT_POWERS_OF_TWO);
+        recipe->fp8_input = PICK(rng, 0, MIRCUDA_FP8_INPUT_SCALED, MIRCUDA_FP8_INPUT_POWERS_OF_TWO);
         break;
     default:
         if (format != MIRCUDA_FORMAT_BOOSTR_GPTQ_UNWRAPPED_ZEROS)
-            recipe->bits = PICK(dice, 2, 3, 4, 8);
+            recipe->bits = PICK(rng, 2, 3, 4, 8);
         recipe->order = order;
     }
     return drawn;
 }
 
-struct placement draw_placement(struct dice *dice, bool aligned)
+struct placement draw_placement(struct rng *rng, bool aligned)
 {
-    if (one_in(dice, 2))
+    if (one_in(rng, 2))
         return (struct placement){0};
-    const int64_t unit = aligned || one_in(dice, 2) ? 8 : 1;
-    const int64_t padding = unit * between(dice, 0, 9);
-    return (struct placement){padding, unit * between(dice, 0, 3)};
+    const int64_t unit = aligned || one_in(rng, 2) ? 8 : 1;
+    const int64_t padding = unit * between(rng, 0, 9);
+    return (struct placement){padding, unit * between(rng, 0, 3)};
 }

@@ -7,34 +7,34 @@
 // A number from the environment.
 int64_t test_setting(const char *name, int64_t otherwise);
 
-struct dice {
-    uint64_t seed, throws;
+struct rng {
+    uint64_t seed, draws;
 };
 
-uint64_t throw_bits(struct dice *dice);
-int64_t between(struct dice *dice, int64_t least, int64_t most);
-bool one_in(struct dice *dice, int chances);
+uint64_t draw_bits(struct rng *rng);
+int64_t between(struct rng *rng, int64_t least, int64_t most);
+bool one_in(struct rng *rng, int chances);
 
-#define PICK(dice, ...)                                                                            \
-    ((const int[]){__VA_ARGS__})[between(dice, 0, LENGTH(((const int[]){__VA_ARGS__})) - 1)]
+#define PICK(rng, ...)                                                                             \
+    ((const int[]){__VA_ARGS__})[between(rng, 0, LENGTH(((const int[]){__VA_ARGS__})) - 1)]
 
 int64_t common_multiple(int64_t a, int64_t b);
-mircuda_dtype draw_type(struct dice *dice); // BF16, F16 or F32
+mircuda_dtype draw_type(struct rng *rng); // BF16, F16 or F32
 
 // Each of the calls takes its token count from the next stretch of a logarithmic scale.
-int64_t draw_tokens(struct dice *dice, int64_t most, int number, int calls);
+int64_t draw_tokens(struct rng *rng, int64_t most, int number, int calls);
 
 // Groups that hold the routing's top k. It rounds the experts up to fill them.
-void draw_groups(struct dice *dice, struct mircuda_routing *routing);
+void draw_groups(struct rng *rng, struct mircuda_routing *routing);
 
 // A recipe without a shape, and the shapes that it can have.
 struct drawn_format {
     struct random_recipe recipe;
     int64_t input_multiple, output_multiple;
 };
-struct drawn_format draw_format(struct dice *dice, mircuda_format format);
+struct drawn_format draw_format(struct rng *rng, mircuda_format format);
 
 // `aligned` keeps 16-bit rows on multiples of 16 bytes.
-struct placement draw_placement(struct dice *dice, bool aligned);
+struct placement draw_placement(struct rng *rng, bool aligned);
 
 #endif

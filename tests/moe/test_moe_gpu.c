@@ -17,13 +17,13 @@ static struct guarded *array_of(struct job *job, enum moe_array which)
 // Runs on the mirrors as they now are.
 static bool relaunch(struct job *job)
 {
-    return job_ok(job, moe_upload(&job->moe, &job->moe_run)) && job_launch_moe(job);
+    return job_ok(job, moe_upload(&job->moe, &job->moe_run)) && job_launch(job);
 }
 
 GPU_TEST(every_start_matches_the_reference_at_every_spread, STARTS *SPREADS)
 {
     static const int64_t counts[] = {1, 2, 9, 16, 17, 32, 33, MAX_TOKENS};
-    if (job_open_moe(job, common_mixture(job->index / SPREADS), MAX_TOKENS))
+    if (job_open_moe(job, common_moe(job->index / SPREADS), MAX_TOKENS))
         for (int i = 0; i < LENGTH(counts); i++)
             job_check_moe(job,
                           (struct moe_call){counts[i], i, job->index % SPREADS, .in_place = i % 2,
@@ -32,7 +32,7 @@ GPU_TEST(every_start_matches_the_reference_at_every_spread, STARTS *SPREADS)
 
 GPU_TEST(a_layer_with_its_norm_can_update_the_hidden_state_in_place, LENGTH(token_counts))
 {
-    struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_INPUT);
+    struct moe_case layer = common_moe(MIRCUDA_MOE_FROM_INPUT);
     layer.recipe.input_norm = true;
     if (job_open_moe(job, layer, MAX_TOKENS))
         job_check_moe(
@@ -42,7 +42,7 @@ GPU_TEST(a_layer_with_its_norm_can_update_the_hidden_state_in_place, LENGTH(toke
 GPU_TEST(more_slots_than_a_grid_has_rows, 2)
 {
     enum { TOKENS = 8192 };
-    struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_SCORES);
+    struct moe_case layer = common_moe(MIRCUDA_MOE_FROM_SCORES);
     layer.recipe.hidden = layer.recipe.width = 136;
     layer.recipe.shared_width = layer.recipe.shared_gate = 0;
     if (job_open_moe(job, layer, TOKENS))
@@ -80,8 +80,7 @@ static void check_spoiled(struct job *job, enum moe_array spoiled)
     for (int64_t token = 0; token < output->rows; token += 2)
         spoil(array_of(job, spoiled), token, token / 2);
     bool right = relaunch(job) && job_ok(job, guarded_download(output)) &&
-                 job_ok(job, guarded_download(ids)) &&
-                 (spoiled != MOE_SCORES || job_judge_moe(job));
+                 job_ok(job, guarded_download(ids)) && (spoiled != MOE_SCORES || job_judge(job));
     for (int64_t token = 0; right && token < output->rows; token++) {
         const bool finite = isfinite(element_load(guarded_row(output, token), output->dtype, 0));
         const char *fault =
@@ -100,7 +99,7 @@ static void check_spoiled(struct job *job, enum moe_array spoiled)
 GPU_TEST(nan_and_infinity_stay_in_their_token, 3)
 {
     const mircuda_moe_start start = job->index ? MIRCUDA_MOE_FROM_SCORES : MIRCUDA_MOE_FROM_INPUT;
-    if (job_open_moe(job, common_mixture(start), MAX_TOKENS))
+    if (job_open_moe(job, common_moe(start), MAX_TOKENS))
         for (int i = 0; i < LENGTH(token_counts); i++)
             if (job_check_moe(job, (struct moe_call){token_counts[i]}))
                 check_spoiled(job, job->index == 2 ? MOE_SCORES : MOE_INPUT);
@@ -109,20 +108,20 @@ GPU_TEST(nan_and_infinity_stay_in_their_token, 3)
 GPU_TEST(a_token_gives_the_same_bits_in_any_place, LENGTH(token_counts) - 1)
 {
     const int64_t tokens = token_counts[job->index + 1];
-    if (!job_open_moe(job, common_mixture(MIRCUDA_MOE_FROM_INPUT), MAX_TOKENS) ||
+    if (!job_open_moe(job, common_moe(MIRCUDA_MOE_FROM_INPUT), MAX_TOKENS) ||
         !job_begin_moe(job, (struct moe_call){tokens}))
         return;
     for (enum moe_array i = MOE_INPUT; i <= MOE_RESIDUAL; i += MOE_RESIDUAL - MOE_INPUT)
         memcpy(guarded_row(array_of(job, i), tokens - 1), guarded_row(array_of(job, i), 0),
                guarded_row_bytes(array_of(job, i)));
     const struct guarded *output = array_of(job, MOE_OUTPUT);
-    if (relaunch(job) && job_judge_moe(job) && !same_row(output, 0, output, tokens - 1))
+    if (relaunch(job) && job_judge(job) && !same_row(output, 0, output, tokens - 1))
         job_fail(job, "the first token gave other bits as the last");
 }
 
 GPU_TEST(ids_and_weights_need_not_be_asked_for, 2 * LENGTH(token_counts))
 {
-    if (!job_open_moe(job, common_mixture(job->index % 2), MAX_TOKENS) ||
+    if (!job_open_moe(job, common_moe(job->index % 2), MAX_TOKENS) ||
         !job_check_moe(job, (struct moe_call){token_counts[job->index / 2]}))
         return;
     struct guarded *output = array_of(job, MOE_OUTPUT), asked = guarded_snapshot(output);
@@ -135,9 +134,9 @@ GPU_TEST(ids_and_weights_need_not_be_asked_for, 2 * LENGTH(token_counts))
 }
 
 // Four experts with two slots, and nothing besides them.
-static struct moe_case bare_mixture(void)
+static struct moe_case bare_moe(void)
 {
-    struct moe_case layer = common_mixture(MIRCUDA_MOE_FROM_IDS);
+    struct moe_case layer = common_moe(MIRCUDA_MOE_FROM_IDS);
     layer.recipe.routing = (struct mircuda_routing){.experts = 4, .top_k = 2};
     layer.recipe.shared_width = layer.recipe.shared_gate = layer.options.residual = false;
     return layer;
@@ -148,7 +147,7 @@ static struct moe_case bare_mixture(void)
 GPU_TEST(ids_outside_the_banks_are_skipped_and_repeats_count, 2)
 {
     static const int32_t ids[][2] = {{0, -1}, {-1, -1}, {4, 2}, {0, 0}, {3, 3}};
-    struct moe_case layer = bare_mixture();
+    struct moe_case layer = bare_moe();
     const int32_t first = layer.shard.experts.first = 2 * job->index;
     if (!job_open_moe(job, layer, MAX_TOKENS))
         return;
@@ -164,14 +163,14 @@ GPU_TEST(ids_outside_the_banks_are_skipped_and_repeats_count, 2)
                 ((float *)guarded_row(array_of(job, MOE_WEIGHTS), 0))[pair] = NAN;
         }
         if (relaunch(job))
-            job_judge_moe(job);
+            job_judge(job);
     }
 }
 
 GPU_TEST(unused_experts_never_reach_the_output, 1)
 {
     enum { EXPERTS = 64, USED = EXPERTS - 1, TOKENS = 33 };
-    struct moe_case layer = bare_mixture();
+    struct moe_case layer = bare_moe();
     layer.recipe.routing = (struct mircuda_routing){.experts = EXPERTS, .top_k = 1};
     bool running = job_open_moe(job, layer, TOKENS);
     for (int32_t e = 0; running && e < USED; e++) {
@@ -187,7 +186,7 @@ GPU_TEST(unused_experts_never_reach_the_output, 1)
         running = job_begin_moe(job, (struct moe_call){tokens});
         for (int64_t token = 0; running && token < tokens; token++)
             *(int32_t *)guarded_row(array_of(job, MOE_IDS), token) = USED;
-        running = running && relaunch(job) && job_judge_moe(job);
+        running = running && relaunch(job) && job_judge(job);
     }
 }
 
@@ -215,8 +214,7 @@ static const struct split {
 
 static struct moe_case split_layer(enum weights weights)
 {
-    struct moe_case layer =
-        weights == COMMON ? common_mixture(MIRCUDA_MOE_FROM_SCORES) : bare_mixture();
+    struct moe_case layer = weights == COMMON ? common_moe(MIRCUDA_MOE_FROM_SCORES) : bare_moe();
     layer.recipe.hidden = 256;
     layer.recipe.width = weights == COMMON ? 512 : 384;
     layer.recipe.shared_width = weights == COMMON ? 640 : 0;
@@ -233,7 +231,7 @@ static bool add_ranks(struct job *job, struct moe_call call, double *sums,
                       struct reference_value *whole)
 {
     const struct split *split = &splits[job->index / 2];
-    struct moe_case layer = job->mixture;
+    struct moe_case layer = job->asked.moe;
     for (int rank = 0; rank < split->ranks; rank++) {
         layer.shard = split->shards[rank];
         if (!job_open_moe(job, layer, call.tokens) || !job_check_moe(job, call))
@@ -254,8 +252,8 @@ GPU_TEST(shards_add_up_with_biases_residual_and_shared_expert, 2 * LENGTH(splits
     if (!job_open_moe(job, split_layer(splits[job->index / 2].weights), call.tokens) ||
         !job_check_moe(job, call))
         return;
-    const struct mircuda_moe_params options = job->mixture.options;
-    const int64_t hidden = job->mixture.recipe.hidden;
+    const struct mircuda_moe_params options = job->asked.moe.options;
+    const int64_t hidden = job->asked.moe.recipe.hidden;
     void *rows[MOE_OUTPUT];
     for (enum moe_array i = 0; i < MOE_OUTPUT; i++)
         rows[i] = guarded_row(array_of(job, i), 0);

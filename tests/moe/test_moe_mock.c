@@ -162,7 +162,7 @@ static void bad_expert_operations_are_refused(void **state)
 {
     (void)state;
     struct moe_trial trial;
-    open_banks(&trial, common_mixture(MIRCUDA_MOE_FROM_IDS));
+    open_banks(&trial, common_moe(MIRCUDA_MOE_FROM_IDS));
     const struct mircuda_moe_params *layer = &trial.plan.params;
     mircuda_experts *experts;
     {
@@ -210,7 +210,7 @@ static void bad_layers_are_refused(void **state)
 {
     (void)state;
     struct moe_trial trial;
-    open_banks(&trial, common_mixture(MIRCUDA_MOE_FROM_INPUT));
+    open_banks(&trial, common_moe(MIRCUDA_MOE_FROM_INPUT));
     mircuda_moe *moe;
     struct mircuda_moe_params good = trial.plan.params;
 #define ATTEMPT mircuda_moe_create(device, &bad, &moe)
@@ -246,7 +246,7 @@ static void bad_calls_and_empty_ones_launch_nothing(void **state)
     (void)state;
     struct moe_trial trial;
     struct moe_run run;
-    open_layer(&trial, common_mixture(MIRCUDA_MOE_FROM_INPUT));
+    open_layer(&trial, common_moe(MIRCUDA_MOE_FROM_INPUT));
     assert_ok(moe_begin(&trial, &(struct moe_call){TOKENS}, &run));
     struct mircuda_moe_call good = run.call;
     REFUSED("tokens", bad.tokens = -1);
@@ -294,7 +294,7 @@ static void a_later_start_needs_its_arrays_and_banks_of_one_range(void **state)
     (void)state;
     for (mircuda_moe_start start = MIRCUDA_MOE_FROM_SCORES; start <= MIRCUDA_MOE_FROM_IDS;
          start++) {
-        struct moe_case layer = common_mixture(start);
+        struct moe_case layer = common_moe(start);
         struct moe_trial trial, other;
         struct moe_run run;
         layer.shard.experts = (struct reference_range){0, 8};
@@ -326,7 +326,7 @@ static void one_token_takes_three_launches_and_no_call_waits_or_compiles(void **
         struct moe_trial trial;
         struct moe_run run;
         struct mircuda_jit_counters before, after;
-        open_layer(&trial, common_mixture(start));
+        open_layer(&trial, common_moe(start));
         assert_ok(moe_begin(&trial, &(struct moe_call){MAX_TOKENS}, &run));
         assert_ok(mircuda_jit_get_counters(device, &before));
         const int live = mock_live_total();

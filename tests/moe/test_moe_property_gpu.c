@@ -80,26 +80,26 @@ static const struct theme {
      {.scoring = SIGMOID}},
 };
 
-static struct mircuda_routing draw_routing(struct dice *dice, const struct theme *theme)
+static struct mircuda_routing draw_routing(struct rng *rng, const struct theme *theme)
 {
     struct mircuda_routing routing = theme->routing;
-    routing.experts = between(dice, theme->experts[0], theme->experts[1]);
-    routing.top_k = between(dice, theme->top_k[0], MIN(theme->top_k[1], routing.experts));
+    routing.experts = between(rng, theme->experts[0], theme->experts[1]);
+    routing.top_k = between(rng, theme->top_k[0], MIN(theme->top_k[1], routing.experts));
     if (routing.groups)
-        draw_groups(dice, &routing);
+        draw_groups(rng, &routing);
     return routing;
 }
 
 // Every size is both the inputs of one matrix and the outputs of another, so all must be multiples
 // of `*multiple`. It draws until the matrix suits the traits, and a format of 0 too.
-static struct random_recipe draw_matrix(struct dice *dice, mircuda_format format, unsigned traits,
+static struct random_recipe draw_matrix(struct rng *rng, mircuda_format format, unsigned traits,
                                         int64_t *multiple)
 {
     for (;;) {
         struct drawn_format drawn =
-            draw_format(dice, format ? format
-                                     : between(dice, MIRCUDA_FORMAT_AWQ,
-                                               MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS));
+            draw_format(rng, format ? format
+                                    : between(rng, MIRCUDA_FORMAT_AWQ,
+                                              MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS));
         const struct random_recipe *recipe = &drawn.recipe;
         const int64_t needed = common_multiple(common_multiple(*multiple, drawn.input_multiple),
                                                drawn.output_multiple);
@@ -109,22 +109,22 @@ static struct random_recipe draw_matrix(struct dice *dice, mircuda_format format
             continue;
         *multiple = needed;
         drawn.recipe.bias_dtype =
-            traits & BIASES || one_in(dice, 3) ? draw_type(dice) : MIRCUDA_DTYPE_NONE;
+            traits & BIASES || one_in(rng, 3) ? draw_type(rng) : MIRCUDA_DTYPE_NONE;
         return drawn.recipe;
     }
 }
 
-static int64_t draw_size(struct dice *dice, unsigned traits, int64_t multiple)
+static int64_t draw_size(struct rng *rng, unsigned traits, int64_t multiple)
 {
-    const int64_t size = traits & LARGE ? between(dice, 700, 1300) : between(dice, 130, 300);
+    const int64_t size = traits & LARGE ? between(rng, 700, 1300) : between(rng, 130, 300);
     return traits & ODD ? size | 1 : roundup(size, common_multiple(multiple, 8));
 }
 
-static struct moe_case draw_layer(struct dice *dice, uint64_t seed)
+static struct moe_case draw_layer(struct rng *rng, uint64_t seed)
 {
     const struct theme *theme = &themes[seed % LENGTH(themes)];
     const unsigned traits = theme->traits;
-    struct random_block_recipe recipe = {.routing = draw_routing(dice, theme),
+    struct random_block_recipe recipe = {.routing = draw_routing(rng, theme),
                                          theme->activation,
                                          .shared_gate = traits & SHARED_GATE,
                                          .weight_on_input = traits & WEIGHT_ON_INPUT,
@@ -132,59 +132,59 @@ static struct moe_case draw_layer(struct dice *dice, uint64_t seed)
                                          .distinct = DISTINCT_EXPERTS,
                                          .seed = seed};
     int64_t multiple = 1;
-    recipe.up = draw_matrix(dice, seed < LENGTH(themes) ? theme->format : 0, traits, &multiple);
+    recipe.up = draw_matrix(rng, seed < LENGTH(themes) ? theme->format : 0, traits, &multiple);
     if (traits & OWN_GATE)
-        recipe.gate = draw_matrix(dice, 0, traits, &multiple);
+        recipe.gate = draw_matrix(rng, 0, traits, &multiple);
     if (traits & OWN_DOWN)
-        recipe.down = draw_matrix(dice, 0, traits, &multiple);
+        recipe.down = draw_matrix(rng, 0, traits, &multiple);
     if (traits & OWN_SHARED)
-        recipe.shared = draw_matrix(dice, 0, traits, &multiple);
+        recipe.shared = draw_matrix(rng, 0, traits, &multiple);
     if (traits & PACKED_ROUTER)
         recipe.router = common_matrix(0, 0, ORDER_NONE);
-    recipe.norm_dtype = traits & NORM ? draw_type(dice) : MIRCUDA_DTYPE_NONE;
+    recipe.norm_dtype = traits & NORM ? draw_type(rng) : MIRCUDA_DTYPE_NONE;
     recipe.input_norm = traits & INPUT_NORM;
-    recipe.hidden = draw_size(dice, traits, multiple);
-    recipe.width = draw_size(dice, traits, multiple);
+    recipe.hidden = draw_size(rng, traits, multiple);
+    recipe.width = draw_size(rng, traits, multiple);
     if (traits & SHARED)
-        recipe.shared_width = draw_size(dice, traits, multiple) * PICK(dice, 1, 3);
+        recipe.shared_width = draw_size(rng, traits, multiple) * PICK(rng, 1, 3);
 
     struct moe_case layer = {
         recipe,
         .options = {.start = theme->start, .dtype = traits & HALF ? MIRCUDA_F16 : MIRCUDA_BF16}};
-    layer.options.residual = one_in(dice, 2);
-    layer.from_device = one_in(dice, 3);
+    layer.options.residual = one_in(rng, 2);
+    layer.from_device = one_in(rng, 3);
     if (theme->format == MIRCUDA_FORMAT_FP8)
         layer.options.fp8_input =
-            PICK(dice, MIRCUDA_FP8_INPUT_SCALED, MIRCUDA_FP8_INPUT_POWERS_OF_TWO);
+            PICK(rng, MIRCUDA_FP8_INPUT_SCALED, MIRCUDA_FP8_INPUT_POWERS_OF_TWO);
     return layer;
 }
 
-GPU_TEST(random_mixtures_match_the_reference,
+GPU_TEST(random_moe_layers_match_the_reference,
          (int)MAX(test_setting("MIRCUDA_TEST_CASES", LENGTH(themes)), 1))
 {
     static const int64_t stretches[][2] = {{1, 1}, {2, 8}, {9, 32}, {33, MAX_TOKENS}};
     const uint64_t seed = test_setting("MIRCUDA_TEST_SEED", 0) + job->index;
-    struct dice *dice = &(struct dice){seed};
-    if (!job_open_moe(job, draw_layer(dice, seed), MAX_TOKENS))
+    struct rng *rng = &(struct rng){seed};
+    if (!job_open_moe(job, draw_layer(rng, seed), MAX_TOKENS))
         return;
     for (int i = 0; i < LENGTH(stretches) * SPREADS; i++) {
-        struct moe_call call = {between(dice, stretches[i / SPREADS][0], stretches[i / SPREADS][1]),
+        struct moe_call call = {between(rng, stretches[i / SPREADS][0], stretches[i / SPREADS][1]),
                                 .spread = i % SPREADS};
-        call.seed = throw_bits(dice);
-        call.input = draw_placement(dice, job->mixture.recipe.hidden % 8 == 0);
-        call.output = draw_placement(dice, false);
-        if (job->mixture.options.residual) {
-            call.residual = draw_placement(dice, false);
-            call.in_place = one_in(dice, 3);
+        call.seed = draw_bits(rng);
+        call.input = draw_placement(rng, job->asked.moe.recipe.hidden % 8 == 0);
+        call.output = draw_placement(rng, false);
+        if (job->asked.moe.options.residual) {
+            call.residual = draw_placement(rng, false);
+            call.in_place = one_in(rng, 3);
         }
-        call.router_input = one_in(dice, 3);
-        call.skips = job->mixture.options.start == MIRCUDA_MOE_FROM_IDS && one_in(dice, 2);
+        call.router_input = one_in(rng, 3);
+        call.skips = job->asked.moe.options.start == MIRCUDA_MOE_FROM_IDS && one_in(rng, 2);
         job_check_moe(job, call);
     }
 }
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(random_mixtures_match_the_reference)};
-    return cmocka_run_group_tests(tests, NULL, report_and_close_devices);
+    const struct CMUnitTest tests[] = {cmocka_unit_test(random_moe_layers_match_the_reference)};
+    return cmocka_run_group_tests(tests, NULL, close_devices);
 }

@@ -7,7 +7,7 @@ foreach name : ['property', 'formats', 'fusions', 'tokens', 'launch', 'dequantiz
 endforeach
 
 test('surroundings',
-     executable('test_surroundings_gpu', 'test_surroundings_gpu.c', rigs,
+     executable('test_surroundings_gpu', 'test_surroundings_gpu.c',
                 dependencies: [harness_dep, mircuda_internal_dep, trial_code_dep]),
      kwargs: gpu_test)
 

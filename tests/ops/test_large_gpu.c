@@ -44,95 +44,91 @@ static int64_t rows_past_limit(int64_t width)
     return (1LL << 31) / width + 1003;
 }
 
-static mircuda_status spread_operands(const struct exercise *exercise, struct binding *binding,
+static mircuda_status spread_operands(const struct job *job, struct binding *binding,
                                       mircuda_buffer **buffers)
 {
-    for (int i = 0; i < MOST_OPERANDS; i++) {
-        const struct operand *operand = &exercise->operands[i];
+    for (int i = 0; i < OPERANDS; i++) {
+        const struct operand *operand = &job->operands[i];
         const size_t period = operand_bytes(operand);
         if (operand->role < READ)
             continue;
         const size_t bytes =
             operand->role == SCRATCH ? binding->scratch_bytes : period / PERIOD * binding->tokens;
         RETURN_IF_FAILED(mircuda_buffer_create(
-            exercise->device, mircuda_buffer_params(MIRCUDA_U8, bytes, binding->stream),
-            &buffers[i]));
+            job->device, mircuda_buffer_params(MIRCUDA_U8, bytes, binding->stream), &buffers[i]));
         binding->at[i] = mircuda_buffer_data(buffers[i]);
         struct span span = {binding->at[i], NULL, operand->array->data, bytes, period};
-        RETURN_IF_FAILED(sweep_once(exercise->device, binding->stream, &span));
+        RETURN_IF_FAILED(sweep_once(job->device, binding->stream, &span));
     }
     return MIRCUDA_OK;
 }
 
-// Every period of the result must have the bits of the first, which goes to the exercise's array.
-static bool collect(const struct exercise *exercise, const struct operand *operand,
+// Every period of the result must have the bits of the first, which goes to the job's array.
+static bool collect(const struct job *job, const struct operand *operand,
                     const mircuda_buffer *buffer)
 {
     char *data = mircuda_buffer_data(buffer);
     const size_t period = operand_bytes(operand);
     struct span all = {data, data, NULL, mircuda_buffer_count(buffer), period};
     struct span first = {operand->array->data, NULL, data, period, period};
-    if (!job_ok(exercise->job, sweep_once(exercise->device, exercise->stream, &all)) ||
-        !job_ok(exercise->job, sweep_once(exercise->device, exercise->stream, &first)))
+    if (!job_ok(job, sweep_once(job->device, job->stream, &all)) ||
+        !job_ok(job, sweep_once(job->device, job->stream, &first)))
         return false;
     const bool same = all.visits && !all.differences;
     if (!same)
-        job_fail(exercise->job, "repeated to %" PRId64 " tokens, %llu of %llu bytes differ",
-                 exercise->asked.max_tokens, all.differences, all.bytes);
+        job_fail(job, "repeated to %" PRId64 " tokens, %llu of %llu bytes differ",
+                 job->asked.max_tokens, all.differences, all.bytes);
     return same;
 }
 
-static bool run_repeated(const struct exercise *exercise)
+static bool run_repeated(const struct job *job)
 {
-    struct binding binding = exercise_binding(exercise);
-    binding.tokens = exercise->asked.max_tokens;
-    binding.scratch_bytes = exercise_scratch_bytes(exercise, binding.tokens);
-    mircuda_buffer *buffers[MOST_OPERANDS] = {0};
-    bool right = job_ok(exercise->job, spread_operands(exercise, &binding, buffers)) &&
-                 exercise_launch(exercise, &binding);
-    for (int i = 0; i < MOST_OPERANDS; i++) {
-        const struct operand *operand = &exercise->operands[i];
-        if (right && (operand->role == UPDATED || operand->role == WRITTEN))
-            right = collect(exercise, operand, buffers[i]);
+    struct binding binding = op_binding(job);
+    binding.tokens = job->asked.max_tokens;
+    binding.scratch_bytes = op_scratch_bytes(job, binding.tokens);
+    mircuda_buffer *buffers[OPERANDS] = {0};
+    bool right = job_ok(job, spread_operands(job, &binding, buffers)) &&
+                 job_ok(job, op_launch(job, &binding));
+    for (int i = 0; i < OPERANDS; i++) {
+        const struct operand *operand = &job->operands[i];
+        if (right && is_result(operand))
+            right = collect(job, operand, buffers[i]);
         mircuda_buffer_release(buffers[i]);
     }
-    return job_ok(exercise->job, mircuda_stream_synchronize(exercise->device, binding.stream)) &&
-           right;
+    return job_ok(job, mircuda_stream_synchronize(job->device, binding.stream)) && right;
 }
 
-static void check_batch(struct job *job, struct exercise_case asked)
+static void check_batch(struct job *job, struct op_case asked)
 {
     // Mapping this much memory takes longer than using it, so the cases hand it on.
     if (mircuda_device_get_info(job->device)->has_pools)
         job_ok(job, mircuda_pool_set_threshold(job->device, UINT64_MAX));
-    struct exercise exercise;
-    bool ran = exercise_open(&exercise, job, asked) && exercise_begin(&exercise, PERIOD, 0);
+    bool ran = job_open_op(job, asked) && job_begin(job, (struct trial_call){PERIOD});
 #pragma omp critical(gpu_memory)
-    ran = ran && run_repeated(&exercise);
+    ran = ran && run_repeated(job);
     if (ran)
-        exercise_judge(&exercise);
-    exercise_close(&exercise);
+        job_judge(job);
 }
 
 LARGE_TEST(a_linear_layer_takes_any_batch, 4)
 {
-    const struct exercise_case square = matrix_case(&linear_kind, rows_past_limit(256), 256, 256);
-    const struct exercise_case cases[] = {
+    const struct op_case square = matrix_op_case(&linear_op, rows_past_limit(256), 256, 256);
+    const struct op_case cases[] = {
         square,
         with_norm(gathered(square)), // through scratch
         with_fp8(square),
-        with_fp8(matrix_case(&linear_kind, 65536, 128, 128)),
+        with_fp8(matrix_op_case(&linear_op, 65536, 128, 128)),
     };
     check_batch(job, cases[job->index]);
 }
 
-LARGE_TEST(a_mixture_takes_any_batch, 4)
+LARGE_TEST(a_moe_layer_takes_any_batch, 4)
 {
-    const struct exercise_case pairs =
-        mixture_case(&experts_kind, rows_past_limit(2 * 256), 256, 256, 16, 2);
-    const struct exercise_case cases[] = {
-        mixture_case(&moe_kind, rows_past_limit(256), 256, 256, 16, 1),
-        from_input(mixture_case(&moe_kind, rows_past_limit(8 * 4096), 4096, 128, 16, 8)),
+    const struct op_case pairs =
+        moe_op_case(&experts_op, rows_past_limit(2 * 256), 256, 256, 16, 2);
+    const struct op_case cases[] = {
+        moe_op_case(&moe_op, rows_past_limit(256), 256, 256, 16, 1),
+        from_input(moe_op_case(&moe_op, rows_past_limit(8 * 4096), 4096, 128, 16, 8)),
         of_kind(MIRCUDA_EXPERTS_PAIR, pairs),
         of_kind(MIRCUDA_EXPERTS_REDUCE, pairs),
     };
@@ -142,14 +138,14 @@ LARGE_TEST(a_mixture_takes_any_batch, 4)
 LARGE_TEST(the_other_operations_take_any_batch, 7)
 {
     enum { WIDE = 32768 };
-    const struct exercise_case cases[] = {
-        matrix_case(&head_kind, rows_past_limit(WIDE), 128, WIDE),
-        matrix_case(&head_kind, rows_past_limit(WIDE), WIDE, 136),
-        matrix_case(&refine_kind, rows_past_limit(WIDE), 128, WIDE),
-        matrix_case(&quantize_kind, rows_past_limit(4096), 4096, 0),
-        matrix_case(&dequantize_kind, rows_past_limit(4096), 4096, 136),
-        matrix_case(&normalize_kind, rows_past_limit(4096), 4096, 0),
-        mixture_case(&select_kind, rows_past_limit(256), 0, 0, 256, 8),
+    const struct op_case cases[] = {
+        matrix_op_case(&head_op, rows_past_limit(WIDE), 128, WIDE),
+        matrix_op_case(&head_op, rows_past_limit(WIDE), WIDE, 136),
+        matrix_op_case(&refine_op, rows_past_limit(WIDE), 128, WIDE),
+        matrix_op_case(&quantize_op, rows_past_limit(4096), 4096, 0),
+        matrix_op_case(&dequantize_op, rows_past_limit(4096), 4096, 136),
+        matrix_op_case(&normalize_op, rows_past_limit(4096), 4096, 0),
+        moe_op_case(&select_op, rows_past_limit(256), 0, 0, 256, 8),
     };
     check_batch(job, cases[job->index]);
 }
@@ -158,24 +154,21 @@ LARGE_TEST(the_other_operations_take_any_batch, 7)
 LARGE_TEST(a_matrix_may_have_any_size, 3)
 {
     enum { INPUTS = 16384, TOKENS = 70 };
-    const struct exercise_case cases[] = {
-        with_fp8(matrix_case(&linear_kind, TOKENS, INPUTS, 2 * rows_past_limit(INPUTS))),
-        matrix_case(&linear_kind, TOKENS, INPUTS, rows_past_limit(INPUTS)),
-        with_fp8(matrix_case(&dequantize_kind, TOKENS, INPUTS, rows_past_limit(INPUTS))),
+    const struct op_case cases[] = {
+        with_fp8(matrix_op_case(&linear_op, TOKENS, INPUTS, 2 * rows_past_limit(INPUTS))),
+        matrix_op_case(&linear_op, TOKENS, INPUTS, rows_past_limit(INPUTS)),
+        with_fp8(matrix_op_case(&dequantize_op, TOKENS, INPUTS, rows_past_limit(INPUTS))),
     };
-    struct exercise exercise;
-    bool right = exercise_open(&exercise, job, cases[job->index]);
+    bool right = job_open_op(job, cases[job->index]);
     for (int tokens = 1; right && tokens <= TOKENS; tokens *= TOKENS)
-        right = exercise_begin(&exercise, tokens, 0) && exercise_check(&exercise);
-    exercise_close(&exercise);
+        right = job_check(job, (struct trial_call){tokens});
 }
 
-// On the direct path and on the sorted one.
+// On the direct path and on the grouped one.
 LARGE_TEST(the_last_expert_of_a_large_bank_is_found, 1)
 {
     enum { EXPERTS = 130, SIZE = 4096, TOKENS = 20 };
-    struct moe_case layer =
-        with_fp8(mixture_case(&moe_kind, TOKENS, SIZE, SIZE, EXPERTS, 1)).mixture;
+    struct moe_case layer = with_fp8(moe_op_case(&moe_op, TOKENS, SIZE, SIZE, EXPERTS, 1)).moe;
     layer.options.start = MIRCUDA_MOE_FROM_IDS;
     layer.recipe.distinct = 3;
     layer.from_device = true;
@@ -183,9 +176,8 @@ LARGE_TEST(the_last_expert_of_a_large_bank_is_found, 1)
     for (int tokens = 1; right && tokens <= TOKENS; tokens *= TOKENS) {
         right = job_begin_moe(job, (struct moe_call){tokens});
         for (int token = 0; right && token < tokens; token++)
-            *(int32_t *)guarded_row(&job->moe_run.arrays[MOE_IDS], token) = EXPERTS - 1;
-        right = right && job_ok(job, moe_upload(&job->moe, &job->moe_run)) && job_launch_moe(job) &&
-                job_judge_moe(job);
+            op_store(job, OP_IDS, token, 0, EXPERTS - 1);
+        right = right && job_recheck(job);
     }
 }
 
@@ -240,7 +232,7 @@ int main(void)
     omp_set_max_active_levels(2); // jobs are few, and each has gigabytes to generate
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_linear_layer_takes_any_batch),
-        cmocka_unit_test(a_mixture_takes_any_batch),
+        cmocka_unit_test(a_moe_layer_takes_any_batch),
         cmocka_unit_test(the_other_operations_take_any_batch),
         cmocka_unit_test(a_matrix_may_have_any_size),
         cmocka_unit_test(the_last_expert_of_a_large_bank_is_found),

@@ -7,36 +7,16 @@
 enum { MAX_TOKENS = 100 };
 static const int64_t token_counts[] = {1, 16, MAX_TOKENS};
 
-static mircuda_status enqueue_layer(void *user, void *stream)
-{
-    (void)stream;
-    const struct job *job = user;
-    return mircuda_linear_run(job->trial.linear, &job->run.call);
-}
-
-enum operand { INPUT, RESIDUAL, NORM_WEIGHT };
-
-static mircuda_status run_with_late(struct job *job, enum operand operand, bool captured)
-{
-    struct trial_run *run = &job->run;
-    const struct late_operand late = {
-        (const struct guarded *[]){&run->input, &run->residual, &run->norm_weight}[operand],
-        (const void **[]){&run->call.input, &run->call.residual, &run->call.norm_weight}[operand],
-        &run->output, &run->scratch};
-    return submit_behind_producer(job, &late, enqueue_layer, captured);
-}
-
 static const struct late_case {
-    const char *name;
-    enum operand operand;
+    enum operand_id operand;
     bool fused;
     enum random_order order;
 } late_cases[] = {
-    {"input", INPUT},
-    {"input", INPUT, .order = ORDER_SHUFFLED},
-    {"input", INPUT, true},
-    {"residual", RESIDUAL, true},
-    {"norm weight", NORM_WEIGHT, true},
+    {OP_INPUT},
+    {OP_INPUT, .order = ORDER_SHUFFLED},
+    {OP_INPUT, true},
+    {OP_RESIDUAL, true},
+    {OP_NORM_WEIGHT, true},
 };
 
 GPU_TEST(nothing_is_read_or_written_before_the_producer_ends, LENGTH(late_cases))
@@ -47,71 +27,25 @@ GPU_TEST(nothing_is_read_or_written_before_the_producer_ends, LENGTH(late_cases)
     layer.options.rms_norm = layer.options.residual = chosen->fused;
     if (!job_open(job, layer, MAX_TOKENS))
         return;
-    for (int i = 0; i < 2 * LENGTH(token_counts); i++) {
-        const bool captured = i % 2;
+    for (int i = 0; i < 2 * LENGTH(token_counts); i++)
         if (job_begin(job, (struct trial_call){token_counts[i / 2], .seed = i}) &&
-            job_ok(job, run_with_late(job, chosen->operand, captured))) {
-            const struct trial_verdict verdict = trial_judge(&job->trial, &job->run);
-            if (!verdict.passed)
-                job_fail(job, "late %s, %s: %s", chosen->name, captured ? "captured" : "eager",
-                         verdict.text);
-        }
-    }
-}
-
-struct chain {
-    struct job *job;
-    bool waits;
-};
-
-// A square layer reads its own output, so each call overwrites what the one before it reads.
-static mircuda_status enqueue_chain(void *user, void *stream)
-{
-    const struct chain *chain = user;
-    const struct job *job = chain->job;
-    struct mircuda_linear_call call = job->run.call;
-    void *const buffers[] = {job->run.input.data, job->run.output.data};
-    for (int i = 0; i < 9; i++) {
-        call.input = buffers[i % 2];
-        call.output = buffers[1 - i % 2];
-        RETURN_IF_FAILED(mircuda_linear_run(job->trial.linear, &call));
-        if (chain->waits)
-            RETURN_IF_FAILED(mircuda_stream_synchronize(job->device, stream));
-    }
-    return MIRCUDA_OK;
-}
-
-static bool run_chain(struct job *job, bool waits)
-{
-    return job_begin(job, (struct trial_call){token_counts[job->index / 2]}) &&
-           job_ok(job, submit(job, enqueue_chain, &(struct chain){job, waits}, !waits)) &&
-           job_ok(job, guarded_download(&job->run.output));
+            job_run_behind_producer(job, 1U << chosen->operand, i % 2))
+            job_judge(job);
 }
 
 GPU_TEST(chained_layers_give_the_bits_of_separate_ones, 2 * LENGTH(token_counts))
 {
     struct trial_case layer = common_layer(2048, 2048);
     layer.recipes[0].order = job->index % 2 ? ORDER_SHUFFLED : ORDER_NONE;
-    if (!job_open(job, layer, MAX_TOKENS) || !run_chain(job, true))
-        return;
-    struct trial_run separate = job_take_run(job);
-    if (run_chain(job, false) &&
-        memcmp(separate.output.mirror, job->run.output.mirror, separate.output.bytes) != 0)
-        job_fail(job, "a chain of calls gave other bits than calls with waits between them");
-    trial_end(&separate);
+    if (job_open(job, layer, MAX_TOKENS) &&
+        job_begin(job, (struct trial_call){token_counts[job->index / 2]}))
+        job_check_chain(job, 9);
 }
 
 static bool replay(struct job *job, mircuda_graph *graph, const char *when)
 {
-    bool launched = job_ok(job, trial_poison(&job->run));
-    for (int i = 0; launched && i < 20; i++)
-        launched = job_ok(job, mircuda_graph_launch(graph));
-    if (!launched)
-        return false;
-    const struct trial_verdict verdict = trial_judge(&job->trial, &job->run);
-    if (!verdict.passed)
-        job_fail(job, "replay %s: %s", when, verdict.text);
-    return verdict.passed;
+    job->when = when;
+    return job_ok(job, trial_poison(&job->run)) && job_replay(job, graph, 20) && job_judge(job);
 }
 
 // A larger call, another layer's life, and new values in the graph's own weights.
@@ -120,11 +54,11 @@ static bool disturb(struct job *job)
     struct trial *trial = &job->trial;
     if (!job_passed(job, trial_check(trial, &(struct trial_call){MAX_TOKENS})))
         return false;
-    struct trial other;
-    const bool opened = job_ok(job, trial_open(&other, job->device, &job->layer));
-    trial_close(&other);
+    struct job *other = op_spawn(job, false);
+    const bool opened = job_open_op(other, job->asked);
+    op_close(other);
 
-    struct random_recipe recipe = job->layer.recipes[0];
+    struct random_recipe recipe = job->asked.layer.recipes[0];
     recipe.seed = recipe.order_seed = 99;
     random_matrix_free(&trial->generated[0]);
     trial->generated[0] = random_matrix(&recipe);
@@ -139,32 +73,18 @@ GPU_TEST(a_graph_survives_other_work_and_repacking, 2 * LENGTH(token_counts))
     mircuda_graph *graph;
     if (!job_open(job, layer, MAX_TOKENS) ||
         !job_begin(job, (struct trial_call){token_counts[job->index / 2]}) ||
-        !job_ok(job, capture(job, enqueue_layer, job, &graph)))
+        !job_capture(job, enqueue_call, &graph))
         return;
-    if (replay(job, graph, "of a first call") && disturb(job))
+    if (replay(job, graph, "replaying a first call") && disturb(job))
         replay(job, graph, "after repacking");
     mircuda_graph_destroy(graph);
 }
 
 GPU_TEST(two_streams_share_weights_and_operation, LENGTH(token_counts))
 {
-    const int64_t tokens = token_counts[job->index];
-    if (!job_open(job, common_layer(8192, 128), MAX_TOKENS) ||
-        !job_begin(job, (struct trial_call){tokens}))
-        return;
-    struct trial beside = job->trial;
-    if (!job_ok(job, mircuda_stream_create(job->device, &beside.stream)))
-        return;
-    struct trial_run run;
-    bool running = job_ok(job, trial_begin(&beside, &(struct trial_call){tokens, .seed = 1}, &run));
-    for (int i = 0; running && i < 10000; i++)
-        running = job_launch(job) && job_ok(job, mircuda_linear_run(beside.linear, &run.call));
-    if (running) {
-        job_judge(job);
-        job_passed(job, trial_judge(&beside, &run));
-    }
-    trial_end(&run);
-    mircuda_stream_destroy(job->device, beside.stream);
+    if (job_open(job, common_layer(8192, 128), MAX_TOKENS) &&
+        job_begin(job, (struct trial_call){token_counts[job->index]}))
+        job_check_two_streams(job, 10000);
 }
 
 GPU_TEST(no_token_count_needs_another_kernel, 1)
@@ -181,8 +101,7 @@ GPU_TEST(no_token_count_needs_another_kernel, 1)
         if (before.entries > MOST_KERNELS)
             job_fail(job, "one layer took %" PRId64 " kernels", before.entries);
         bool running = true;
-        for (job->run.call.tokens = 1; running && job->run.call.tokens <= SWEPT;
-             job->run.call.tokens++)
+        for (job->call.tokens = 1; running && job->call.tokens <= SWEPT; job->call.tokens++)
             running = job_launch(job);
         if (running && job_judge(job) &&
             job_ok(job, mircuda_jit_get_counters(job->device, &after)) &&
@@ -212,17 +131,17 @@ GPU_TEST(prefetching_leaves_the_result_alone, 3)
     const int64_t width = (int64_t[]){64, 1000, 8192}[job->index];
     struct trial_case later_layer = common_layer(width, width);
     later_layer.options.input_dtype = MIRCUDA_DTYPE_NONE; // only packs
-    struct trial later;
-    if (job_ok(job, trial_open(&later, job->device, &later_layer)) &&
-        job_open(job, common_layer(4096, 256), MAX_TOKENS))
-        for (int i = 0;
-             i < LENGTH(token_counts) && job_begin(job, (struct trial_call){token_counts[i]});
-             i++) {
-            job->run.call.prefetch = later.weights;
-            if (job_launch(job))
-                job_judge(job);
-        }
-    trial_close(&later);
+    if (!job_open(job, common_layer(4096, 256), MAX_TOKENS))
+        return;
+    struct job *later = op_spawn(job, false);
+    if (!job_open(later, later_layer, 0))
+        return;
+    for (int i = 0;
+         i < LENGTH(token_counts) && job_begin(job, (struct trial_call){token_counts[i]}); i++) {
+        job->run.call.prefetch = later->trial.weights;
+        if (job_launch(job))
+            job_judge(job);
+    }
 }
 
 struct first_use {
@@ -236,7 +155,7 @@ static mircuda_status make_and_enqueue_layer(void *user, void *stream)
 {
     (void)stream;
     struct first_use *use = user;
-    RETURN_IF_FAILED(trial_open(&use->trial, use->device, &use->job->layer));
+    RETURN_IF_FAILED(trial_open(&use->trial, use->device, &use->job->asked.layer));
     struct mircuda_linear_call call = use->job->run.call;
     call.weights = use->trial.weights;
     RETURN_IF_FAILED(mircuda_linear_run(use->trial.linear, &call));
@@ -260,7 +179,7 @@ GPU_TEST_ALONE(layers_can_come_and_go_during_a_capture_in_global_mode, 1)
                                      mircuda_graph_params(MIRCUDA_CAPTURE_GLOBAL, job->trial.stream,
                                                           make_and_enqueue_layer, &use),
                                      &graph)))
-        replay(job, graph, "of a layer made during the capture");
+        replay(job, graph, "replaying a layer made during the capture");
     mircuda_graph_destroy(graph);
     trial_close(&use.trial);
     mircuda_device_close(use.device);

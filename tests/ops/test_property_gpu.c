@@ -24,30 +24,30 @@ struct spec {
 
 static struct spec draw_spec(uint64_t seed)
 {
-    struct dice *dice = &(struct dice){seed};
+    struct rng *rng = &(struct rng){seed};
     struct spec spec = {0};
     // Formats take turns, so that a short run still meets them all.
-    spec.format = draw_format(dice, 1 + seed % MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS);
+    spec.format = draw_format(rng, 1 + seed % MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS);
     struct mircuda_linear_params *options = &spec.layer.options;
     if (spec.format.recipe.format == MIRCUDA_FORMAT_FP8)
-        options->fp8_input = PICK(dice, 0, 0, MIRCUDA_FP8_INPUT_NEVER, MIRCUDA_FP8_INPUT_SCALED);
+        options->fp8_input = PICK(rng, 0, 0, MIRCUDA_FP8_INPUT_NEVER, MIRCUDA_FP8_INPUT_SCALED);
     options->input_dtype =
-        PICK(dice, MIRCUDA_BF16, MIRCUDA_BF16, MIRCUDA_F16, MIRCUDA_F16, MIRCUDA_F32);
-    options->output_dtype = one_in(dice, 5) ? MIRCUDA_F32 : MIRCUDA_DTYPE_NONE;
-    options->residual = one_in(dice, 2);
-    options->unaligned_input = one_in(dice, 4);
-    options->batch_invariant = one_in(dice, 8);
-    spec.column_shard = one_in(dice, 5);
+        PICK(rng, MIRCUDA_BF16, MIRCUDA_BF16, MIRCUDA_F16, MIRCUDA_F16, MIRCUDA_F32);
+    options->output_dtype = one_in(rng, 5) ? MIRCUDA_F32 : MIRCUDA_DTYPE_NONE;
+    options->residual = one_in(rng, 2);
+    options->unaligned_input = one_in(rng, 4);
+    options->batch_invariant = one_in(rng, 8);
+    spec.column_shard = one_in(rng, 5);
     if (!spec.column_shard) {
-        options->rms_norm = one_in(dice, 3);
+        options->rms_norm = one_in(rng, 3);
         options->norm_epsilon = options->rms_norm ? 0.01f : 0;
-        if (one_in(dice, 2))
+        if (one_in(rng, 2))
             options->activation = 1 + seed % MIRCUDA_ACTIVATION_RELU_SQUARED;
         if (options->activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU)
             options->activation_limit = 1.25f; // cuts a fifth of the values
     }
-    spec.members = trial_is_gated(options->activation) ? 2 : PICK(dice, 1, 1, 1, 3);
-    spec.max_tokens = PICK(dice, 16, 64, 300, 1100, 1100);
+    spec.members = trial_is_gated(options->activation) ? 2 : PICK(rng, 1, 1, 1, 3);
+    spec.max_tokens = PICK(rng, 16, 64, 300, 1100, 1100);
     return spec;
 }
 
@@ -62,49 +62,49 @@ static const struct shape_kind {
     {{2048, 4096}, {2048, 4096}, 64} // the pipelines wrap many times
 };
 
-static struct trial_case draw_layer(struct dice *dice, const struct spec *spec,
+static struct trial_case draw_layer(struct rng *rng, const struct spec *spec,
                                     const struct shape_kind *kind)
 {
     struct trial_case layer = spec->layer;
     struct random_recipe recipe = spec->format.recipe;
-    recipe.inputs = between(dice, kind->inputs[0], kind->inputs[1]);
+    recipe.inputs = between(rng, kind->inputs[0], kind->inputs[1]);
     recipe.inputs = roundup(roundup(recipe.inputs, kind->multiple), spec->format.input_multiple);
-    recipe.extremes = one_in(dice, 4);
-    recipe.seed = recipe.order_seed = throw_bits(dice);
+    recipe.extremes = one_in(rng, 4);
+    recipe.seed = recipe.order_seed = draw_bits(rng);
     for (int i = 0; i < spec->members; i++) {
         if (i == 0 || !trial_is_gated(layer.options.activation)) {
-            const int64_t outputs = between(dice, kind->outputs[0], kind->outputs[1]);
+            const int64_t outputs = between(rng, kind->outputs[0], kind->outputs[1]);
             recipe.outputs = roundup(roundup(howmany(outputs, spec->members), kind->multiple),
                                      spec->format.output_multiple);
-            const bool row_shard = one_in(dice, 4);
-            recipe.first_row = row_shard ? between(dice, 0, recipe.outputs - 1) : 0;
-            recipe.row_step = row_shard ? between(dice, 0, 3) : 0;
+            const bool row_shard = one_in(rng, 4);
+            recipe.first_row = row_shard ? between(rng, 0, recipe.outputs - 1) : 0;
+            recipe.row_step = row_shard ? between(rng, 0, 3) : 0;
             const int64_t left =
                 howmany(recipe.outputs - recipe.first_row, MAX(recipe.row_step, 1));
-            recipe.row_count = row_shard ? between(dice, 0, left) : 0;
+            recipe.row_count = row_shard ? between(rng, 0, left) : 0;
         }
-        recipe.bias_dtype = PICK(dice, 0, 0, MIRCUDA_BF16, MIRCUDA_F16, MIRCUDA_F32);
+        recipe.bias_dtype = PICK(rng, 0, 0, MIRCUDA_BF16, MIRCUDA_F16, MIRCUDA_F32);
         layer.recipes[i] = recipe;
     }
     if (spec->column_shard) {
-        layer.first_input = one_in(dice, 3) ? 0 : between(dice, 0, recipe.inputs / 2);
+        layer.first_input = one_in(rng, 3) ? 0 : between(rng, 0, recipe.inputs / 2);
         const int64_t left = recipe.inputs - layer.first_input;
-        layer.input_count = between(dice, left / 2, left);
+        layer.input_count = between(rng, left / 2, left);
     }
-    layer.from_device = one_in(dice, 3);
-    layer.own_memory = one_in(dice, 3);
+    layer.from_device = one_in(rng, 3);
+    layer.own_memory = one_in(rng, 3);
     return layer;
 }
 
-static struct trial_call draw_call(struct dice *dice, const struct trial_case *layer, int number)
+static struct trial_call draw_call(struct rng *rng, const struct trial_case *layer, int number)
 {
-    struct trial_call call = {.seed = throw_bits(dice)};
-    call.tokens = draw_tokens(dice, layer->options.max_tokens, number, CALLS);
-    call.input = draw_placement(dice, !layer->options.unaligned_input);
-    call.output = draw_placement(dice, false);
+    struct trial_call call = {.seed = draw_bits(rng)};
+    call.tokens = draw_tokens(rng, layer->options.max_tokens, number, CALLS);
+    call.input = draw_placement(rng, !layer->options.unaligned_input);
+    call.output = draw_placement(rng, false);
     if (layer->options.residual) {
-        call.residual = draw_placement(dice, false);
-        call.in_place = one_in(dice, 3);
+        call.residual = draw_placement(rng, false);
+        call.in_place = one_in(rng, 3);
     }
     call.unit_scale =
         !layer->options.activation && !layer->options.rms_norm && !layer->recipes[0].extremes;
@@ -116,14 +116,14 @@ GPU_TEST(random_layers_match_the_reference, spec_count() * LENGTH(kinds) / 2)
     const uint64_t seed = test_setting("MIRCUDA_TEST_SEED", 0) + job->index % spec_count();
     const int kind = job->index / spec_count() * 2 + (int)(seed % 2);
     const struct spec spec = draw_spec(seed);
-    struct dice dice = {random_bits(~seed, kind)};
-    if (job_open(job, draw_layer(&dice, &spec, &kinds[kind]), spec.max_tokens))
+    struct rng rng = {random_bits(~seed, kind)};
+    if (job_open(job, draw_layer(&rng, &spec, &kinds[kind]), spec.max_tokens))
         for (int i = 0; i < CALLS; i++)
-            job_check(job, draw_call(&dice, &job->layer, i));
+            job_check(job, draw_call(&rng, &job->asked.layer, i));
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(random_layers_match_the_reference)};
-    return cmocka_run_group_tests(tests, NULL, report_and_close_devices);
+    return cmocka_run_group_tests(tests, NULL, close_devices);
 }

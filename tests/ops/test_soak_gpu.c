@@ -1,4 +1,4 @@
-// Eight threads share the repertoire's operations and weights, on both devices. Each has a stream
+// Eight threads share the kernel cases' operations and weights, on both devices. Each has a stream
 // and results of its own, and a foreign stream keeps the GPU busy beside them.
 //
 // MIRCUDA_TEST_CALLS is the least number of calls. Memory is measured for the whole GPU, so nothing
@@ -19,21 +19,20 @@
 
 // A round makes every call once, and then compares and spoils all results. A turn is one eager
 // round and its replays.
-enum { THREADS = 8, CALLS = 2 * REPERTOIRE, TURN_ROUNDS = 4, WARM_UP_TURNS = 16 };
+enum { THREADS = 8, CALLS = 2 * KERNEL_CASES, TURN_ROUNDS = 4, WARM_UP_TURNS = 16 };
 enum { DEFAULT_CALLS = 20000, WATCHDOG_SECONDS = 60 };
 
 static struct call {
-    struct job job; // outlives the pool's, for reports
-    struct exercise exercise;
-    mircuda_buffer *spoiled[MOST_OPERANDS]; // what it writes, as it was before the first launch
+    struct job job;                    // outlives the pool's
+    mircuda_buffer *spoiled[OPERANDS]; // what it writes, as it was before the first launch
 } calls[CALLS];
 
 static struct worker {
     void *stream;
     struct binding bindings[CALLS];
-    mircuda_buffer *results[CALLS * MOST_OPERANDS];
-    struct span spans[CALLS * MOST_OPERANDS];
-    int owners[CALLS * MOST_OPERANDS], span_count, index;
+    mircuda_buffer *results[CALLS * OPERANDS];
+    struct span spans[CALLS * OPERANDS];
+    int owners[CALLS * OPERANDS], span_count, index;
     struct sweep sweep;
     int64_t turns, rounds;
     struct trial_verdict verdict;
@@ -42,31 +41,30 @@ static struct worker {
 static mircuda_device *gpu;
 static atomic_bool soaking;
 
-static void prepare_call(struct job *job)
+static void prepare_call(struct job *pooled)
 {
-    struct call *call = &calls[2 * job->index + job->portable];
-    struct exercise *exercise = &call->exercise;
-    const struct exercise_case asked = repertoire(job->index);
-    call->job = *job;
-    bool ready =
-        exercise_open(exercise, &call->job, asked) && exercise_begin(exercise, asked.max_tokens, 0);
-    for (int i = 0; ready && i < MOST_OPERANDS; i++) {
-        const struct guarded *array = exercise->operands[i].array;
-        if (exercise->operands[i].role >= UPDATED)
+    struct call *call = &calls[2 * pooled->index + pooled->portable];
+    struct job *job = &call->job;
+    const struct op_case asked = kernel_case(pooled->index);
+    *job = *pooled;
+    bool ready = job_open_op(job, asked) && job_begin(job, (struct trial_call){asked.max_tokens});
+    for (int i = 0; ready && i < OPERANDS; i++) {
+        const struct guarded *array = op_array(job, i);
+        if (job->operands[i].role >= UPDATED)
             ready =
                 job_ok(job, mircuda_buffer_create(job->device,
                                                   mircuda_buffer_params(MIRCUDA_U8, array->bytes,
                                                                         .from = array->mirror),
                                                   &call->spoiled[i]));
     }
-    if (ready)
-        exercise_check(exercise);
+    if (ready && job_launch(job))
+        job_judge(job);
 }
 
 // The results are compared, canaries included, with those that the reference has accepted.
 static void add_result(struct worker *worker, int owner, int index)
 {
-    const struct operand *operand = &calls[owner].exercise.operands[index];
+    const struct operand *operand = &calls[owner].job.operands[index];
     const struct guarded *array = operand->array;
     mircuda_buffer **result = &worker->results[worker->span_count];
     assert_ok(mircuda_buffer_create(
@@ -86,9 +84,9 @@ static void prepare_worker(struct worker *worker)
 {
     assert_ok(mircuda_stream_create(gpu, &worker->stream));
     for (int owner = 0; owner < CALLS; owner++) {
-        worker->bindings[owner] = exercise_binding(&calls[owner].exercise);
+        worker->bindings[owner] = op_binding(&calls[owner].job);
         worker->bindings[owner].stream = worker->stream;
-        for (int i = 0; i < MOST_OPERANDS; i++)
+        for (int i = 0; i < OPERANDS; i++)
             if (calls[owner].spoiled[i])
                 add_result(worker, owner, i);
     }
@@ -103,8 +101,7 @@ static mircuda_status enqueue_round(void *user, void *stream)
     const struct worker *worker = user;
     for (int i = 0; i < CALLS; i++) {
         const int which = (i + worker->index * CALLS / THREADS) % CALLS;
-        const struct exercise *exercise = &calls[which].exercise;
-        RETURN_IF_FAILED(exercise->asked.kind->launch(exercise, &worker->bindings[which]));
+        RETURN_IF_FAILED(op_launch(&calls[which].job, &worker->bindings[which]));
     }
     return sweep_launch(&worker->sweep);
 }
@@ -235,7 +232,7 @@ static void measure(int64_t bytes[METERS])
 static void every_call_gives_the_same_bits_and_memory_stays_level(void **state)
 {
     (void)state;
-    run_jobs(prepare_call, REPERTOIRE);
+    run_jobs(prepare_call, KERNEL_CASES);
     gpu = calls[0].job.device;
     for (int i = 0; i < THREADS; i++) {
         workers[i].index = i;
@@ -282,9 +279,9 @@ static int release_all(void **state)
     if (foreigner.stream)
         mircuda_stream_destroy(gpu, foreigner.stream);
     for (struct call *call = calls; call < calls + CALLS; call++) {
-        for (int i = 0; i < MOST_OPERANDS; i++)
+        for (int i = 0; i < OPERANDS; i++)
             mircuda_buffer_release(call->spoiled[i]);
-        exercise_close(&call->exercise);
+        op_close(&call->job);
     }
     return close_devices(state);
 }

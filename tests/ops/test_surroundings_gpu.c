@@ -1,142 +1,156 @@
 // Every operation behind a slow producer, in graphs, on a few multiprocessors and beside a kernel
-// that does not end.
+// that does not end. Other tests hold the operations against the reference. These ask only for the
+// bits of an undisturbed call.
 #include <dlfcn.h>
+#include <math.h>
 
-#include "harness/rigs.h"
+#include "harness/kernel_cases.h"
+#include "harness/launching.h"
 #include "jit/sleeper.h"
 #include "runtime/device.h"
 #include "support/gpu.h"
 #include "support/watchdog.h"
 
-typedef void call_check(struct job *job, struct rig_call *call);
-
-// These counts take both kinds of matrix kernel, and both paths through the experts.
-static void check_calls(struct job *job, call_check *check)
+// Poison, which is NaN or -1, would otherwise pass for the right answer.
+static bool is_written(const struct job *job)
 {
-    static const int64_t token_counts[] = {1, 7, RIG_MAX_TOKENS};
-    struct rig rig;
-    const bool opened = rig_open(&rig, job);
-    for (int i = 0; opened && i < LENGTH(token_counts); i++) {
-        struct rig_call call;
-        if (rig_begin(&call, &rig, token_counts[i], 0))
-            check(job, &call);
-        rig_end(&call);
+    for (int i = 0; i < OPERANDS; i++) {
+        const struct guarded *array = op_array(job, i);
+        for (int64_t at = 0; is_result(&job->operands[i]) && at < array->rows * array->columns;
+             at++) {
+            const double value = op_load(job, i, 0, at);
+            if (!isfinite(value) || (array->dtype == MIRCUDA_I32 && value < 0))
+                return false;
+        }
     }
-    rig_close(&rig);
+    return true;
 }
 
-static void run_late(struct job *job, struct rig_call *call)
+// Runs the call undisturbed, keeps its results, and poisons those and the scratch again.
+static bool begin(struct job *job, int64_t tokens, uint64_t seed)
 {
-    const struct late_operand late = {&call->inputs, &call->read_from, &call->outputs,
-                                      &call->scratch, call};
+    job->when = "undisturbed";
+    return job_begin(job, (struct trial_call){tokens, seed}) && job_launch(job) && job_keep(job) &&
+           job_expect(job, is_written(job), "left poison or NaN") && job_upload(job);
+}
+
+static void check_calls(struct job *job, void (*check)(struct job *job), const char *when)
+{
+    static const int64_t token_counts[] = {1, 7, OPERATION_TOKENS};
+    if (!job_open_op(job, operation_case(job->index)))
+        return;
+    for (int i = 0; i < LENGTH(token_counts); i++)
+        if (begin(job, token_counts[i], 0)) {
+            job->when = when;
+            check(job);
+        }
+}
+
+static void run_late(struct job *job)
+{
     for (int captured = 0; captured < 2; captured++)
-        if (job_ok(job, submit_behind_producer(job, &late, rig_enqueue, captured)))
-            rig_judge(call, captured ? "captured behind a producer" : "behind a producer");
+        if (job_run_behind_producer(job, ~0U, captured))
+            job_same_bits(job);
 }
 
-GPU_TEST(no_operand_is_touched_before_the_producer_ends, RIGS)
+GPU_TEST(no_operand_is_touched_before_the_producer_ends, OPERATION_CASES)
 {
-    check_calls(job, run_late);
+    check_calls(job, run_late, NULL);
 }
 
-static void run_other_work(struct job *job, const struct rig *rig)
+static void run_other_work(struct job *job)
 {
-    struct rig_call larger;
-    rig_begin(&larger, rig, RIG_MAX_TOKENS, 1);
-    rig_end(&larger);
-    struct trial_case layer = common_layer(512, 512);
-    layer.options.input_dtype = MIRCUDA_DTYPE_NONE;
-    struct trial other;
-    job_ok(job, trial_open(&other, job->device, &layer));
-    trial_close(&other);
+    struct job *larger = op_spawn(job, true), *other = op_spawn(job, false);
+    begin(larger, OPERATION_TOKENS, 1);
+    op_close(larger);
+    job_open_op(other, of_type(MIRCUDA_DTYPE_NONE, matrix_op_case(&linear_op, 0, 512, 512)));
+    op_close(other);
     job_ok(job, mircuda_pool_trim(job->device, 0));
 }
 
-static void replay_later(struct job *job, struct rig_call *call)
+static void replay_later(struct job *job)
 {
     mircuda_graph *graph;
-    if (!job_ok(job, capture(job, rig_enqueue, call, &graph)))
+    if (!job_capture(job, enqueue_call, &graph))
         return;
-    run_other_work(job, call->rig);
-    bool right = job_ok(job, mircuda_graph_launch(graph)) && rig_judge(call, "in a first replay") &&
-                 rig_poison(call);
-    for (int i = 0; right && i < 100; i++)
-        right = job_ok(job, mircuda_graph_launch(graph));
-    if (right)
-        rig_judge(call, "in later replays");
+    run_other_work(job);
+    if (job_replay(job, graph, 1) && job_same_bits(job)) {
+        job->when = "in later replays";
+        if (job_upload(job) && job_replay(job, graph, 100))
+            job_same_bits(job);
+    }
     mircuda_graph_destroy(graph);
 }
 
-GPU_TEST(a_graph_outlives_other_layers_and_needs_nothing_of_its_scratch, RIGS)
+GPU_TEST(a_graph_outlives_other_layers_and_needs_nothing_of_its_scratch, OPERATION_CASES)
 {
-    check_calls(job, replay_later);
+    check_calls(job, replay_later, "in a first replay");
 }
 
 // A mircuda_graph replays only where it was captured.
-static mircuda_status instantiate(const struct job *job, struct rig_call *call, void **executable)
+static mircuda_status instantiate(struct job *job, void **executable)
 {
     void *graph = NULL;
-    TRY(CU_ON(job->device, StreamBeginCapture, job_stream(job), CU_CAPTURE_THREAD_LOCAL));
-    const mircuda_status enqueued = rig_enqueue(call, job_stream(job));
-    TRY(CU_ON(job->device, StreamEndCapture, job_stream(job), &graph));
+    TRY(CU_ON(job->device, StreamBeginCapture, job->stream, CU_CAPTURE_THREAD_LOCAL));
+    const mircuda_status enqueued = enqueue_call(job, job->stream);
+    TRY(CU_ON(job->device, StreamEndCapture, job->stream, &graph));
     const mircuda_status status =
         enqueued ? enqueued : CU_ON(job->device, GraphInstantiateWithFlags, executable, graph, 0);
     CU_QUIETLY(job->device, GraphDestroy, graph);
     return status;
 }
 
-static void replay_on_two_streams(struct job *job, struct rig_call *first)
+static void replay_on_two_streams(struct job *job)
 {
     enum { ROUNDS = 20, REPLAYS = 10 };
-    struct rig_call second, *const calls[] = {first, &second};
-    void *streams[] = {job_stream(job), NULL}, *graphs[2] = {0};
-    bool right = rig_begin(&second, first->rig, first->tokens, 1) &&
+    struct job *const calls[] = {job, op_spawn(job, true)};
+    void *streams[] = {job->stream, NULL}, *graphs[2] = {0};
+    bool right = begin(calls[1], job->call.tokens, 1) &&
                  job_ok(job, mircuda_stream_create(job->device, &streams[1]));
+    calls[1]->when = job->when;
     for (int i = 0; right && i < 2; i++)
-        right = job_ok(job, instantiate(job, calls[i], &graphs[i]));
+        right = job_ok(job, instantiate(calls[i], &graphs[i]));
     for (int round = 0; right && round < ROUNDS; round++) {
         for (int i = 0; right && i < 2 * REPLAYS; i++)
             right = job_ok(job, CU_ON(job->device, GraphLaunch, graphs[i % 2], streams[i % 2]));
         right &= job_ok(job, mircuda_stream_synchronize(job->device, streams[1]));
-        for (int i = 0; right && i < 2; i++)
-            right = rig_judge(calls[i], "beside another graph");
+        right = right && job_same_bits(calls[0]) && job_same_bits(calls[1]);
     }
     for (int i = 0; i < 2 && graphs[i]; i++)
         CU_QUIETLY(job->device, GraphExecDestroy, graphs[i]);
     mircuda_stream_destroy(job->device, streams[1]);
-    rig_end(&second);
 }
 
-GPU_TEST(two_graphs_of_one_stream_replay_on_two, RIGS)
+GPU_TEST(two_graphs_of_one_stream_replay_on_two, OPERATION_CASES)
 {
-    check_calls(job, replay_on_two_streams);
+    check_calls(job, replay_on_two_streams, "beside another graph");
 }
 
 // The second call is chained to the first.
-static mircuda_status run_twice(struct rig_call *call, void *stream)
+static mircuda_status run_twice(struct job *job, void *stream)
 {
-    TRY(rig_enqueue(call, stream));
-    TRY(rig_enqueue(call, stream));
-    return mircuda_stream_synchronize(call->rig->job->device, stream);
+    TRY(enqueue_call(job, stream));
+    TRY(enqueue_call(job, stream));
+    return mircuda_stream_synchronize(job->device, stream);
 }
 
-static void run_beside_sleeper(struct job *job, struct rig_call *call)
+static void run_beside_sleeper(struct job *job)
 {
     struct sleeper sleeper;
     mircuda_status status = sleeper_begin(&sleeper, job->device);
     if (!status)
-        status = run_twice(call, job_stream(job));
-    if (job_ok(job, status) && !sleeper_sleeps(&sleeper))
-        job_fail(job, "%d tokens waited for the sleeping kernel to end", (int)call->tokens);
+        status = run_twice(job, job->stream);
+    if (job_ok(job, status))
+        job_expect(job, sleeper_sleeps(&sleeper), "waited for that kernel to end");
     sleeper_end(&sleeper);
     if (!status)
-        rig_judge(call, "beside a sleeping kernel");
+        job_same_bits(job);
 }
 
 // Loading or freeing in another job could wait for the sleeper.
-GPU_TEST_ALONE(no_call_needs_the_multiprocessors_of_a_sleeping_kernel, RIGS)
+GPU_TEST_ALONE(no_call_needs_the_multiprocessors_of_a_sleeping_kernel, OPERATION_CASES)
 {
-    check_calls(job, run_beside_sleeper);
+    check_calls(job, run_beside_sleeper, "beside a sleeping kernel");
 }
 
 // CUdevResource
@@ -171,15 +185,15 @@ static bool find_green_functions(void)
 
 static void *green_stream;
 
-static void run_confined(struct job *job, struct rig_call *call)
+static void run_confined(struct job *job)
 {
-    if (job_ok(job, run_twice(call, green_stream)))
-        rig_judge(call, "in a green context");
+    if (job_ok(job, run_twice(job, green_stream)))
+        job_same_bits(job);
 }
 
 static void check_confined(struct job *job)
 {
-    check_calls(job, run_confined);
+    check_calls(job, run_confined, "in a green context");
 }
 
 // The plans are still those for the whole card.
@@ -201,7 +215,7 @@ static void eight_multiprocessors_are_enough(void **state)
     assert_ok(GREEN(DevResourceGenerateDesc, &description, &part, 1));
     assert_ok(GREEN(GreenCtxCreate, &context, description, device->handle, WITH_DEFAULT_STREAM));
     assert_ok(GREEN(GreenCtxStreamCreate, &green_stream, context, CU_STREAM_NON_BLOCKING, 0));
-    run_jobs(check_confined, RIGS);
+    run_jobs(check_confined, OPERATION_CASES);
     assert_ok(CU_ON(device, StreamDestroy, green_stream));
     assert_ok(GREEN(GreenCtxDestroy, context));
     mircuda_device_close(device);

@@ -15,68 +15,60 @@ static struct trial_case variant(enum variant which)
     return layer;
 }
 
-// `spoiled` is a token to leave out, or -1.
-static void expect_same_bits(struct job *job, const struct guarded *earlier, int64_t spoiled,
-                             const char *cause)
+// Against the kept output. `spoiled` is a token to leave out, or -1.
+static void expect_same_bits(struct job *job, int64_t spoiled, const char *cause)
 {
-    const struct guarded *output = &job->run.output;
+    const struct guarded *output = &job->run.output, *kept = &job->kept[OP_OUTPUT];
     for (int64_t token = 0; token < output->rows; token++)
-        if (token != spoiled && !same_row(output, token, earlier, trial_original_token(token))) {
+        if (token != spoiled && !same_row(output, token, kept, trial_original_token(token))) {
             job_fail(job, "the bits of token %" PRId64 " changed with %s", token, cause);
             return;
         }
 }
 
-static bool rerun(struct job *job)
+static void spoil_one_token(struct job *job, float value)
 {
-    return job_launch(job) && job_ok(job, guarded_download(&job->run.output));
-}
-
-static void spoil_one_token(struct job *job, const struct trial_run *clean, float value)
-{
-    if (!job_begin(job, clean->asked))
+    if (!job_begin(job, job->call))
         return;
     const struct guarded *input = &job->run.input, *output = &job->run.output;
     // Padding is most likely to pick up a row's first or last input.
-    const int64_t token = input->rows / 2, column = isnan(value) ? 0 : input->columns - 1;
-    element_store(guarded_row(input, token), input->dtype, column, value);
-    if (!job_ok(job, guarded_upload(input)) || !rerun(job))
+    const int64_t token = input->rows / 2;
+    op_store(job, OP_INPUT, token, isnan(value) ? 0 : input->columns - 1, value);
+    if (!job_rerun(job))
         return;
-    expect_same_bits(job, &clean->output, token, "another token's values");
+    expect_same_bits(job, token, "another token's values");
     int64_t finite = 0;
     for (int64_t n = 0; n < output->columns; n++)
-        finite += isfinite(element_load(guarded_row(output, token), output->dtype, n));
+        finite += isfinite(op_load(job, OP_OUTPUT, token, n));
     if (finite != (isfinite(value) ? output->columns : 0))
         job_fail(job, "an input of %g left %" PRId64 " outputs finite", value, finite);
 }
 
-GPU_TEST(a_token_depends_neither_on_its_place_nor_on_its_neighbours, VARIANTS)
+GPU_TEST(a_token_depends_neither_on_its_position_nor_on_its_neighbours, VARIANTS)
 {
     static const int64_t token_counts[] = {1, 4, 16, 64, 257};
     if (!job_open(job, variant(job->index), MAX_TOKENS))
         return;
     for (int i = 0; i < LENGTH(token_counts); i++) {
-        if (!job_check(job, (struct trial_call){token_counts[i]}))
+        if (!job_check(job, (struct trial_call){token_counts[i]}) || !job_keep(job))
             continue;
-        expect_same_bits(job, &job->run.output, -1, "its place in the batch");
-        struct trial_run clean = job_take_run(job);
-        spoil_one_token(job, &clean, NAN);
-        spoil_one_token(job, &clean, -INFINITY);
-        spoil_one_token(job, &clean, 60000);
-        trial_end(&clean);
+        expect_same_bits(job, -1, "its position in the batch");
+        spoil_one_token(job, NAN);
+        spoil_one_token(job, -INFINITY);
+        spoil_one_token(job, 60000);
     }
 }
 
+// The repeats are on other memory than the first call.
 GPU_TEST(equal_inputs_give_equal_bits, 3)
 {
     const struct trial_call call = {(int64_t[]){1, 16, 100}[job->index]};
-    if (!job_open(job, variant(SPLIT), MAX_TOKENS) || !job_check(job, call))
-        return;
-    struct trial_run first = job_take_run(job);
-    bool same = job_begin(job, call);
-    for (int i = 0; same && i < 200 && rerun(job); i++)
-        if (!(same = !memcmp(first.output.mirror, job->run.output.mirror, first.output.bytes)))
-            job_fail(job, "repeat %d gave other bits", i);
+    bool same = job_open(job, variant(SPLIT), MAX_TOKENS) && job_check(job, call) && job_keep(job);
+    struct trial_run first = job->run;
+    job->run = (struct trial_run){0};
+    same = same && job_begin(job, call);
+    for (int i = 0; same && i < 200; i++)
+        same = job_launch(job) && job_same_bits(job);
     trial_end(&first);
 }
 
@@ -85,13 +77,12 @@ GPU_TEST(batch_invariance_pins_the_bits, 3)
     static const int64_t token_counts[] = {1, 4, 8, 16, 17, 33, 64, 130, 257};
     struct trial_case layer = job->index < 2 ? variant(job->index) : common_layer(1024, 6144);
     layer.options.batch_invariant = true;
-    if (!job_open(job, layer, MAX_TOKENS) || !job_check(job, (struct trial_call){MAX_TOKENS}))
+    if (!job_open(job, layer, MAX_TOKENS) || !job_check(job, (struct trial_call){MAX_TOKENS}) ||
+        !job_keep(job))
         return;
-    struct trial_run largest = job_take_run(job);
     for (int i = 0; i < LENGTH(token_counts); i++)
         if (job_check(job, (struct trial_call){token_counts[i]}))
-            expect_same_bits(job, &largest.output, -1, "the number of tokens");
-    trial_end(&largest);
+            expect_same_bits(job, -1, "the number of tokens");
 }
 
 GPU_TEST(rows_may_be_strided_and_unaligned, 2)
@@ -182,7 +173,7 @@ GPU_TEST(tokens_may_exceed_a_grid_dimension, 2)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_token_depends_neither_on_its_place_nor_on_its_neighbours),
+        cmocka_unit_test(a_token_depends_neither_on_its_position_nor_on_its_neighbours),
         cmocka_unit_test(equal_inputs_give_equal_bits),
         cmocka_unit_test(batch_invariance_pins_the_bits),
         cmocka_unit_test(rows_may_be_strided_and_unaligned),
