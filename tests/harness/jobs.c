@@ -201,6 +201,30 @@ bool job_same_bits(struct job *job)
     return same;
 }
 
+bool job_judge_shards(struct job *job, const struct reference_value *whole, int roundings,
+                      double l2_limit)
+{
+    const struct guarded *output = op_array(job, OP_OUTPUT);
+    struct reference_tally tally = {0};
+    for (int64_t at = 0; at < output->rows * output->columns; at++) {
+        struct reference_value value = whole[at];
+        double sum = 0;
+        for (const struct job *shard = job->child; shard; shard = shard->sibling) {
+            const double part = op_load(shard, OP_OUTPUT, 0, at);
+            sum += part;
+            value.allowed += roundings * element_rounding(output->dtype, part);
+        }
+        reference_compare(&tally, at / output->columns, at % output->columns, sum, value);
+    }
+    job->when = "the sum of all shards";
+    return job_passed(job, trial_summary(&tally, l2_limit));
+}
+
+bool is_kept(const struct job *job, enum operand_id id, int64_t row)
+{
+    return same_row(&job->kept[id], row, op_array(job, id), row);
+}
+
 bool same_row(const struct guarded *a, int64_t row_a, const struct guarded *b, int64_t row_b)
 {
     return !memcmp(guarded_row(a, row_a), guarded_row(b, row_b), guarded_row_bytes(a));

@@ -61,6 +61,12 @@ bool job_recheck(struct job *job);
 // bits, canaries included.
 bool job_keep(struct job *job);
 bool job_same_bits(struct job *job);
+bool is_kept(const struct job *job, enum operand_id id, int64_t row); // the mirror has those bits
+
+// The judged outputs of the jobs that this one spawned must add up to `whole`, within what that
+// allows and `roundings` of each of them.
+bool job_judge_shards(struct job *job, const struct reference_value *whole, int roundings,
+                      double l2_limit);
 
 bool same_row(const struct guarded *a, int64_t row_a, const struct guarded *b, int64_t row_b);
 

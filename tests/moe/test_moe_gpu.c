@@ -1,24 +1,12 @@
 // A whole mixture-of-experts layer: hostile routing, independent tokens and shards.
 #include <math.h>
-#include <stdlib.h>
 
 #include "harness/jobs.h"
 
-// One token and a few read each slot's weights directly. More are sorted by expert, at first by the
-// block that also selects.
+// One token and a few read each slot's weights directly. More are grouped by expert, at first by
+// the block that also selects.
 enum { MAX_TOKENS = 50, STARTS = 3 };
 static const int64_t token_counts[] = {1, 7, 20, MAX_TOKENS};
-
-static struct guarded *array_of(struct job *job, enum moe_array which)
-{
-    return &job->moe_run.arrays[which];
-}
-
-// Runs on the mirrors as they now are.
-static bool relaunch(struct job *job)
-{
-    return job_ok(job, moe_upload(&job->moe, &job->moe_run)) && job_launch(job);
-}
 
 GPU_TEST(every_start_matches_the_reference_at_every_spread, STARTS *SPREADS)
 {
@@ -73,27 +61,25 @@ static bool are_distinct_experts(const int32_t *ids, const struct mircuda_routin
 }
 
 // Spoils the even tokens. Bad scores still give finite outputs, and a bad input none.
-static void check_spoiled(struct job *job, enum moe_array spoiled)
+static void check_spoiled(struct job *job, enum operand_id spoiled)
 {
-    struct guarded *output = array_of(job, MOE_OUTPUT), *ids = array_of(job, MOE_IDS);
-    struct guarded clean = guarded_snapshot(output);
-    for (int64_t token = 0; token < output->rows; token += 2)
-        spoil(array_of(job, spoiled), token, token / 2);
-    bool right = relaunch(job) && job_ok(job, guarded_download(output)) &&
-                 job_ok(job, guarded_download(ids)) && (spoiled != MOE_SCORES || job_judge(job));
-    for (int64_t token = 0; right && token < output->rows; token++) {
-        const bool finite = isfinite(element_load(guarded_row(output, token), output->dtype, 0));
+    if (!job_keep(job))
+        return;
+    for (int64_t token = 0; token < job->call.tokens; token += 2)
+        spoil(op_array(job, spoiled), token, token / 2);
+    bool right = job_rerun(job) && (spoiled != OP_SCORES || job_judge(job));
+    for (int64_t token = 0; right && token < job->call.tokens; token++) {
+        const bool finite = isfinite(op_load(job, OP_OUTPUT, token, 0));
         const char *fault =
-            !are_distinct_experts(guarded_row(ids, token), job->moe.plan.params.routing)
+            !are_distinct_experts(op_row(job, OP_IDS, token), job->moe.plan.params.routing)
                 ? "has ids that repeat or are out of range"
-            : token % 2 && !same_row(&clean, token, output, token) ? "changed with its neighbours"
-            : token % 2 == 0 && spoiled == MOE_INPUT && finite     ? "lost its NaN"
-                                                                   : NULL;
+            : token % 2 && !is_kept(job, OP_OUTPUT, token)    ? "changed with its neighbours"
+            : token % 2 == 0 && spoiled == OP_INPUT && finite ? "lost its NaN"
+                                                              : NULL;
         if (!(right = !fault))
-            job_fail(job, "with spoiled %s, token %d %s",
-                     spoiled == MOE_INPUT ? "inputs" : "scores", (int)token, fault);
+            job_fail(job, "with spoiled %s, token %d %s", spoiled == OP_INPUT ? "inputs" : "scores",
+                     (int)token, fault);
     }
-    guarded_destroy(&clean);
 }
 
 GPU_TEST(nan_and_infinity_stay_in_their_token, 3)
@@ -102,35 +88,30 @@ GPU_TEST(nan_and_infinity_stay_in_their_token, 3)
     if (job_open_moe(job, common_moe(start), MAX_TOKENS))
         for (int i = 0; i < LENGTH(token_counts); i++)
             if (job_check_moe(job, (struct moe_call){token_counts[i]}))
-                check_spoiled(job, job->index == 2 ? MOE_SCORES : MOE_INPUT);
+                check_spoiled(job, job->index == 2 ? OP_SCORES : OP_INPUT);
 }
 
-GPU_TEST(a_token_gives_the_same_bits_in_any_place, LENGTH(token_counts) - 1)
+GPU_TEST(a_token_gives_the_same_bits_in_any_position, LENGTH(token_counts) - 1)
 {
     const int64_t tokens = token_counts[job->index + 1];
     if (!job_open_moe(job, common_moe(MIRCUDA_MOE_FROM_INPUT), MAX_TOKENS) ||
         !job_begin_moe(job, (struct moe_call){tokens}))
         return;
-    for (enum moe_array i = MOE_INPUT; i <= MOE_RESIDUAL; i += MOE_RESIDUAL - MOE_INPUT)
-        memcpy(guarded_row(array_of(job, i), tokens - 1), guarded_row(array_of(job, i), 0),
-               guarded_row_bytes(array_of(job, i)));
-    const struct guarded *output = array_of(job, MOE_OUTPUT);
-    if (relaunch(job) && job_judge(job) && !same_row(output, 0, output, tokens - 1))
+    for (enum operand_id i = OP_INPUT; i <= OP_RESIDUAL; i += OP_RESIDUAL - OP_INPUT)
+        memcpy(op_row(job, i, tokens - 1), op_row(job, i, 0), guarded_row_bytes(op_array(job, i)));
+    const struct guarded *output = op_array(job, OP_OUTPUT);
+    if (job_recheck(job) && !same_row(output, 0, output, tokens - 1))
         job_fail(job, "the first token gave other bits as the last");
 }
 
 GPU_TEST(ids_and_weights_need_not_be_asked_for, 2 * LENGTH(token_counts))
 {
     if (!job_open_moe(job, common_moe(job->index % 2), MAX_TOKENS) ||
-        !job_check_moe(job, (struct moe_call){token_counts[job->index / 2]}))
+        !job_check_moe(job, (struct moe_call){token_counts[job->index / 2]}) || !job_keep(job))
         return;
-    struct guarded *output = array_of(job, MOE_OUTPUT), asked = guarded_snapshot(output);
-    job->moe_run.call.ids = NULL;
-    job->moe_run.call.weights = NULL;
-    if (relaunch(job) && job_ok(job, guarded_download(output)) &&
-        memcmp(asked.mirror, output->mirror, asked.bytes) != 0)
-        job_fail(job, "the output changed without ids and weights");
-    guarded_destroy(&asked);
+    job->operands[OP_IDS].role = job->operands[OP_WEIGHTS].role = ABSENT;
+    if (job_upload(job) && job_launch(job))
+        job_same_bits(job);
 }
 
 // Four experts with two slots, and nothing besides them.
@@ -156,14 +137,13 @@ GPU_TEST(ids_outside_the_banks_are_skipped_and_repeats_count, 2)
         const bool none = i == LENGTH(token_counts);
         if (!job_begin_moe(job, (struct moe_call){none ? MAX_TOKENS : token_counts[i]}))
             return;
-        for (int64_t pair = 0; pair < 2 * job->moe_run.call.tokens; pair++) {
+        for (int64_t pair = 0; pair < 2 * job->call.tokens; pair++) {
             const int32_t id = none ? -1 : ids[pair / 2 % LENGTH(ids)][pair % 2];
-            ((int32_t *)guarded_row(array_of(job, MOE_IDS), 0))[pair] = id;
+            op_store(job, OP_IDS, 0, pair, id);
             if (id < first || id >= layer.recipe.routing.experts)
-                ((float *)guarded_row(array_of(job, MOE_WEIGHTS), 0))[pair] = NAN;
+                op_store(job, OP_WEIGHTS, 0, pair, NAN);
         }
-        if (relaunch(job))
-            job_judge(job);
+        job_recheck(job);
     }
 }
 
@@ -185,8 +165,8 @@ GPU_TEST(unused_experts_never_reach_the_output, 1)
     for (int64_t tokens = 1; running && tokens <= TOKENS; tokens += TOKENS - 1) {
         running = job_begin_moe(job, (struct moe_call){tokens});
         for (int64_t token = 0; running && token < tokens; token++)
-            *(int32_t *)guarded_row(array_of(job, MOE_IDS), token) = USED;
-        running = running && relaunch(job) && job_judge(job);
+            op_store(job, OP_IDS, token, 0, USED);
+        running = running && job_recheck(job);
     }
 }
 
@@ -226,49 +206,28 @@ static struct moe_case split_layer(enum weights weights)
     return layer;
 }
 
-// Adds each rank's output to `sums`, and its roundings to what the whole layer allows.
-static bool add_ranks(struct job *job, struct moe_call call, double *sums,
-                      struct reference_value *whole)
-{
-    const struct split *split = &splits[job->index / 2];
-    struct moe_case layer = job->asked.moe;
-    for (int rank = 0; rank < split->ranks; rank++) {
-        layer.shard = split->shards[rank];
-        if (!job_open_moe(job, layer, call.tokens) || !job_check_moe(job, call))
-            return false;
-        const struct guarded *output = array_of(job, MOE_OUTPUT);
-        for (int64_t at = 0; at < output->rows * output->columns; at++) {
-            const double part = element_load(guarded_row(output, 0), output->dtype, at);
-            sums[at] += part;
-            whole[at].allowed += 2 * element_rounding(output->dtype, part);
-        }
-    }
-    return true;
-}
-
 GPU_TEST(shards_add_up_with_biases_residual_and_shared_expert, 2 * LENGTH(splits))
 {
+    const struct split *split = &splits[job->index / 2];
     const struct moe_call call = {job->index % 2 ? 20 : 3};
-    if (!job_open_moe(job, split_layer(splits[job->index / 2].weights), call.tokens) ||
-        !job_check_moe(job, call))
+    if (!job_open_moe(job, split_layer(split->weights), call.tokens) || !job_check_moe(job, call))
         return;
     const struct mircuda_moe_params options = job->asked.moe.options;
-    const int64_t hidden = job->asked.moe.recipe.hidden;
     void *rows[MOE_OUTPUT];
     for (enum moe_array i = 0; i < MOE_OUTPUT; i++)
-        rows[i] = guarded_row(array_of(job, i), 0);
+        rows[i] = guarded_row(&job->moe_run.arrays[i], 0);
     struct reference_moe whole = moe_expected(&job->moe, &options, rows, call.tokens);
-    double *sums = allocate(call.tokens * hidden, sizeof *sums);
-    if (add_ranks(job, call, sums, whole.output)) {
-        struct reference_tally tally = {0};
-        for (int64_t at = 0; at < call.tokens * hidden; at++)
-            reference_compare(&tally, at / hidden, at % hidden, sums[at], whole.output[at]);
-        const struct trial_verdict verdict = trial_summary(
-            &tally, reference_moe_l2_limit(&options, whole.output, call.tokens, hidden));
-        if (!verdict.passed)
-            job_fail(job, "the sum of all ranks: %s", verdict.text);
+    bool right = true;
+    for (int i = 0; right && i < split->ranks; i++) {
+        struct op_case asked = job->asked;
+        asked.moe.shard = split->shards[i];
+        struct job *rank = op_spawn(job, false);
+        right = job_open_op(rank, asked) && job_check_moe(rank, call);
     }
-    free(sums);
+    if (right)
+        job_judge_shards(job, whole.output, 2,
+                         reference_moe_l2_limit(&options, whole.output, call.tokens,
+                                                job->asked.moe.recipe.hidden));
     reference_moe_free(&whole);
 }
 
@@ -279,7 +238,7 @@ int main(void)
         cmocka_unit_test(a_layer_with_its_norm_can_update_the_hidden_state_in_place),
         cmocka_unit_test(more_slots_than_a_grid_has_rows),
         cmocka_unit_test(nan_and_infinity_stay_in_their_token),
-        cmocka_unit_test(a_token_gives_the_same_bits_in_any_place),
+        cmocka_unit_test(a_token_gives_the_same_bits_in_any_position),
         cmocka_unit_test(ids_and_weights_need_not_be_asked_for),
         cmocka_unit_test(ids_outside_the_banks_are_skipped_and_repeats_count),
         cmocka_unit_test(unused_experts_never_reach_the_output),

@@ -1,42 +1,33 @@
 // Selecting and normalizing, as operations of their own.
 #include <math.h>
-#include <stdlib.h>
 
-#include "harness/jobs.h"
+#include "harness/kernel_cases.h"
 #include "reference/known_routes.h"
 
 #define SIGMOID MIRCUDA_SCORING_SIGMOID
 
-static bool open_select(struct job *job, struct mircuda_select_params params, int64_t tokens)
+static bool begin_select(struct job *job, struct mircuda_routing routing, mircuda_dtype dtype,
+                         bool round_scores, int64_t tokens)
 {
-    return job_ok(job,
-                  select_open(&job->select, job->device, NULL, params, tokens, SPREAD_UNIFORM));
-}
-
-static bool check_select(struct job *job)
-{
-    struct select_trial *trial = &job->select;
-    return job_ok(job, select_upload(trial)) &&
-           job_ok(job, mircuda_select_run(trial->select, &trial->call)) &&
-           job_passed(job, select_judge(trial));
+    return job_open_op(job,
+                       (struct op_case){&select_op, tokens, dtype, .moe.recipe.routing = routing,
+                                        .round_scores = round_scores}) &&
+           job_begin(job, (struct trial_call){tokens});
 }
 
 GPU_TEST(known_scores_give_known_routes, LENGTH(known_routes))
 {
     const struct known_route *known = &known_routes[job->index];
-    const struct select_trial *trial = &job->select;
-    if (!open_select(job,
-                     *mircuda_select_params(MIRCUDA_BF16, &known->routing, known->round_scores), 1))
+    if (!begin_select(job, known->routing, MIRCUDA_BF16, known->round_scores, 1))
         return;
-    memcpy(guarded_row(&trial->scores, 0), known->scores, guarded_row_bytes(&trial->scores));
-    for (int e = 0; e < trial->expert_scale.columns; e++)
-        element_store(guarded_row(&trial->expert_scale, 0), MIRCUDA_BF16, e,
-                      known->scales[e] ? known->scales[e] : 1);
-    if (!check_select(job))
+    memcpy(op_row(job, OP_SCORES, 0), known->scores, operand_bytes(&job->operands[OP_SCORES]));
+    for (int e = 0; e < op_array(job, OP_SCALES)->columns; e++)
+        op_store(job, OP_SCALES, 0, e, known->scales[e] ? known->scales[e] : 1);
+    if (!job_recheck(job))
         return;
     for (int slot = 0; slot < known->routing.top_k; slot++) {
-        const int32_t id = ((const int32_t *)guarded_row(&trial->ids, 0))[slot];
-        const double weight = element_load(guarded_row(&trial->weights, 0), MIRCUDA_BF16, slot);
+        const int32_t id = (int32_t)op_load(job, OP_IDS, 0, slot);
+        const double weight = op_load(job, OP_WEIGHTS, 0, slot);
         if (id != known->ids[slot] || !(fabs(weight - known->weights[slot]) <= known->tolerance))
             job_fail(job, "slot %d: expected %d with %.9g, got %d with %.9g", slot,
                      known->ids[slot], known->weights[slot], id, weight);
@@ -102,22 +93,15 @@ static void spoil(float *scores, int experts, enum spoiling kind, int64_t token)
 GPU_TEST(any_scores_match_the_reference_and_leave_other_tokens_alone, LENGTH(routers))
 {
     const struct router *router = &routers[job->index];
-    const struct select_trial *trial = &job->select;
-    if (!open_select(job, *mircuda_select_params(router->weight_dtype, &router->routing),
-                     router->tokens) ||
-        !check_select(job))
+    if (!begin_select(job, router->routing, router->weight_dtype, false, router->tokens) ||
+        !job_launch(job) || !job_judge(job) || !job_keep(job))
         return;
-    struct guarded ids = guarded_snapshot(&trial->ids), weights = guarded_snapshot(&trial->weights);
     for (int64_t token = 1; token < router->tokens; token += 2)
-        spoil(guarded_row(&trial->scores, token), router->routing.experts, token / 2 % SPOILINGS,
-              token);
-    bool same = check_select(job);
+        spoil(op_row(job, OP_SCORES, token), router->routing.experts, token / 2 % SPOILINGS, token);
+    bool same = job_recheck(job);
     for (int64_t token = 0; same && token < router->tokens; token += 2)
-        if (!(same = same_row(&ids, token, &trial->ids, token) &&
-                     same_row(&weights, token, &trial->weights, token)))
-            job_fail(job, "token %d changed with its neighbours' scores", (int)token);
-    guarded_destroy(&ids);
-    guarded_destroy(&weights);
+        same = job_expect(job, is_kept(job, OP_IDS, token) && is_kept(job, OP_WEIGHTS, token),
+                          "token %d changed with its neighbours' scores", (int)token);
 }
 
 static const struct norm {
@@ -134,67 +118,24 @@ static const struct norm {
     {{.dtype = MIRCUDA_F32, 1001, 1e-5f, 0.3f}, 9},
 };
 
-enum { INPUT, SCALE, OUTPUT, NORM_ARRAYS };
-enum { ZERO_TOKEN = 1, NAN_TOKEN = 3 };
-
-static mircuda_status run_norm(const struct job *job, const mircuda_normalize *normalize,
-                               struct guarded *arrays)
-{
-    const struct norm *norm = &norms[job->index];
-    const mircuda_dtype dtype = norm->params.dtype;
-    for (int i = 0; i < NORM_ARRAYS; i++)
-        RETURN_IF_FAILED(guarded_create(&arrays[i], job->device, NULL, dtype,
-                                        i == SCALE ? 1 : norm->tokens, norm->params.width,
-                                        (struct placement){0}));
-    moe_randomize(&arrays[INPUT], INPUT, SPREAD_UNIFORM);
-    moe_randomize(&arrays[SCALE], SCALE, SPREAD_UNIFORM);
-    memset(guarded_row(&arrays[INPUT], ZERO_TOKEN), 0, guarded_row_bytes(&arrays[INPUT]));
-    element_store(guarded_row(&arrays[INPUT], NAN_TOKEN), dtype, norm->params.width - 1, NAN);
-    // Poison would pass for the NaN that some rows must get.
-    memset(guarded_row(&arrays[OUTPUT], 0), 0x3c,
-           norm->tokens * guarded_row_bytes(&arrays[OUTPUT]));
-    for (int i = 0; i < NORM_ARRAYS; i++)
-        RETURN_IF_FAILED(guarded_upload(&arrays[i]));
-    RETURN_IF_FAILED(mircuda_normalize_run(
-        normalize, mircuda_normalize_call(norm->tokens, arrays[INPUT].data, arrays[SCALE].data,
-                                          arrays[OUTPUT].data)));
-    return guarded_download(&arrays[OUTPUT]);
-}
-
-static struct trial_verdict judge_norm(const struct norm *norm, const struct guarded *arrays)
-{
-    struct reference_value *values = reference_normalize(
-        &norm->params, mircuda_normalize_call(norm->tokens, guarded_row(&arrays[INPUT], 0),
-                                              guarded_row(&arrays[SCALE], 0)));
-    const int64_t width = norm->params.width;
-    struct reference_tally tally = {0};
-    for (int64_t at = 0; at < norm->tokens * width; at++) {
-        const double got = element_load(guarded_row(&arrays[OUTPUT], 0), norm->params.dtype, at);
-        if (!isnan(got) || !isnan(values[at].exact))
-            reference_compare(&tally, at / width, at % width, got, values[at]);
-    }
-    free(values);
-    return trial_overrun(trial_summary(&tally, INFINITY),
-                         guarded_intact(&arrays[OUTPUT]) ? NULL : "the output");
-}
-
 GPU_TEST(normalize_matches_the_reference_with_zero_and_nan_rows, LENGTH(norms))
 {
-    struct mircuda_normalize_params params = norms[job->index].params;
-    params.struct_size = sizeof params;
-    mircuda_normalize *normalize;
-    struct guarded arrays[NORM_ARRAYS] = {0};
-    mircuda_status status = mircuda_normalize_create(job->device, &params, &normalize);
-    if (!status)
-        status = run_norm(job, normalize, arrays);
-    const struct trial_verdict verdict =
-        status ? trial_failure(status) : judge_norm(&norms[job->index], arrays);
-    if (!verdict.passed)
-        job_fail(job, "normalize %s of width %d: %s", mircuda_dtype_name(params.dtype),
-                 (int)params.width, verdict.text);
-    for (int i = 0; i < NORM_ARRAYS; i++)
-        guarded_destroy(&arrays[i]);
-    mircuda_normalize_destroy(normalize);
+    enum { ZERO_TOKEN = 1, NAN_TOKEN = 3 };
+    const struct norm *norm = &norms[job->index];
+    struct op_case asked = of_type(
+        norm->params.dtype, matrix_op_case(&normalize_op, norm->tokens, norm->params.width, 0));
+    asked.layer.options.norm_epsilon = norm->params.epsilon;
+    asked.multiplier = norm->params.multiplier;
+    if (!job_open_op(job, asked) || !job_begin(job, (struct trial_call){norm->tokens}))
+        return;
+    const struct guarded *input = op_array(job, OP_INPUT), *output = op_array(job, OP_OUTPUT);
+    memset(guarded_row(input, ZERO_TOKEN), 0, guarded_row_bytes(input));
+    op_store(job, OP_INPUT, NAN_TOKEN, norm->params.width - 1, NAN);
+    // Poison would pass for the NaN that some rows must get.
+    memset(guarded_row(output, 0), 0x3c, norm->tokens * guarded_row_bytes(output));
+    if (job_ok(job, guarded_upload(input)) && job_ok(job, guarded_upload(output)) &&
+        job_launch(job))
+        job_judge(job);
 }
 
 int main(void)

@@ -94,13 +94,12 @@ GPU_TEST(zero_points_follow_their_convention_exactly, LENGTH(known_zeros))
     for (int n = 0; n < N; n++)
         element_store((void *)matrix->scales.data, MIRCUDA_F16, n, 1);
     for (int k = 0; k < K; k++)
-        element_store(guarded_row(&job->run.input, 0), MIRCUDA_BF16, k, 1);
+        op_store(job, OP_INPUT, 0, k, 1);
     if (!job_ok(job, mircuda_weights_repack(job->trial.weights, &job->trial.source)) ||
-        !job_ok(job, guarded_upload(&job->run.input)) || !job_launch(job) ||
-        !job_ok(job, guarded_download(&job->run.output)))
+        !job_rerun(job))
         return;
     for (int n = 0; n < N; n++) {
-        const double got = element_load(guarded_row(&job->run.output, 0), MIRCUDA_BF16, n);
+        const double got = op_load(job, OP_OUTPUT, 0, n);
         if (got != K * (8 - known->zeros[n]))
             job_fail(job, "output %d: expected %d, got %g", n, K * (8 - known->zeros[n]), got);
     }

@@ -110,29 +110,10 @@ static const struct split {
      {0, 192}},
 };
 
-// Adds each shard's output to `sums`, and its rounding to what the whole layer allows.
-static bool add_shards(struct job *job, struct trial_case layer, struct trial_call call,
-                       double *sums, struct reference_value *whole)
-{
-    const int64_t *starts = splits[job->index].starts;
-    for (int i = 0; i < MOST_SHARDS && (i == 0 || starts[i]); i++) {
-        layer.first_input = starts[i];
-        layer.input_count = i + 1 < MOST_SHARDS && starts[i + 1] ? starts[i + 1] - starts[i] : 0;
-        if (!job_open(job, layer, call.tokens) || !job_check(job, call))
-            return false;
-        const struct guarded *output = &job->run.output;
-        for (int64_t at = 0; at < output->rows * output->columns; at++) {
-            const double part = element_load(guarded_row(output, 0), output->dtype, at);
-            sums[at] += part;
-            whole[at].allowed += element_rounding(output->dtype, part);
-        }
-    }
-    return true;
-}
-
 static void check_split(struct job *job, int64_t tokens)
 {
-    const struct trial_case layer = {
+    const int64_t *starts = splits[job->index].starts;
+    struct trial_case layer = {
         .recipes = {splits[job->index].recipe},
         .options = {.input_dtype = MIRCUDA_BF16, .output_dtype = MIRCUDA_F32, .residual = true}};
     const struct trial_call call = {tokens};
@@ -142,17 +123,15 @@ static void check_split(struct job *job, int64_t tokens)
     const struct mircuda_linear_call host_call = trial_host_call(&job->run);
     struct reference_value *whole =
         reference_linear(&job->trial.source, &layer.options, &host_call, NULL, outputs);
-    double *sums = allocate(tokens * outputs, sizeof *sums);
-    if (add_shards(job, layer, call, sums, whole)) {
-        struct reference_tally tally = {0};
-        for (int64_t at = 0; at < tokens * outputs; at++)
-            reference_compare(&tally, at / outputs, at % outputs, sums[at], whole[at]);
-        const struct trial_verdict verdict =
-            trial_summary(&tally, reference_l2_limit(&layer.options, whole, tokens, outputs));
-        if (!verdict.passed)
-            job_fail(job, "the sum of all shards: %s", verdict.text);
+    bool right = true;
+    for (int i = 0; right && i < MOST_SHARDS && (i == 0 || starts[i]); i++) {
+        layer.first_input = starts[i];
+        layer.input_count = i + 1 < MOST_SHARDS && starts[i + 1] ? starts[i + 1] - starts[i] : 0;
+        struct job *shard = op_spawn(job, false);
+        right = job_open(shard, layer, tokens) && job_check(shard, call);
     }
-    free(sums);
+    if (right)
+        job_judge_shards(job, whole, 1, reference_l2_limit(&layer.options, whole, tokens, outputs));
     free(whole);
 }
 
