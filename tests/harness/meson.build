@@ -1,13 +1,12 @@
 harness = static_library(
   'harness',
-  files('jobs.c', 'kernel_cases.c', 'launching.c', 'op_fp8.c', 'op_harness.c', 'op_matrix.c',
-        'op_moe.c', 'random_cases.c', 'sweep.c'),
+  files('jobs.c', 'kernel_cases.c', 'launching.c', 'mock_scenarios.c', 'op_fp8.c',
+        'op_harness.c', 'op_matrix.c', 'op_moe.c', 'random_cases.c', 'sweep.c'),
   dependencies: [cmocka, trial_code_dep],
   include_directories: test_includes,
 )
 harness_dep = declare_dependency(dependencies: [cmocka, threads], link_with: harness,
                                  include_directories: test_includes)
-mock_scenarios = files('mock_scenarios.c')
 
 gpu_test = {'suite': 'gpu', 'protocol': 'tap', 'env': test_env, 'timeout': 1200}
 host_test = {'suite': 'host', 'protocol': 'tap', 'env': mock_env, 'timeout': 600}

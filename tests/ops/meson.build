@@ -18,7 +18,8 @@ test('fp8 and head refusals',
 
 foreach name, dependency : {'failures': faults_dep, 'devices': mock_dep, 'threads': mock_dep,
                             'surroundings': mock_dep}
-  program = executable('test_' + name, 'test_@0@.c'.format(name), mock_scenarios,
-                       dependencies: [cmocka, mircuda_internal_dep, dependency])
+  program = executable('test_' + name, 'test_@0@.c'.format(name),
+                       dependencies: [harness_dep, trial_code_dep, mircuda_internal_dep, dependency],
+                       link_args: name == 'failures' ? '-Wl,--wrap=allocate' : [])
   test(name, program, kwargs: host_test)
 endforeach

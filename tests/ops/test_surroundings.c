@@ -3,35 +3,31 @@
 #include "mock/fixture.h"
 
 // From opening a device to closing it.
-static void take_tour(const struct route *route, const struct mircuda_device_params *params)
+static void run_scenario(int index, const struct mircuda_device_params *params)
 {
-    struct tour tour = {0};
-    assert_ok(mircuda_device_open(params, &tour.device));
-    assert_ok(mircuda_stream_create(tour.device, &tour.stream));
-    assert_ok(route->prepare(&tour));
-    assert_ok(route->run(&tour));
-    assert_int_equal(tour.failures, 0);
-    tour_end(&tour);
-    mircuda_stream_destroy(tour.device, tour.stream);
-    mircuda_device_close(tour.device);
+    struct job job = {index};
+    assert_ok(mircuda_device_open(params, &job.device));
+    assert_ok(scenario_open(&job));
+    assert_ok(scenario_run(&job, job.stream));
+    op_close(&job);
+    mircuda_device_close(job.device);
 }
 
-static mircuda_status tour_elsewhere(void *route, void *captured)
+static mircuda_status run_elsewhere(void *index, void *captured)
 {
     (void)captured;
-    take_tour(route, NULL);
+    run_scenario(*(int *)index, NULL);
     return MIRCUDA_OK;
 }
 
 static void no_work_on_another_stream_spoils_a_capture(void **state)
 {
     (void)state;
-    for (int i = 0; i < ROUTES; i++) {
+    for (int i = 0; i < OPERATION_CASES; i++) {
         mircuda_graph *graph;
-        assert_ok(mircuda_graph_capture(device,
-                                        mircuda_graph_params(MIRCUDA_CAPTURE_GLOBAL, stream,
-                                                             tour_elsewhere, (void *)&routes[i]),
-                                        &graph));
+        assert_ok(mircuda_graph_capture(
+            device, mircuda_graph_params(MIRCUDA_CAPTURE_GLOBAL, stream, run_elsewhere, &i),
+            &graph));
         mircuda_graph_destroy(graph);
     }
 }
@@ -48,12 +44,12 @@ static void one_switch_unchains_every_launch(void **state)
 {
     (void)state;
     mock.on_launch = count_chained;
-    for (int i = 0; i < 2 * ROUTES; i++) {
+    for (int i = 0; i < 2 * OPERATION_CASES; i++) {
         const bool off = i % 2;
         chained_launches = 0;
-        take_tour(&routes[i / 2], mircuda_device_params(.no_chaining = off));
+        run_scenario(i / 2, mircuda_device_params(.no_chaining = off));
         if (off != !chained_launches)
-            stop_test("%s: %d chained launches with chaining %s", routes[i / 2].name,
+            stop_test("%s: %d chained launches with chaining %s", operation_case(i / 2).kind->name,
                       chained_launches, off ? "off" : "on");
     }
 }
@@ -63,8 +59,8 @@ static void a_card_that_reports_no_memory_rate_runs_every_operation(void **state
 {
     (void)state;
     mock.no_memory_rate = true;
-    for (int i = 0; i < ROUTES; i++)
-        take_tour(&routes[i], NULL);
+    for (int i = 0; i < OPERATION_CASES; i++)
+        run_scenario(i, NULL);
 }
 
 int main(void)
