@@ -260,13 +260,3 @@ GPU_TEST(every_kernel_was_launched, 1)
         printf("# launched %d kernel files; %d launches, %d kernels loaded\n", files, seen.launches,
                seen.count);
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_operation_is_right_on_bare_memory),
-        cmocka_unit_test(every_structure_of_a_matrix_kernel_is_right_on_bare_memory),
-        cmocka_unit_test(every_kernel_was_launched),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}

@@ -5,6 +5,8 @@
 
 #include "support/gpu.h"
 
+struct CMUnitTest gpu_tests[MOST_GPU_TESTS];
+
 static mircuda_device *devices[2]; // by `portable`
 static atomic_int failures, checks, passed_verdicts;
 

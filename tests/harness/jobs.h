@@ -7,7 +7,7 @@
 #define TEST_JOBS_H
 
 #include "harness/op_harness.h"
-#include "support/testing.h"
+#include "support/watchdog.h"
 
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 
@@ -19,17 +19,27 @@ void run_jobs_alone(void (*body)(struct job *job), int count); // one at a time
 // The group's teardown. It prints the number of verdicts that passed and of kernels that they took.
 int close_devices(void **state);
 
-// Defines a cmocka test whose body runs for each `job->index` below `count`.
-#define GPU_TEST(name, count) GPU_TEST_BY(run_jobs, name, count)
-#define GPU_TEST_ALONE(name, count) GPU_TEST_BY(run_jobs_alone, name, count)
-#define GPU_TEST_BY(runner, name, count)                                                           \
+// Defines a cmocka test whose body runs for each `job->index` below `count`, and lists it for
+// gpu_main.c, which runs a file's tests in their order. A watched test fails when it hangs.
+#define GPU_TEST(name, count) GPU_TEST_BY(run_jobs, cmocka_unit_test, name, count)
+#define WATCHED_GPU_TEST(name, count) GPU_TEST_BY(run_jobs, watched_test, name, count)
+#define GPU_TEST_BY(runner, entry, name, count)                                                    \
     static void name##_job(struct job *job);                                                       \
     static void name(void **state)                                                                 \
     {                                                                                              \
         (void)state;                                                                               \
         runner(name##_job, count);                                                                 \
     }                                                                                              \
+    __attribute__((constructor)) static void list_##name(void)                                     \
+    {                                                                                              \
+        enum { NUMBER = __COUNTER__ };                                                             \
+        _Static_assert(NUMBER < (int)MOST_GPU_TESTS, "too many tests in one file");                \
+        gpu_tests[NUMBER] = (struct CMUnitTest)entry(name);                                        \
+    }                                                                                              \
     static void name##_job(struct job *job)
+
+enum { MOST_GPU_TESTS = 64 };
+extern struct CMUnitTest gpu_tests[MOST_GPU_TESTS];
 
 __attribute__((format(printf, 3, 4))) bool job_expect(const struct job *job, bool holds,
                                                       const char *format, ...);

@@ -3,9 +3,10 @@
 mircuda_status scenario_open(struct job *job)
 {
     struct op_case asked = operation_case(job->index);
-    // Each expert adds the same faults again, and each fault repeats all that comes before it.
+    // Smaller, as each planted fault repeats all that comes before it.
     asked.moe.recipe.routing = (struct mircuda_routing){.experts = 2, .top_k = 2};
     asked.moe.recipe.norm_dtype = MIRCUDA_DTYPE_NONE;
+    asked.layer.recipes[0].inputs = asked.layer.recipes[0].outputs = 256;
     const bool linear = asked.kind == &linear_op;
     asked.layer.own_memory = asked.kind == &dequantize_op;
     RETURN_IF_FAILED(op_open(job, linear ? gathered(asked) : asked));

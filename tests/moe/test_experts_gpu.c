@@ -172,15 +172,3 @@ GPU_TEST(a_row_is_one_stream_of_bits, LENGTH(streams))
         right = job_rerun(job) && expect_output(job, 0, k % (1 << stream->bits));
     }
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(random_calls_match_the_reference),
-        cmocka_unit_test(pair_takes_any_bank),
-        cmocka_unit_test(ids_outside_the_bank_are_skipped_and_repeats_count),
-        cmocka_unit_test(inner_values_are_rounded),
-        cmocka_unit_test(a_row_is_one_stream_of_bits),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}

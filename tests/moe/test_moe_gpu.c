@@ -230,19 +230,3 @@ GPU_TEST(shards_add_up_with_biases_residual_and_shared_expert, 2 * LENGTH(splits
                                                 job->asked.moe.recipe.hidden));
     reference_moe_free(&whole);
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_start_matches_the_reference_at_every_spread),
-        cmocka_unit_test(a_layer_with_its_norm_can_update_the_hidden_state_in_place),
-        cmocka_unit_test(more_slots_than_a_grid_has_rows),
-        cmocka_unit_test(nan_and_infinity_stay_in_their_token),
-        cmocka_unit_test(a_token_gives_the_same_bits_in_any_position),
-        cmocka_unit_test(ids_and_weights_need_not_be_asked_for),
-        cmocka_unit_test(ids_outside_the_banks_are_skipped_and_repeats_count),
-        cmocka_unit_test(unused_experts_never_reach_the_output),
-        cmocka_unit_test(shards_add_up_with_biases_residual_and_shared_expert),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}

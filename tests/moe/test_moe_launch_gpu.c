@@ -1,6 +1,5 @@
 // A mixture of experts among other work: graphs, dependent launches and a busy stream.
 #include "harness/launching.h"
-#include "support/watchdog.h"
 
 enum { MAX_TOKENS = 50, STARTS = 3 };
 static const int64_t token_counts[] = {1, 7, 20, MAX_TOKENS};
@@ -86,7 +85,7 @@ GPU_TEST(bits_repeat_beside_a_busy_stream, COUNTS)
 }
 
 // Blocks that wait for their predecessor could fill the card, and keep that one from ending.
-GPU_TEST(large_chained_calls_on_two_streams_never_hang, 1)
+WATCHED_GPU_TEST(large_chained_calls_on_two_streams_never_hang, 1)
 {
     enum { TOKENS = 16384 };
     struct moe_case layer = common_moe(MIRCUDA_MOE_FROM_SCORES);
@@ -98,16 +97,4 @@ GPU_TEST(large_chained_calls_on_two_streams_never_hang, 1)
     if (!job->portable && job_open_moe(job, layer, TOKENS) &&
         job_begin_moe(job, (struct moe_call){TOKENS}))
         job_check_two_streams(job, 5000);
-}
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_graph_replays_with_new_routing_and_new_experts),
-        cmocka_unit_test(nothing_is_read_or_written_before_the_producer_ends),
-        cmocka_unit_test(chained_layers_give_the_bits_of_separate_ones),
-        cmocka_unit_test(bits_repeat_beside_a_busy_stream),
-        watched_test(large_chained_calls_on_two_streams_never_hang),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
 }

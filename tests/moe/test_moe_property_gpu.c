@@ -182,9 +182,3 @@ GPU_TEST(random_moe_layers_match_the_reference,
         job_check_moe(job, call);
     }
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {cmocka_unit_test(random_moe_layers_match_the_reference)};
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}

@@ -137,13 +137,3 @@ GPU_TEST(normalize_matches_the_reference_with_zero_and_nan_rows, LENGTH(norms))
         job_launch(job))
         job_judge(job);
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(known_scores_give_known_routes),
-        cmocka_unit_test(any_scores_match_the_reference_and_leave_other_tokens_alone),
-        cmocka_unit_test(normalize_matches_the_reference_with_zero_and_nan_rows),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}

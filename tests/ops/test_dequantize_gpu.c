@@ -56,12 +56,3 @@ GPU_TEST(rows_count_through_joined_gated_and_sharded_weights, ARRANGEMENTS)
     }
     check_layer(job, layer, job->portable ? MIRCUDA_BF16 : MIRCUDA_F32);
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_format_dequantizes),
-        cmocka_unit_test(rows_count_through_joined_gated_and_sharded_weights),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}

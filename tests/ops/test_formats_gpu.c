@@ -104,15 +104,3 @@ GPU_TEST(zero_points_follow_their_convention_exactly, LENGTH(known_zeros))
             job_fail(job, "output %d: expected %d, got %g", n, K * (8 - known->zeros[n]), got);
     }
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_format_matches_the_reference),
-        cmocka_unit_test(any_shape_and_group_size_works),
-        cmocka_unit_test(layers_of_real_size_work_at_every_tile),
-        cmocka_unit_test(f32_stays_exact_over_many_inputs),
-        cmocka_unit_test(zero_points_follow_their_convention_exactly),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}

@@ -341,18 +341,3 @@ GPU_TEST(a_nan_among_block_scaled_weights_spoils_only_its_row, 2)
             job_fail(job, "token %d has %g in row %d, and had %g", i / ROWS, got, i % ROWS, before);
     }
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(the_acceptance_case),
-        cmocka_unit_test(refinement_moves_the_arg_max),
-        cmocka_unit_test(special_values_get_their_codes_and_spoil_only_their_rows),
-        cmocka_unit_test(quantize_is_bit_exact_at_any_shape),
-        cmocka_unit_test(refine_takes_the_largest_finite_logits_and_keeps_the_rest),
-        cmocka_unit_test(activations_are_rounded_above_64_tokens_when_asked),
-        cmocka_unit_test(extreme_activations_stay_finite_or_spoil_only_their_token),
-        cmocka_unit_test(a_nan_among_block_scaled_weights_spoils_only_its_row),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}

@@ -141,14 +141,3 @@ GPU_TEST(column_shards_add_up_with_bias_and_residual, LENGTH(splits))
     check_split(job, MAX_TOKENS);
     check_split(job, 1);
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(each_fusion_matches_the_reference),
-        cmocka_unit_test(joined_members_may_differ),
-        cmocka_unit_test(gate_and_up_may_differ),
-        cmocka_unit_test(column_shards_add_up_with_bias_and_residual),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}

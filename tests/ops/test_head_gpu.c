@@ -441,20 +441,3 @@ HEAD_TEST(a_graph_replays_on_scratch_in_any_condition, 1)
     }
     mircuda_graph_destroy(graph);
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_first_pass_finds_a_winner_that_it_ranks_low),
-        cmocka_unit_test(thousands_of_rows_outrank_the_winner_in_real_fp8),
-        cmocka_unit_test(any_size_and_top_k),
-        cmocka_unit_test(ties_go_to_the_lowest_id),
-        cmocka_unit_test(a_useless_first_pass_means_recomputing_every_row),
-        cmocka_unit_test(a_token_gives_the_same_bits_in_any_batch),
-        cmocka_unit_test(special_tokens_stay_apart_and_exact),
-        cmocka_unit_test(masked_and_nan_logits_rank_last),
-        cmocka_unit_test(row_shards_merge_into_the_whole),
-        cmocka_unit_test(a_graph_replays_on_scratch_in_any_condition),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}

@@ -13,7 +13,7 @@ enum { PERIOD = 67 };
 
 enum { NEEDED_GIB = 40 };
 
-static void require_memory(void)
+static void run_large_jobs(void (*body)(struct job *job), int count)
 {
     require_gpu();
     mircuda_device *device;
@@ -22,21 +22,16 @@ static void require_memory(void)
     assert_ok(mircuda_pool_trim(device, 0));
     assert_ok(mircuda_device_free_bytes(device, &bytes));
     mircuda_device_close(device);
-    if (bytes >> 30 >= NEEDED_GIB)
-        return;
-    printf("# this test needs %d GiB of GPU memory, and %d are free\n", NEEDED_GIB,
-           (int)(bytes >> 30));
-    skip();
+    if (bytes >> 30 < NEEDED_GIB) {
+        printf("# this test needs %d GiB of GPU memory, and %d are free\n", NEEDED_GIB,
+               (int)(bytes >> 30));
+        skip();
+    }
+    omp_set_max_active_levels(2); // jobs are few, and each has gigabytes to generate
+    run_jobs(body, count);
 }
 
-#define LARGE_TEST(name, count)                                                                    \
-    GPU_TEST(name##_cases, count);                                                                 \
-    static void name(void **state)                                                                 \
-    {                                                                                              \
-        require_memory();                                                                          \
-        name##_cases(state);                                                                       \
-    }                                                                                              \
-    static void name##_cases_job(struct job *job)
+#define LARGE_TEST(name, count) GPU_TEST_BY(run_large_jobs, cmocka_unit_test, name, count)
 
 // Enough rows of this width that the last thousand lie past 2^31 elements.
 static int64_t rows_past_limit(int64_t width)
@@ -225,18 +220,4 @@ LARGE_TEST(a_head_finds_its_winners_in_the_last_rows, 1)
     random_matrix_free(&live);
     random_matrix_free(&tokens);
     random_matrix_free(&original);
-}
-
-int main(void)
-{
-    omp_set_max_active_levels(2); // jobs are few, and each has gigabytes to generate
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_linear_layer_takes_any_batch),
-        cmocka_unit_test(a_moe_layer_takes_any_batch),
-        cmocka_unit_test(the_other_operations_take_any_batch),
-        cmocka_unit_test(a_matrix_may_have_any_size),
-        cmocka_unit_test(the_last_expert_of_a_large_bank_is_found),
-        cmocka_unit_test(a_head_finds_its_winners_in_the_last_rows),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
 }

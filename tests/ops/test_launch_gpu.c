@@ -2,7 +2,6 @@
 #include <inttypes.h>
 
 #include "harness/launching.h"
-#include "support/watchdog.h"
 
 enum { MAX_TOKENS = 100 };
 static const int64_t token_counts[] = {1, 16, MAX_TOKENS};
@@ -80,7 +79,7 @@ GPU_TEST(a_graph_survives_other_work_and_repacking, 2 * LENGTH(token_counts))
     mircuda_graph_destroy(graph);
 }
 
-GPU_TEST(two_streams_share_weights_and_operation, LENGTH(token_counts))
+WATCHED_GPU_TEST(two_streams_share_weights_and_operation, LENGTH(token_counts))
 {
     if (job_open(job, common_layer(8192, 128), MAX_TOKENS) &&
         job_begin(job, (struct trial_call){token_counts[job->index]}))
@@ -166,7 +165,7 @@ static mircuda_status make_and_enqueue_layer(void *user, void *stream)
     return MIRCUDA_OK;
 }
 
-GPU_TEST_ALONE(layers_can_come_and_go_during_a_capture_in_global_mode, 1)
+GPU_TEST_BY(run_jobs_alone, watched_test, layers_can_come_and_go_during_a_capture_in_global_mode, 1)
 {
     struct first_use use = {job};
     mircuda_graph *graph = NULL;
@@ -183,19 +182,4 @@ GPU_TEST_ALONE(layers_can_come_and_go_during_a_capture_in_global_mode, 1)
     mircuda_graph_destroy(graph);
     trial_close(&use.trial);
     mircuda_device_close(use.device);
-}
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(nothing_is_read_or_written_before_the_producer_ends),
-        cmocka_unit_test(chained_layers_give_the_bits_of_separate_ones),
-        cmocka_unit_test(a_graph_survives_other_work_and_repacking),
-        watched_test(two_streams_share_weights_and_operation),
-        cmocka_unit_test(no_token_count_needs_another_kernel),
-        cmocka_unit_test(weights_serve_as_soon_as_they_are_made),
-        cmocka_unit_test(prefetching_leaves_the_result_alone),
-        watched_test(layers_can_come_and_go_during_a_capture_in_global_mode),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
 }

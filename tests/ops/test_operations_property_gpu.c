@@ -146,9 +146,3 @@ GPU_TEST(random_operations_match_the_reference,
         job_check(job, (struct trial_call){tokens, draw_bits(rng)});
     }
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {cmocka_unit_test(random_operations_match_the_reference)};
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}

@@ -121,9 +121,3 @@ GPU_TEST(random_layers_match_the_reference, spec_count() * LENGTH(kinds) / 2)
         for (int i = 0; i < CALLS; i++)
             job_check(job, draw_call(&rng, &job->asked.layer, i));
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {cmocka_unit_test(random_layers_match_the_reference)};
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}

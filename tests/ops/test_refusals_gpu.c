@@ -194,13 +194,3 @@ GPU_TEST(bad_calls_and_empty_ones_launch_nothing, 1)
     job_ok(job, run(job, mircuda_linear_call(.weights = good.weights)));
     expect_untouched(job);
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(bad_weights_are_refused_and_leave_the_memory_alone),
-        cmocka_unit_test(bad_options_are_refused),
-        cmocka_unit_test(bad_calls_and_empty_ones_launch_nothing),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}

@@ -6,7 +6,6 @@
 #include <inttypes.h>
 #include <malloc.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,7 +19,7 @@
 // A round makes every call once, and then compares and spoils all results. A turn is one eager
 // round and its replays.
 enum { THREADS = 8, CALLS = 2 * KERNEL_CASES, TURN_ROUNDS = 4, WARM_UP_TURNS = 16 };
-enum { DEFAULT_CALLS = 20000, WATCHDOG_SECONDS = 60 };
+enum { DEFAULT_CALLS = 20000, TURN_SECONDS = 60 };
 
 static struct call {
     struct job job;                    // outlives the pool's
@@ -113,7 +112,7 @@ static mircuda_status take_turn(struct worker *worker, mircuda_graph *graph)
         RETURN_IF_FAILED(mircuda_graph_launch(graph));
     worker->rounds += TURN_ROUNDS;
     RETURN_IF_FAILED(mircuda_stream_synchronize(gpu, worker->stream));
-    alarm(WATCHDOG_SECONDS);
+    alarm(TURN_SECONDS);
     return MIRCUDA_OK;
 }
 
@@ -165,18 +164,11 @@ static void *keep_busy(void *unused)
     return unused;
 }
 
-static void give_up(int signal_number)
-{
-    (void)signal_number;
-    static const char message[] = "Bail out! the soak hangs\n";
-    _exit(write(STDOUT_FILENO, message, sizeof message - 1) < 0 ? 2 : 1);
-}
-
 static void soak(int64_t turns)
 {
     pthread_t threads[THREADS], foreign_thread;
-    signal(SIGALRM, give_up);
-    alarm(WATCHDOG_SECONDS);
+    signal(SIGALRM, bail_out);
+    alarm(TURN_SECONDS);
     soaking = true;
     assert_int_equal(pthread_create(&foreign_thread, NULL, keep_busy, NULL), 0);
     for (int i = 0; i < THREADS; i++) {

@@ -9,7 +9,6 @@
 #include "jit/sleeper.h"
 #include "runtime/device.h"
 #include "support/gpu.h"
-#include "support/watchdog.h"
 
 // Poison, which is NaN or -1, would otherwise pass for the right answer.
 static bool is_written(const struct job *job)
@@ -53,7 +52,7 @@ static void run_late(struct job *job)
             job_same_bits(job);
 }
 
-GPU_TEST(no_operand_is_touched_before_the_producer_ends, OPERATION_CASES)
+WATCHED_GPU_TEST(no_operand_is_touched_before_the_producer_ends, OPERATION_CASES)
 {
     check_calls(job, run_late, NULL);
 }
@@ -82,7 +81,7 @@ static void replay_later(struct job *job)
     mircuda_graph_destroy(graph);
 }
 
-GPU_TEST(a_graph_outlives_other_layers_and_needs_nothing_of_its_scratch, OPERATION_CASES)
+WATCHED_GPU_TEST(a_graph_outlives_other_layers_and_needs_nothing_of_its_scratch, OPERATION_CASES)
 {
     check_calls(job, replay_later, "in a first replay");
 }
@@ -121,7 +120,7 @@ static void replay_on_two_streams(struct job *job)
     mircuda_stream_destroy(job->device, streams[1]);
 }
 
-GPU_TEST(two_graphs_of_one_stream_replay_on_two, OPERATION_CASES)
+WATCHED_GPU_TEST(two_graphs_of_one_stream_replay_on_two, OPERATION_CASES)
 {
     check_calls(job, replay_on_two_streams, "beside another graph");
 }
@@ -148,7 +147,8 @@ static void run_beside_sleeper(struct job *job)
 }
 
 // Loading or freeing in another job could wait for the sleeper.
-GPU_TEST_ALONE(no_call_needs_the_multiprocessors_of_a_sleeping_kernel, OPERATION_CASES)
+GPU_TEST_BY(run_jobs_alone, watched_test, no_call_needs_the_multiprocessors_of_a_sleeping_kernel,
+            OPERATION_CASES)
 {
     check_calls(job, run_beside_sleeper, "beside a sleeping kernel");
 }
@@ -191,15 +191,9 @@ static void run_confined(struct job *job)
         job_same_bits(job);
 }
 
-static void check_confined(struct job *job)
-{
-    check_calls(job, run_confined, "in a green context");
-}
-
 // The plans are still those for the whole card.
-static void eight_multiprocessors_are_enough(void **state)
+static void run_jobs_in_green_context(void (*body)(struct job *job), int count)
 {
-    (void)state;
     enum { MULTIPROCESSORS = 8, RESOURCE_MULTIPROCESSORS = 1, WITH_DEFAULT_STREAM = 1 };
     require_gpu();
     if (!find_green_functions())
@@ -215,20 +209,14 @@ static void eight_multiprocessors_are_enough(void **state)
     assert_ok(GREEN(DevResourceGenerateDesc, &description, &part, 1));
     assert_ok(GREEN(GreenCtxCreate, &context, description, device->handle, WITH_DEFAULT_STREAM));
     assert_ok(GREEN(GreenCtxStreamCreate, &green_stream, context, CU_STREAM_NON_BLOCKING, 0));
-    run_jobs(check_confined, OPERATION_CASES);
+    run_jobs(body, count);
     assert_ok(CU_ON(device, StreamDestroy, green_stream));
     assert_ok(GREEN(GreenCtxDestroy, context));
     mircuda_device_close(device);
 }
 
-int main(void)
+GPU_TEST_BY(run_jobs_in_green_context, watched_test, eight_multiprocessors_are_enough,
+            OPERATION_CASES)
 {
-    const struct CMUnitTest tests[] = {
-        watched_test(no_operand_is_touched_before_the_producer_ends),
-        watched_test(a_graph_outlives_other_layers_and_needs_nothing_of_its_scratch),
-        watched_test(two_graphs_of_one_stream_replay_on_two),
-        watched_test(no_call_needs_the_multiprocessors_of_a_sleeping_kernel),
-        watched_test(eight_multiprocessors_are_enough),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
+    check_calls(job, run_confined, "in a green context");
 }

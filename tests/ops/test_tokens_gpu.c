@@ -169,16 +169,3 @@ GPU_TEST(tokens_may_exceed_a_grid_dimension, 2)
     if (job_open(job, common_layer(job->index ? 131 : 256, 24), TOKENS))
         job_check(job, (struct trial_call){TOKENS});
 }
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_token_depends_neither_on_its_position_nor_on_its_neighbours),
-        cmocka_unit_test(equal_inputs_give_equal_bits),
-        cmocka_unit_test(batch_invariance_pins_the_bits),
-        cmocka_unit_test(rows_may_be_strided_and_unaligned),
-        cmocka_unit_test(offsets_may_exceed_32_bits),
-        cmocka_unit_test(tokens_may_exceed_a_grid_dimension),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
-}
