@@ -92,7 +92,7 @@ struct op_case kernel_case(int index)
         of_kind(MIRCUDA_EXPERTS_GATED, moe_op_case(&experts_op, 2, 264, 72, 4, 2)),
         of_kind(MIRCUDA_EXPERTS_REDUCE, moe_op_case(&experts_op, 2, 136, 264, 4, 2)),
         from_input(moe_op_case(&moe_op, 1, 264, 136, 4, 2)),
-        moe_op_case(&moe_op, 3, 264, 136, 36, 33), // one block selects and sorts
+        moe_op_case(&moe_op, 3, 264, 136, 36, 33), // one block selects and groups
         moe_op_case(&moe_op, 24, 264, 136, 4, 2),
         gathered(moe_op_case(&moe_op, 18, 264, 136, 4, 2)),
     };

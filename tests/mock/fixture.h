@@ -33,4 +33,14 @@ static inline int close_mock(void **state)
 
 #define mock_test(name) cmocka_unit_test_setup_teardown(name, open_mock, close_mock)
 
+// Makes `change` to a copy of `good`, named `bad`. Then `call` must refuse it, and launch nothing.
+#define REFUSED_WITH(call, words, change)                                                          \
+    do {                                                                                           \
+        __typeof__(good) bad = good;                                                               \
+        (change);                                                                                  \
+        const int launches = mock.launches;                                                        \
+        assert_refused(call, MIRCUDA_ERROR_ARGUMENT, words);                                       \
+        assert_int_equal(mock.launches, launches);                                                 \
+    } while (0)
+
 #endif

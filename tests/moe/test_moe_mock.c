@@ -6,15 +6,8 @@
 
 enum { TOKENS = 3, MAX_TOKENS = 40 };
 
-// Makes `change` to a copy of `good`, named `bad`, and gives that to the test's own ATTEMPT.
-#define REFUSED(words, change)                                                                     \
-    do {                                                                                           \
-        __typeof__(good) bad = good;                                                               \
-        (change);                                                                                  \
-        const int launches = mock.launches;                                                        \
-        assert_refused(ATTEMPT, MIRCUDA_ERROR_ARGUMENT, words);                                    \
-        assert_int_equal(mock.launches, launches);                                                 \
-    } while (0)
+// Each test defines its own ATTEMPT.
+#define REFUSED(words, change) REFUSED_WITH(ATTEMPT, words, change)
 
 static void open_layer(struct moe_trial *trial, struct moe_case layer)
 {

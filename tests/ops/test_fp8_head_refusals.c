@@ -6,16 +6,6 @@ enum { K = 256, N = 200, TOKENS = 1, ROOM = 1 << 18 };
 
 #define REFUSED(call, words) assert_refused(call, MIRCUDA_ERROR_ARGUMENT, words)
 
-// Makes `change` to a copy of `good`, named `bad`. Nothing may be launched.
-#define REFUSED_WITH(call, words, change)                                                          \
-    do {                                                                                           \
-        __typeof__(good) bad = good;                                                               \
-        change;                                                                                    \
-        const int launches = mock.launches;                                                        \
-        REFUSED(call, words);                                                                      \
-        assert_int_equal(mock.launches, launches);                                                 \
-    } while (0)
-
 // Kernels never run here, so arrays need only addresses.
 static void *array(int index)
 {
