@@ -8,7 +8,7 @@
 #include "verify/head.h"
 #include "verify/moe.h"
 
-// The arrays that a call may have. Those that a MoE run has too keep their numbers.
+// The arrays that a call may have. The first are numbered as in a MoE run.
 enum operand_id {
     OP_INPUT = MOE_INPUT,
     OP_RESIDUAL = MOE_RESIDUAL,
@@ -64,15 +64,15 @@ struct op_case {
     mircuda_dtype dtype;
     struct trial_case layer; // normalize, quantize and refine take only its shape
     struct moe_case moe;     // select takes only its routing
+    int64_t top_k;           // of a head
+    double l2_limit;         // of dequantize; 0 for none
+    mircuda_dtype id_dtype;  // of dequantize; none takes the rows in order
     mircuda_experts_kind experts;
-    int32_t top_k;          // of a head
-    float multiplier;       // of normalize
-    bool round_scores;      // of select
-    mircuda_dtype id_dtype; // of dequantize; none takes the rows in order
-    double l2_limit;        // of dequantize; 0 for none
+    float multiplier;  // of normalize
+    bool round_scores; // of select
 
-    // The call is never judged, only compared with its own repeats. It has a stream, is as an
-    // engine would make it, and updates nothing: each kind says what that changes.
+    // The call is never judged, only compared with its own repeats. So it has a stream to capture,
+    // and gives the same bits when launched again. Each kind says what else that changes.
     bool bits_only;
 };
 
@@ -159,8 +159,9 @@ static inline size_t operand_bytes(const struct operand *operand)
 mircuda_status op_add(struct job *job, enum operand_id id, enum role role, mircuda_dtype dtype,
                       int64_t rows, int64_t columns);
 void op_borrow(struct job *job, enum operand_id id, enum role role, struct guarded *array);
-mircuda_status op_pack(struct job *job,
-                       mircuda_dtype linear_dtype); // none prepares no linear layer
+
+// Packs the case's layer, and prepares a linear layer over it unless the type is none.
+mircuda_status op_pack(struct job *job, mircuda_dtype linear_dtype);
 
 // Holds all of a mirror against `values`, and frees them. `adjust` is optional, and may change what
 // is compared.
