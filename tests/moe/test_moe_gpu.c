@@ -18,13 +18,14 @@ GPU_TEST(every_start_matches_the_reference_at_every_spread, STARTS *SPREADS)
                                             .router_input = i % 3 == 0, .skips = i % 3 == 1});
 }
 
-GPU_TEST(a_layer_with_its_norm_can_update_the_hidden_state_in_place, LENGTH(token_counts))
+GPU_TEST(a_layer_with_its_norm_can_update_the_hidden_state_in_place, 2 * LENGTH(token_counts))
 {
     struct moe_case layer = common_moe(MIRCUDA_MOE_FROM_INPUT);
     layer.recipe.input_norm = true;
+    layer.options.norm_adds_one = job->index % 2;
     if (job_open_moe(job, layer, MAX_TOKENS))
-        job_check_moe(
-            job, (struct moe_call){token_counts[job->index], .in_place = true, .over_input = true});
+        job_check_moe(job, (struct moe_call){token_counts[job->index / 2], .in_place = true,
+                                             .over_input = true});
 }
 
 GPU_TEST(more_slots_than_a_grid_has_rows, 2)

@@ -110,12 +110,14 @@ static mircuda_status pack_again(const struct job *job)
 {
     if (job->trial.weights)
         return mircuda_weights_repack(job->trial.weights, &job->trial.source);
-    struct reference_sources cut;
-    reference_cut_expert(&cut, &job->moe.block.experts[1], (struct reference_range){0});
+    const struct mircuda_expert *expert = &job->moe.block.experts[1];
     const struct mircuda_moe_call *banks = &job->moe.packed.call;
-    return job->asked.experts == MIRCUDA_EXPERTS_GATED
-               ? mircuda_bank_fill((mircuda_bank *)banks->up, 1, &cut.up)
-               : mircuda_bank_fill((mircuda_bank *)banks->down, 1, &cut.down);
+    if (job->asked.experts == MIRCUDA_EXPERTS_GATED)
+        return mircuda_bank_fill(
+            (mircuda_bank *)banks->up, 1,
+            mircuda_weights_params(.matrices = {&expert->gate, &expert->up}, .gated = true));
+    return mircuda_bank_fill((mircuda_bank *)banks->down, 1,
+                             mircuda_weights_params(.matrices = {&expert->down}));
 }
 
 // Packing clears its destination first, so a failure after that must not pass for zero weights.

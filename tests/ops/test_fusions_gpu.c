@@ -23,7 +23,7 @@ static void check_placements(struct job *job, struct trial_case layer)
 static const struct fusion {
     mircuda_dtype input_dtype, output_dtype;
     mircuda_activation activation;
-    bool residual, rms_norm;
+    bool residual, rms_norm, norm_adds_one;
 } fusions[] = {
     {MIRCUDA_BF16, .residual = true},
     {MIRCUDA_BF16, MIRCUDA_F32, .residual = true},
@@ -31,7 +31,8 @@ static const struct fusion {
     {MIRCUDA_BF16, .activation = MIRCUDA_ACTIVATION_CLAMPED_SWIGLU},
     {MIRCUDA_F16, .activation = MIRCUDA_ACTIVATION_RELU_SQUARED, .residual = true},
     {MIRCUDA_BF16, .rms_norm = true},
-    {MIRCUDA_F16, .activation = MIRCUDA_ACTIVATION_GELU_TANH, .residual = true, .rms_norm = true},
+    {MIRCUDA_F16, .activation = MIRCUDA_ACTIVATION_GELU_TANH, .residual = true, .rms_norm = true,
+     .norm_adds_one = true},
     {MIRCUDA_F32, .activation = MIRCUDA_ACTIVATION_SILU, .residual = true, .rms_norm = true},
 };
 
@@ -45,7 +46,8 @@ GPU_TEST(each_fusion_matches_the_reference, LENGTH(fusions))
             *mircuda_linear_params(.input_dtype = fusion->input_dtype,
                                    .output_dtype = fusion->output_dtype,
                                    .activation = fusion->activation, .residual = fusion->residual,
-                                   .rms_norm = fusion->rms_norm, .norm_epsilon = 0.25f * i);
+                                   .rms_norm = fusion->rms_norm, .norm_epsilon = 0.25f * i,
+                                   .norm_adds_one = fusion->norm_adds_one);
         if (fusion->activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU)
             layer.options.activation_limit = 1.25f;
         if (trial_is_gated(fusion->activation))

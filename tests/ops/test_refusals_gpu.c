@@ -140,6 +140,7 @@ GPU_TEST(bad_options_are_refused, 3)
         REFUSED("output_dtype", bad.output_dtype = MIRCUDA_F16);
         REFUSED("max_tokens", bad.max_tokens = -1);
         REFUSED("activation", bad.activation = MIRCUDA_ACTIVATION_SILU);
+        REFUSED("norm_adds_one", bad.norm_adds_one = true);
         REFUSED("norm_epsilon", (bad.rms_norm = true, bad.norm_epsilon = NAN));
     }
 }

@@ -97,16 +97,19 @@ static void joined_row_ranges_follow_each_other_on_normalized_input(void **state
     assert_int_equal(reference_outputs(source), 3);
 
     // The second token's root mean square, with the epsilon, is 4.
-    struct reference_value *y = reference_linear(
-        source,
-        mircuda_linear_params(.input_dtype = MIRCUDA_F32, .rms_norm = true, .norm_epsilon = 3.5f),
-        mircuda_linear_call(.tokens = 2, .input = (float[]){0, 0, NAN, 3, 4}, .input_stride = 3,
-                            .norm_weight = (float[]){2, -1}),
-        (int64_t[]){2, 0, 1}, 3);
-    const double expected[] = {0, 100, 0, 0.5, 101.5, -1};
-    for (int i = 0; i < 6; i++)
-        assert_near(y[i].exact, expected[i]);
-    free(y);
+    for (int one = 0; one <= 1; one++) {
+        struct reference_value *y = reference_linear(
+            source,
+            mircuda_linear_params(.input_dtype = MIRCUDA_F32, .rms_norm = true,
+                                  .norm_epsilon = 3.5f, .norm_adds_one = one),
+            mircuda_linear_call(.tokens = 2, .input = (float[]){0, 0, NAN, 3, 4}, .input_stride = 3,
+                                .norm_weight = (float[]){2.0f - one, -1.0f - one}),
+            (int64_t[]){2, 0, 1}, 3);
+        const double expected[] = {0, 100, 0, 0.5, 101.5, -1};
+        for (int i = 0; i < 6; i++)
+            assert_near(y[i].exact, expected[i]);
+        free(y);
+    }
 }
 
 static void column_shards_add_up_with_bias_and_residual(void **state)
