@@ -80,6 +80,9 @@ class MmaMainloop {
         UNROLL
         for (int tile = 0; tile < TILES; tile++)
             weights[tile].load(records + tile * RECORD_BYTES, lane);
+        // The records are in registers, so their refill need not wait for the input or the MMAs.
+        __syncwarp();
+        weight_ring.release();
         Partials partials[TOKEN_FRAGMENTS] = {};
         const int stage = input.wait();
         UNROLL
@@ -105,7 +108,6 @@ class MmaMainloop {
             }
         }
         __syncwarp();
-        weight_ring.release();
         input.release();
     }
 
