@@ -21,7 +21,7 @@ static void expect_regret(const char *path, int least_cases, struct regret bound
 static void choices_are_near_the_best_on_the_survey(void **state)
 {
     (void)state;
-    expect_regret(TUNE_FOLDER "/survey.csv", 400, (struct regret){1.01, 1.08, 1.2});
+    expect_regret(TUNE_FOLDER "/survey.csv", 500, (struct regret){1.01, 1.08, 1.2});
 }
 
 static void choices_are_near_the_best_on_random_shapes_outside_the_fit(void **state)
