@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
     NO_UNROLL
     for (int item = threadIdx.x; item < group.rows * ROW_ITEMS; item += MERGE_THREADS)
         store_item(
-            args, cut.first_token, group, item, merge<8>(cut.pieces, [&](int piece) {
+            args, cut.first_token, group, item, merge<16>(cut.pieces, [&](int piece) {
                 return args
                     .partials[(2 * (blockIdx.x + piece) + (piece == 0)) * ROWS * ROW_ITEMS + item];
             }));

@@ -25,7 +25,7 @@ DEVICE partial merge(int count, Part part)
         float top = all.top;
         UNROLL
         for (int i = 0; i < BATCH; i++) {
-            parts[i] = first + i < count ? part(first + i) : partial{{}, NO_SCORE, 0};
+            parts[i] = part(min(first + i, count - 1)); // a branch would serialize the loads
             top = fmaxf(top, parts[i].top);
         }
         const float shrink = power_of_two(all.top - top);
@@ -35,7 +35,7 @@ DEVICE partial merge(int count, Part part)
                all.total * shrink};
         UNROLL
         for (int i = 0; i < BATCH; i++) {
-            const float factor = power_of_two(parts[i].top - top);
+            const float factor = first + i < count ? power_of_two(parts[i].top - top) : 0;
             UNROLL
             for (int column = 0; column < 4; column++)
                 all.sums[column] = fmaf(parts[i].sums[column], factor, all.sums[column]);

@@ -126,6 +126,8 @@ static mircuda_status load_job(void *context, int job)
         config.is_split_k = kernel == CLUSTER;
         config.k_slices = knob(kernel == CLUSTER ? "ATT_CW" : "ATT_SW", 4);
         config.input_stages = knob(kernel == CLUSTER ? "ATT_CS" : "ATT_SS", 2);
+        config.batch = knob("ATT_POL", 0),
+        config.alternates = knob("ATT_PF", 1) && kernel == CLUSTER;
         config.blocks = config.tokens * config.head_size <= 1024 ? 16 / config.k_slices : 1;
         while (shared_bytes_of(kernel, &config) > attention->device->info.shared_bytes &&
                config.input_stages > 1)
@@ -365,11 +367,15 @@ static mircuda_status launch_best(const mircuda_attention *attention, struct att
         (int)ceil_div(params->heads / params->kv_heads * args->new_tokens, 8 << size);
     const int groups = params->kv_heads * args->row_groups, all_groups = args->sequences * groups;
     const int longest = MIN(args->cache.capacity, params->window);
-    for (args->split = 1; 2 * args->split <= attention->largest_cluster &&
-                          all_groups * 2 * args->split <= knob("ATT_FILL", 2) * sms &&
-                          args->split * 4 * KV_TILE < longest;)
+    // Clusters of 16 do not fit in every GPC, so only a few can each have their own
+    // multiprocessors.
+    const int largest =
+        MIN(attention->largest_cluster, all_groups * knob("ATT_C16", 32) <= sms ? 16 : 8);
+    args->split = 1;
+    while (args->split < largest && 2 * args->split * all_groups <= sms &&
+           args->split * 4 * KV_TILE < longest)
         args->split *= 2;
-    if (knob("ATT_ONE", 3 * groups * args->split >= sms || longest <= 512 * args->split))
+    if (knob("ATT_ONE", 3 * groups * args->split >= sms || longest <= 1280 * args->split))
         return launch(&launchers[args->split > 1 ? CLUSTER : WHOLE], all_groups * args->split,
                       args->split, args, stream);
     const int resident = (int)(device->info.shared_bytes + RESERVED_BYTES) /
