@@ -102,13 +102,13 @@ static mircuda_status follow_structure(struct scan *scan, const char *at)
 }
 
 // Without a branch, which a file could make the processor mispredict at every mark.
-static size_t find_marks(const char *text, size_t bytes, uint16_t places[PART_BYTES])
+static size_t find_marks(const char *text, size_t bytes, uint16_t offsets[PART_BYTES])
 {
     static const bool is_mark[UCHAR_MAX + 1] = {
         ['"'] = 1, ['\\'] = 1, [','] = 1, ['{'] = 1, ['}'] = 1, ['['] = 1, [']'] = 1};
     size_t count = 0;
     for (size_t i = 0; i < bytes; i++) {
-        places[count] = (uint16_t)i;
+        offsets[count] = (uint16_t)i;
         count += is_mark[(unsigned char)text[i]];
     }
     return count;
@@ -116,11 +116,11 @@ static size_t find_marks(const char *text, size_t bytes, uint16_t places[PART_BY
 
 static mircuda_status scan_part(struct scan *scan, const char *text, size_t bytes)
 {
-    uint16_t places[PART_BYTES] = {0};
-    const size_t marks = find_marks(text, bytes, places);
+    uint16_t offsets[PART_BYTES] = {0};
+    const size_t marks = find_marks(text, bytes, offsets);
     scan->marks += marks;
     for (size_t i = 0; i < marks; i++) {
-        const char *at = text + places[i];
+        const char *at = text + offsets[i];
         // These count inside strings too. json-c also takes comments and single quotes, which could
         // otherwise hide them. What is hidden from the other checks is found again after parsing.
         scan->objects += *at == '{';

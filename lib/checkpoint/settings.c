@@ -4,10 +4,10 @@
 #include "runtime/numbers.h"
 
 // Where quantization settings may be, in order: a key of config.json, or a file beside it.
-static const struct place {
+static const struct location {
     const char *key, *file;
     enum mc_method usual;
-} places[] = {
+} locations[] = {
     {"quantization", NULL, MC_MLX},
     {"quantization_config", NULL, MC_MLX},
     {"compression_config", NULL, MC_COMPRESSED_TENSORS},
@@ -23,15 +23,16 @@ static json_object *section_with(const struct mc_settings *settings, const char 
                : json_object_object_get(settings->config, "text_config");
 }
 
-static mircuda_status load_place(struct mc_settings *settings, const struct place *place)
+static mircuda_status load_location(struct mc_settings *settings, const struct location *location)
 {
-    if (place->file) {
+    if (location->file) {
         TRY(mc_json_load(settings->path.chars, MC_JSON_SETTINGS, &settings->side_file));
         settings->quantization = settings->side_file;
         return MIRCUDA_OK;
     }
     json_object *found = NULL;
-    TRY(mc_json_field(section_with(settings, place->key), place->key, json_type_object, &found));
+    TRY(mc_json_field(section_with(settings, location->key), location->key, json_type_object,
+                      &found));
     settings->quantization = found && json_object_object_length(found) ? found : NULL;
     return MIRCUDA_OK;
 }
@@ -40,10 +41,10 @@ mircuda_status mc_settings_load(struct mc_settings *settings, const char *folder
 {
     const struct mc_path config = mc_path(folder, "config.json");
     TRY_IN(config.chars, mc_json_load(config.chars, MC_JSON_SETTINGS, &settings->config));
-    for (size_t i = 0; i < COUNT_OF(places) && !settings->quantization; i++) {
-        settings->path = places[i].file ? mc_path(folder, places[i].file) : config;
-        settings->usual = places[i].usual;
-        TRY_IN(settings->path.chars, load_place(settings, &places[i]));
+    for (size_t i = 0; i < COUNT_OF(locations) && !settings->quantization; i++) {
+        settings->path = locations[i].file ? mc_path(folder, locations[i].file) : config;
+        settings->usual = locations[i].usual;
+        TRY_IN(settings->path.chars, load_location(settings, &locations[i]));
     }
     if (settings->side_file)
         return MIRCUDA_OK;

@@ -42,14 +42,14 @@ static mircuda_status resolve_folder(const char *chosen, char path[PATH_MAX])
 {
     const struct {
         const char *base, *tail;
-    } places[] = {{chosen, ""},
-                  {getenv("MIRCUDA_CACHE_DIR"), ""},
-                  {getenv("XDG_CACHE_HOME"), "/mircuda"},
-                  {getenv("HOME"), "/.cache/mircuda"}};
-    for (size_t i = 0; i < sizeof places / sizeof *places; i++) {
-        if (!places[i].base || !*places[i].base)
+    } folders[] = {{chosen, ""},
+                   {getenv("MIRCUDA_CACHE_DIR"), ""},
+                   {getenv("XDG_CACHE_HOME"), "/mircuda"},
+                   {getenv("HOME"), "/.cache/mircuda"}};
+    for (size_t i = 0; i < sizeof folders / sizeof *folders; i++) {
+        if (!folders[i].base || !*folders[i].base)
             continue;
-        if (snprintf(path, PATH_MAX, "%s%s", places[i].base, places[i].tail) >= PATH_MAX)
+        if (snprintf(path, PATH_MAX, "%s%s", folders[i].base, folders[i].tail) >= PATH_MAX)
             return FAIL(MIRCUDA_ERROR_FILE, "the kernel cache's path is too long");
         return MIRCUDA_OK;
     }

@@ -6,7 +6,7 @@ struct buffers {
     float *scores, *weights;
     int *ids;
     void *shared_hidden, *shared_output;
-    void *rest; // the router, the shared expert and the mixture use it in turn
+    void *rest; // the router, the shared expert and the routed experts use it in turn
     size_t rest_bytes;
 };
 

@@ -11,7 +11,7 @@ enum { REFERENCE_BATCH = 64 };
 
 enum { INPUT, OUTPUT, IDS, SCRATCH, BUFFERS };
 
-// A linear layer or, if the block has experts, a mixture.
+// A linear layer or, if the block has experts, an MoE layer.
 struct application {
     struct mircuda_matrix matrix;
     struct reference_block block;
@@ -60,7 +60,7 @@ static void run_reference(const struct application *job)
 struct on_gpu {
     mircuda_device *device;
     struct trial layer;
-    struct moe_trial mixture;
+    struct moe_trial block;
     mircuda_buffer *buffers[BUFFERS];
 };
 
@@ -68,7 +68,7 @@ static mircuda_status prepare(const struct application *job, struct on_gpu *gpu)
 {
     const mircuda_dtype dtype = job->tensors[INPUT].dtype;
     if (job->block.experts)
-        return moe_open(&gpu->mixture, gpu->device, NULL,
+        return moe_open(&gpu->block, gpu->device, NULL,
                         &(struct moe_case){.block = &job->block,
                                            .options = {.dtype = dtype, .max_tokens = job->tokens}});
     return trial_open(
@@ -79,8 +79,8 @@ static mircuda_status prepare(const struct application *job, struct on_gpu *gpu)
 
 static mircuda_status launch(const struct application *job, struct on_gpu *gpu)
 {
-    const mircuda_moe *moe = gpu->mixture.moe;
-    void *stream = moe ? gpu->mixture.stream : gpu->layer.stream, *at[BUFFERS] = {0};
+    const mircuda_moe *moe = gpu->block.moe;
+    void *stream = moe ? gpu->block.stream : gpu->layer.stream, *at[BUFFERS] = {0};
     const size_t scratch_bytes = moe ? mircuda_moe_scratch_bytes(moe, job->tokens)
                                      : mircuda_linear_scratch_bytes(gpu->layer.linear, job->tokens);
     for (int i = 0; i < BUFFERS; i++) {
@@ -99,7 +99,7 @@ static mircuda_status launch(const struct application *job, struct on_gpu *gpu)
             mircuda_linear_call(.weights = gpu->layer.weights, .tokens = job->tokens,
                                 .input = at[INPUT], .output = at[OUTPUT], .scratch = at[SCRATCH],
                                 .scratch_bytes = scratch_bytes, .stream = stream));
-    struct mircuda_moe_call call = gpu->mixture.packed.call;
+    struct mircuda_moe_call call = gpu->block.packed.call;
     call.tokens = job->tokens;
     call.input = at[INPUT];
     call.output = at[OUTPUT];
@@ -130,7 +130,7 @@ static int run_on_gpu(const struct application *job)
     for (int i = 0; i < BUFFERS; i++)
         mircuda_buffer_release(gpu.buffers[i]);
     trial_close(&gpu.layer);
-    moe_close(&gpu.mixture);
+    moe_close(&gpu.block);
     mircuda_device_close(gpu.device);
     return status;
 }

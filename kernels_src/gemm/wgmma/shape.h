@@ -31,8 +31,8 @@ SHARED_FUNCTION int wgmma_stage_bytes(int tokens, int token_bytes, int factor_gr
 enum { WGMMA_WIDTHS = 4 };
 SHARED_FUNCTION int wgmma_width(int tokens, int index)
 {
-    const int octets = tokens / 8, step = (octets + 5) / 10 > 1 ? (octets + 5) / 10 : 1;
-    const int width = index < WGMMA_WIDTHS - 1 ? octets - index * step : octets / 3;
+    const int fragments = tokens / 8, step = (fragments + 5) / 10 > 1 ? (fragments + 5) / 10 : 1;
+    const int width = index < WGMMA_WIDTHS - 1 ? fragments - index * step : fragments / 3;
     return width > 1 ? width : 1;
 }
 
