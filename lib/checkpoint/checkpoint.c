@@ -5,7 +5,7 @@
 
 #include "checkpoint/block.h"
 #include "checkpoint/folder.h"
-#include "checkpoint/settings.h"
+#include "checkpoint/settings/settings.h"
 
 struct paths {
     char **sorted;

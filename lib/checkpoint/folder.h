@@ -2,7 +2,7 @@
 #ifndef MC_FOLDER_H
 #define MC_FOLDER_H
 
-#include "checkpoint/settings.h"
+#include "checkpoint/settings/settings.h"
 
 // `path` is a folder, or else one file and `settings` NULL. Free `tensors` after a failure too.
 mircuda_status mc_folder_read(const char *path, const struct mc_settings *settings,

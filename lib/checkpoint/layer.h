@@ -2,7 +2,7 @@
 #ifndef MC_LAYER_H
 #define MC_LAYER_H
 
-#include "checkpoint/rules.h"
+#include "checkpoint/settings/rules.h"
 #include "checkpoint/tensors.h"
 
 // One of `count` experts whose tensors are stacked along a leading dimension.

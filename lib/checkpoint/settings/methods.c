@@ -1,4 +1,4 @@
-#include "checkpoint/methods.h"
+#include "checkpoint/settings/methods.h"
 
 static mircuda_status read_mlx_scheme(json_object *object, struct mc_scheme *scheme)
 {

@@ -2,7 +2,7 @@
 #ifndef MC_KEYS_H
 #define MC_KEYS_H
 
-#include "checkpoint/methods.h"
+#include "checkpoint/settings/methods.h"
 
 // Refuses the keys of one object, which may be NULL, that ask for mathematics that mircuda lacks.
 mircuda_status mc_keys_refuse(json_object *object);

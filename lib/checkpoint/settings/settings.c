@@ -1,6 +1,6 @@
-#include "checkpoint/settings.h"
+#include "checkpoint/settings/settings.h"
 
-#include "checkpoint/keys.h"
+#include "checkpoint/settings/keys.h"
 #include "runtime/numbers.h"
 
 // Where quantization settings may be, in order: a key of config.json, or a file beside it.

@@ -1,7 +1,7 @@
 // The settings of compressed-tensors: groups of targets, each with its scheme.
 #include <string.h>
 
-#include "checkpoint/methods.h"
+#include "checkpoint/settings/methods.h"
 
 static mircuda_status read_group_scheme(json_object *settings, json_object *group,
                                         struct mc_scheme *scheme)

@@ -2,7 +2,7 @@
 #ifndef MC_METHODS_H
 #define MC_METHODS_H
 
-#include "checkpoint/rules.h"
+#include "checkpoint/settings/rules.h"
 #include "checkpoint/tensors.h"
 
 enum mc_method {

@@ -1,4 +1,4 @@
-#include "checkpoint/rules.h"
+#include "checkpoint/settings/rules.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 // The lists follow GPTQModel 7.7, AutoAWQ 0.2.9, auto-round 0.16, compressed-tensors 0.21, mlx-lm
 // 0.32 and transformers 5.17, with the keys that their earlier releases and AutoGPTQ wrote.
-#include "checkpoint/keys.h"
+#include "checkpoint/settings/keys.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
 #ifndef MC_SETTINGS_H
 #define MC_SETTINGS_H
 
-#include "checkpoint/methods.h"
+#include "checkpoint/settings/methods.h"
 
 // All zeros stands for no settings.
 struct mc_settings {

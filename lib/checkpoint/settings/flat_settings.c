@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "checkpoint/methods.h"
+#include "checkpoint/settings/methods.h"
 
 // What the top level says, and then an entry.
 struct draft {
