@@ -11,7 +11,7 @@ const struct mc_gemm_family *const mc_families[MC_FAMILIES] = {
 const struct mc_gemm_family *mc_batch_family(int features)
 {
     int family = MC_FAMILIES - 1;
-    while (!mc_families[family]->runs_on(features))
+    while (family > 0 && !mc_families[family]->runs_on(features))
         family--;
     return mc_families[family];
 }

@@ -185,7 +185,10 @@ static mircuda_status load(mircuda_device *device, const struct mc_problem *prob
                                                         : "gemm/mma_sync/gemm_mma.cu",
                                                  config);
     // The most that still lets the same number of blocks share a multiprocessor.
-    const int blocks = MAX(blocks_in_registers(problem, kernel), 1);
+    const int blocks = blocks_in_registers(problem, kernel);
+    if (blocks < 1)
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s does not fit in the registers",
+                    spec->source.name);
     spec->max_registers = MIN(lane_registers(kernel) / blocks / 8 * 8, 255);
     return up     ? experts_up_load(device, spec, &loaded->up)
            : down ? experts_down_load(device, spec, &loaded->down)
