@@ -17,6 +17,7 @@ enum { K = 256, N = 72 };
 // A small model with these settings besides, in config.json.
 #define SMALL_MODEL(settings)                                                                      \
     "echo '{\"text_config\": {\"hidden_size\": 128, \"intermediate_size\": 256, "                  \
+    "\"vocab_size\": 1000, \"head_dim\": 64, "                                                     \
     "\"num_hidden_layers\": 6, \"num_attention_heads\": 4, \"rms_norm_eps\": 1e-6" settings        \
     "}}' >config.json && "
 #define QWEN2_MOE                                                                                  \

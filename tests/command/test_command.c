@@ -192,7 +192,11 @@ static void a_model_that_cannot_be_timed_is_refused(void **state)
 {
     (void)state;
     expect(MIRCUDA "bench model", 2, "CONFIG is missing");
-    expect(BENCH_MODEL " --tokens 1,5000", 2, "--tokens: expected at most 4096");
+    expect(BENCH_MODEL " --tokens 1,257", 2, "--tokens: expected at most 256");
+    expect(BENCH_MODEL " --context 100 --capacity 99", 2, "--context: expected");
+    expect(BENCH_MODEL " --prefetch maybe", 2, "--prefetch: expected on or off");
+    expect(BENCH_MODEL " --head-bits 7", 2, "--head-bits: expected 2 to 6, or 8");
+    expect(BENCH_MODEL " --dtype f32", 2, "--dtype: expected bf16 or f16");
     expect(BENCH_MODEL, 1, "./config.json: no such file");
     expect("echo '{' >config.json && " BENCH_MODEL, 1, "the JSON ends early");
     expect("echo '{}' >other.json && " MIRCUDA "bench model other.json", 1,
@@ -205,6 +209,7 @@ static void a_model_that_cannot_be_timed_is_refused(void **state)
            "the routing of \"new\" is not known");
     expect(SMALL_MODEL(QWEN2_MOE ", \"mlp_only_layers\": [6]") BENCH_MODEL, 1,
            "mlp_only_layers.0: expected 0 to 5, got 6");
+    expect(SMALL_MODEL(", \"head_dim\": 32") WITH_GPU BENCH_MODEL, 1, "head_size: expected");
     expect(SMALL_MODEL("") BENCH_MODEL, 3, "GPU");
 }
 
@@ -216,7 +221,7 @@ static void a_wrong_model_is_run_but_not_timed(void **state)
                                  "\"mlp_only_layers\": [3]") WITH_GPU BENCH_MODEL,
            1, "wrong at 1 tokens: q, k and v: ");
     assert_non_null(strstr(text_of("stdout"), "5 dense and 1 MoE blocks"));
-    assert_null(strstr(text_of("stdout"), "plain"));
+    assert_null(strstr(text_of("stdout"), "1024"));
 }
 
 static void the_overhead_of_calls_is_timed(void **state)

@@ -48,9 +48,7 @@ struct bench_work {
     const mircuda_moe *moe;
     int64_t tokens;
 
-    // For a model's step, of which a graph has only one.
-    int blocks;
-    bool untriggered; // chained, but not behind attention
+    int blocks; // of a model's step, of which a graph has only one
 };
 
 enum { BENCH_REPLAYS = 7 }; // at most

@@ -34,13 +34,8 @@ static int adjust_head(struct bench_request *request)
     struct random_recipe *recipe = &request->recipe;
     if (request->dtype == MIRCUDA_F32)
         return usage_error("--dtype: expected bf16 or f16 for the head, got f32");
-    if (recipe->bits < 2 || recipe->bits == 7 || recipe->bits > 8)
-        return usage_error("--bits: expected 2 to 6, or 8 for FP8, got %d", recipe->bits);
-    // In these two formats a row of the matrix is a row of each tensor.
-    const bool fp8 = recipe->bits == 8;
-    recipe->format = fp8 ? MIRCUDA_FORMAT_FP8 : MIRCUDA_FORMAT_COMPRESSED_TENSORS;
-    recipe->scale_dtype = fp8 ? MIRCUDA_F32 : request->dtype;
-    recipe->symmetric = true;
+    RETURN_IF_FAILED(check_first_pass("--bits", recipe->bits));
+    *recipe = bench_first_pass(recipe->bits, recipe->group_size, request->dtype);
     return EXIT_OK;
 }
 
@@ -75,9 +70,7 @@ static struct vocabulary make_vocabulary(const struct bench_request *request, in
     recipe.inputs = inputs;
     recipe.outputs = POOL_ROWS;
     made.quantized = random_matrix(&recipe);
-    // What rounding normally distributed weights to the format costs.
-    const double error = recipe.format == MIRCUDA_FORMAT_FP8 ? 0.026 : 1.6 / (1 << recipe.bits);
-    made.pool = random_original(&made.quantized, request->dtype, error);
+    made.pool = bench_original(&made.quantized, request->dtype);
     repeat_rows(&made.quantized.codes, made.rows, rows);
     repeat_rows(&made.quantized.scales, made.rows, rows);
     made.quantized.outputs = rows;
@@ -148,9 +141,7 @@ static int measure_head(void *state)
     RETURN_IF_FAILED(bench_accept(bench, head_judge(&timed->trial, run)));
 
     const double tokens = (double)bench->tokens;
-    for (int64_t token = 0; token < bench->tokens; token++)
-        bench->result.recomputed +=
-            element_load(guarded_row(&run->recomputed, 0), MIRCUDA_I32, token) / tokens;
+    bench->result.recomputed = head_mean_recomputed(run, bench->tokens);
     bench->result.floor_us =
         bench_floor_us(bench->gpu, (double)reference_matrix_bytes(&vocabulary->quantized),
                        2.0 * (double)(bench->shape[0] * bench->shape[1]) * tokens);

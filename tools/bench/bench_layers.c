@@ -3,6 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "reference/fp8.h"
+
 enum { COLD_BYTES = 200 << 20, MOST_COPIES = 2048 };
 
 // Making and checking experts takes host time, so the banks repeat a few.
@@ -11,7 +13,7 @@ enum { DISTINCT_EXPERTS = 3 };
 // Blocks have weights of their own until one kind of layer fills this much, and then take turns.
 static const double bytes_of_a_kind = 2.0 * (1 << 30);
 
-static int count_copies(int blocks, double bytes, double bytes_of_a_call)
+int bench_count_copies(int blocks, double bytes, double bytes_of_a_call)
 {
     return (int)(blocks ? fmin(blocks, fmax(bytes_of_a_kind / bytes, 2))
                         : fmin(MOST_COPIES, fmax(ceil(COLD_BYTES / bytes_of_a_call), 2)));
@@ -27,7 +29,7 @@ mircuda_status bench_linear_open(struct bench_linear *layer, const struct bench_
         RETURN_IF_FAILED(mircuda_linear_create(gpu->devices[CHAINED], &trial->options,
                                                &layer->linears[CHAINED]));
     const double bytes = bench_source_bytes(&trial->source);
-    layer->copy_count = count_copies(blocks, bytes, bytes);
+    layer->copy_count = bench_count_copies(blocks, bytes, bytes);
     layer->copies = allocate(layer->copy_count, sizeof *layer->copies);
     layer->copies[0] = trial->weights;
     for (int i = 1; i < layer->copy_count; i++)
@@ -65,7 +67,8 @@ mircuda_status bench_mixture_open(struct bench_mixture *layer, const struct benc
     // Every call reads one token's experts at least.
     const struct mircuda_routing *routing = &asked.recipe.routing;
     const double bytes = bench_expert_bytes(trial->block.experts);
-    layer->copy_count = count_copies(blocks, routing->experts * bytes, routing->top_k * bytes);
+    layer->copy_count =
+        bench_count_copies(blocks, routing->experts * bytes, routing->top_k * bytes);
     layer->copies = allocate(layer->copy_count, sizeof *layer->copies);
     layer->copies[0] = trial->packed;
     for (int i = 1; i < layer->copy_count; i++)
@@ -80,4 +83,19 @@ void bench_mixture_close(struct bench_mixture *layer)
     free(layer->copies);
     mircuda_moe_destroy(layer->chained);
     moe_close(&layer->trial);
+}
+
+struct random_recipe bench_first_pass(int bits, int64_t group_size, mircuda_dtype dtype)
+{
+    const bool fp8 = bits == 8;
+    return (struct random_recipe){fp8 ? MIRCUDA_FORMAT_FP8 : MIRCUDA_FORMAT_COMPRESSED_TENSORS,
+                                  bits, .group_size = group_size,
+                                  .scale_dtype = fp8 ? MIRCUDA_F32 : dtype, .symmetric = true};
+}
+
+// The errors are what rounding normally distributed weights to the format costs.
+struct mircuda_matrix bench_original(const struct mircuda_matrix *first_pass, mircuda_dtype dtype)
+{
+    return random_original(first_pass, dtype,
+                           is_fp8(first_pass->format) ? 0.026 : 1.6 / (1 << first_pass->bits));
 }

@@ -30,7 +30,15 @@ mircuda_status bench_mixture_open(struct bench_mixture *layer, const struct benc
 void bench_linear_close(struct bench_linear *layer);
 void bench_mixture_close(struct bench_mixture *layer);
 
+// As those two count them, for a layer of `bytes` of which a call reads only a part.
+int bench_count_copies(int blocks, double bytes, double bytes_of_a_call);
+
 // A view of the trial with the operation of that mode.
 struct trial bench_linear_trial(const struct bench_linear *layer, enum bench_mode mode);
+
+// A head's first pass, without a shape: FP8 at 8 bits, and else integers. In both formats a row of
+// the matrix is a row of each tensor. Then weights that such a matrix could have been rounded from.
+struct random_recipe bench_first_pass(int bits, int64_t group_size, mircuda_dtype dtype);
+struct mircuda_matrix bench_original(const struct mircuda_matrix *first_pass, mircuda_dtype dtype);
 
 #endif

@@ -47,6 +47,32 @@ int parse_tokens(const char *text, int64_t *tokens, int *count)
     return parse_list("--tokens", text, "1,16", MOST_TOKENS, MOST_COUNTS, tokens, count);
 }
 
+int parse_contexts(const char *positions, const char *capacity, struct bench_contexts *contexts)
+{
+    RETURN_IF_FAILED(
+        parse_count("--capacity", capacity, MIRCUDA_ATTENTION_MAX_POSITIONS, &contexts->capacity));
+    return parse_list("--context", positions ? positions : "1024", "128,1024",
+                      capacity ? contexts->capacity : MIRCUDA_ATTENTION_MAX_POSITIONS, MOST_COUNTS,
+                      contexts->positions, &contexts->count);
+}
+
+int check_sequences(int64_t sequences, mircuda_dtype dtype)
+{
+    if (sequences > MIRCUDA_ATTENTION_MAX_SEQUENCES)
+        return usage_error("--tokens: expected at most %d sequences, got %" PRId64,
+                           MIRCUDA_ATTENTION_MAX_SEQUENCES, sequences);
+    if (dtype == MIRCUDA_F32)
+        return usage_error("--dtype: expected bf16 or f16 for attention, got f32");
+    return EXIT_OK;
+}
+
+int check_first_pass(const char *option, int bits)
+{
+    if (bits < 2 || bits == 7 || bits > 8)
+        return usage_error("%s: expected 2 to 6, or 8 for FP8, got %d", option, bits);
+    return EXIT_OK;
+}
+
 static int parse_format(const char *text, mircuda_format *format)
 {
     for (*format = MIRCUDA_FORMAT_AWQ; strcmp(mircuda_format_name(*format), "none") != 0; ++*format)

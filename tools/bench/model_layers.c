@@ -16,8 +16,8 @@ static int blocks_with(const struct model_layers *layers, enum projection which)
 static struct trial_case projection_case(const struct model_layers *layers, enum projection which)
 {
     const struct model_shape *shape = layers->shape;
-    const int width = shape->heads * shape->head_width;
-    const int kv_width = shape->kv_heads * shape->head_width;
+    const int width = shape->attention.heads * shape->attention.head_size;
+    const int kv_width = shape->attention.kv_heads * shape->attention.head_size;
     const struct {
         int inputs, outputs[MIRCUDA_MAX_JOINED];
     } sizes[PROJECTIONS] = {
@@ -77,9 +77,25 @@ static mircuda_status pack_router(struct model_layers *layers, struct random_rec
     return status;
 }
 
+static mircuda_status open_attention(struct model_layers *layers)
+{
+    const struct model_shape *shape = layers->shape;
+    progress("attention: compiling");
+    for (int block = 0; block < shape->blocks; block++) {
+        struct cold_attention *layer = &layers->attentions[shape->has_window[block]];
+        struct mircuda_attention_params params = shape->attention;
+        params.dtype = layers->dtype;
+        params.window *= shape->has_window[block];
+        if (!layer->trials[PLAIN].attention)
+            RETURN_IF_FAILED(cold_attention_open(layer, layers->gpu, params));
+    }
+    return MIRCUDA_OK;
+}
+
 mircuda_status model_layers_open(struct model_layers *layers)
 {
     const struct model_shape *shape = layers->shape;
+    RETURN_IF_FAILED(open_attention(layers));
     for (enum projection which = 0; which < PROJECTIONS && blocks_with(layers, which); which++) {
         progress("%s: packing and compiling", projection_names[which]);
         RETURN_IF_FAILED(bench_linear_open(&layers->projections[which], layers->gpu,
@@ -105,6 +121,16 @@ void model_layers_close(struct model_layers *layers)
     for (int block = 0; block < MOST_BLOCKS; block++)
         mircuda_weights_destroy(layers->routers[block]);
     bench_mixture_close(&layers->mixture);
+    for (int windowed = 0; windowed < 2; windowed++)
+        cold_attention_close(&layers->attentions[windowed]);
+}
+
+mircuda_status model_layers_begin(struct model_layers *layers, struct attention_call sequences)
+{
+    for (struct cold_attention *layer = layers->attentions; layer < layers->attentions + 2; layer++)
+        if (layer->trials[PLAIN].attention)
+            RETURN_IF_FAILED(cold_attention_begin(layer, sequences, layers->shape->blocks));
+    return MIRCUDA_OK;
 }
 
 // The first failure stays.
@@ -158,6 +184,8 @@ double model_layers_floor_us(const struct model_layers *layers, int64_t tokens)
     for (enum projection which = 0; which < PROJECTIONS && blocks_with(layers, which); which++)
         us += blocks_with(layers, which) *
               bench_linear_floor_us(layers->gpu, &layers->projections[which].trial, tokens);
+    for (int block = 0; block < layers->shape->blocks; block++)
+        us += cold_attention_floor_us(model_layers_attention(layers, block), layers->gpu);
     return us;
 }
 

@@ -3,6 +3,7 @@
 #define BENCH_MODEL_LAYERS_H
 
 #include "bench/bench_layers.h"
+#include "bench/cold_attention.h"
 #include "bench/model_shape.h"
 
 enum projection { QKV, ATTENTION_OUT, GATE_UP, DOWN, PROJECTIONS };
@@ -18,11 +19,21 @@ struct model_layers {
     struct bench_linear projections[PROJECTIONS];
     struct bench_mixture mixture;
     mircuda_weights *routers[MOST_BLOCKS]; // all different, so that blocks choose other experts
+    struct cold_attention attentions[2];   // without and with the window, if any block is so
 };
 
 // The caller sets the first five fields and zeroes the rest. Close after a failure too.
 mircuda_status model_layers_open(struct model_layers *layers);
 void model_layers_close(struct model_layers *layers);
+
+// Gives every block a cache of these sequences, in place of its earlier one.
+mircuda_status model_layers_begin(struct model_layers *layers, struct attention_call sequences);
+
+static inline const struct cold_attention *model_layers_attention(const struct model_layers *layers,
+                                                                  int block)
+{
+    return &layers->attentions[layers->shape->has_window[block]];
+}
 
 // Holds each distinct layer against the reference, in both modes. The error is the largest.
 struct trial_verdict model_layers_check(const struct model_layers *layers, int64_t tokens);

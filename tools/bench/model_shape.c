@@ -3,12 +3,13 @@
 #include <float.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 #include <strings.h>
 
 #include "command/command.h"
 #include "verify/trial.h"
 
-enum { MOST_HEADS = 512, WIDEST_HEAD = 512, WIDEST_LAYER = 1 << 18 };
+enum { MOST_HEADS = 256, WIDEST_LAYER = 1 << 18, MOST_WORDS = 1 << 20 };
 
 struct reader {
     const char *path;
@@ -42,6 +43,30 @@ static bool is_word(const struct reader *reader, const char *key, const char *wo
     return !mircuda_config_string(reader->config, key, &text) && !strcasecmp(text, word);
 }
 
+// "qwen3" covers qwen3_moe too.
+static bool is_family(const struct reader *reader, const char *family)
+{
+    const char *type;
+    return !mircuda_config_string(reader->config, "model_type", &type) &&
+           !strncmp(type, family, strlen(family));
+}
+
+// These two leave the value as it is if the key is absent.
+static int read_flag(const struct reader *reader, const char *key, bool *flag)
+{
+    if (has(reader, key))
+        READ(mircuda_config_bool(reader->config, key, flag));
+    return EXIT_OK;
+}
+
+static int read_number(const struct reader *reader, const char *key, double most, double *number)
+{
+    if (has(reader, key))
+        READ(mircuda_config_number(reader->config, key, number));
+    EXPECT(*number >= 0 && *number <= most, "%s: expected 0 to %g, got %g", key, most, *number);
+    return EXIT_OK;
+}
+
 static int refuse_other_blocks(const struct reader *reader)
 {
     static const struct {
@@ -61,21 +86,58 @@ static int refuse_other_blocks(const struct reader *reader)
     return EXIT_OK;
 }
 
+static int read_heads(const struct reader *reader, struct model_shape *shape)
+{
+    struct mircuda_attention_params *attention = &shape->attention;
+    RETURN_IF_FAILED(read_count(reader, "num_attention_heads", 1, MOST_HEADS, &attention->heads));
+    attention->kv_heads = attention->heads;
+    attention->head_size = shape->hidden / attention->heads;
+    RETURN_IF_FAILED(
+        read_count(reader, "num_key_value_heads", 1, attention->heads, &attention->kv_heads));
+    EXPECT(attention->heads % attention->kv_heads == 0,
+           "num_key_value_heads: expected a divisor of the %d heads, got %d", attention->heads,
+           attention->kv_heads);
+    RETURN_IF_FAILED(read_count(reader, "head_dim", 1, WIDEST_LAYER, &attention->head_size));
+    shape->attention_bias = is_family(reader, "qwen2");
+    return read_flag(reader, has(reader, "qkv_bias") ? "qkv_bias" : "attention_bias",
+                     &shape->attention_bias);
+}
+
+// Only what has a bearing on the time, so not the scale or the angles.
 static int read_attention(const struct reader *reader, struct model_shape *shape)
 {
-    RETURN_IF_FAILED(read_count(reader, "num_attention_heads", 1, MOST_HEADS, &shape->heads));
-    shape->kv_heads = shape->heads;
-    shape->head_width = shape->hidden / shape->heads;
-    RETURN_IF_FAILED(read_count(reader, "num_key_value_heads", 1, shape->heads, &shape->kv_heads));
-    EXPECT(shape->heads % shape->kv_heads == 0,
-           "num_key_value_heads: expected a divisor of the %d heads, got %d", shape->heads,
-           shape->kv_heads);
-    RETURN_IF_FAILED(read_count(reader, "head_dim", 1, WIDEST_HEAD, &shape->head_width));
-    shape->attention_bias =
-        is_word(reader, "model_type", "qwen2") || is_word(reader, "model_type", "qwen2_moe");
-    const char *bias = has(reader, "qkv_bias") ? "qkv_bias" : "attention_bias";
-    if (has(reader, bias))
-        READ(mircuda_config_bool(reader->config, bias, &shape->attention_bias));
+    struct mircuda_attention_params *attention = &shape->attention;
+    attention->qk_norm = is_family(reader, "qwen3") || is_family(reader, "gemma3");
+    RETURN_IF_FAILED(read_flag(reader, "use_qk_norm", &attention->qk_norm));
+    attention->norm_epsilon = (float)shape->norm_epsilon;
+    attention->sinks_dtype = is_family(reader, "gpt_oss") ? MIRCUDA_BF16 : MIRCUDA_DTYPE_NONE;
+    double rotated = 1, soft_cap = 0;
+    RETURN_IF_FAILED(read_number(reader, "partial_rotary_factor", 1, &rotated));
+    RETURN_IF_FAILED(read_number(reader, "rope_parameters.partial_rotary_factor", 1, &rotated));
+    RETURN_IF_FAILED(read_number(reader, "attn_logit_softcapping", FLT_MAX, &soft_cap));
+    attention->rotary_size = (int32_t)(rotated * attention->head_size);
+    attention->soft_cap = (float)soft_cap;
+    return EXIT_OK;
+}
+
+// Configs without `layer_types` say it by a pattern, in which every n-th block has no window, or by
+// the first block that has one.
+static int read_windows(const struct reader *reader, struct model_shape *shape)
+{
+    bool slides = !is_family(reader, "qwen");
+    RETURN_IF_FAILED(read_flag(reader, "use_sliding_window", &slides));
+    if (!slides)
+        return EXIT_OK;
+    int first = 0, pattern = is_family(reader, "gemma3") ? 6 : is_family(reader, "gemma2") ? 2 : 0;
+    RETURN_IF_FAILED(read_count(reader, "sliding_window", 0, INT32_MAX, &shape->attention.window));
+    RETURN_IF_FAILED(read_count(reader, "sliding_window_pattern", 0, MOST_BLOCKS, &pattern));
+    RETURN_IF_FAILED(read_count(reader, "max_window_layers", 0, MOST_BLOCKS, &first));
+    for (int i = 0; i < shape->blocks; i++) {
+        char key[32];
+        snprintf(key, sizeof key, "layer_types.%d", i);
+        shape->has_window[i] = has(reader, key) ? is_word(reader, key, "sliding_attention")
+                                                : i >= first && (!pattern || (i + 1) % pattern);
+    }
     return EXIT_OK;
 }
 
@@ -126,10 +188,13 @@ static int read_config(const struct reader *reader, struct model_shape *shape)
     RETURN_IF_FAILED(read_count(reader, "num_hidden_layers", 1, MOST_BLOCKS, &shape->blocks));
     RETURN_IF_FAILED(read_count(reader, "hidden_size", 1, WIDEST_LAYER, &shape->hidden));
     EXPECT(shape->hidden % 8 == 0, "hidden_size: expected a multiple of 8, got %d", shape->hidden);
+    RETURN_IF_FAILED(read_count(reader, "vocab_size", 1, MOST_WORDS, &shape->vocabulary));
     READ(mircuda_config_number(reader->config, "rms_norm_eps", &shape->norm_epsilon));
     EXPECT(shape->norm_epsilon >= FLT_MIN && shape->norm_epsilon <= FLT_MAX,
            "rms_norm_eps: expected a positive finite number, got %g", shape->norm_epsilon);
+    RETURN_IF_FAILED(read_heads(reader, shape));
     RETURN_IF_FAILED(read_attention(reader, shape));
+    RETURN_IF_FAILED(read_windows(reader, shape));
     RETURN_IF_FAILED(read_mixture(reader, shape));
     return shape->mixture_blocks < shape->blocks ? read_dense(reader, shape) : EXIT_OK;
 }

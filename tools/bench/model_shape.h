@@ -1,14 +1,18 @@
-// What a Hugging Face config.json says of the layers in a decoder's blocks.
+// What a Hugging Face config.json says of a decoder's layers.
 #ifndef BENCH_MODEL_SHAPE_H
 #define BENCH_MODEL_SHAPE_H
 
+#include "mircuda/attention.h"
 #include "mircuda/config.h"
 
 enum { MOST_BLOCKS = 1024 };
 
 struct model_shape {
-    int blocks, hidden, heads, kv_heads, head_width;
+    int blocks, hidden, vocabulary;
     double norm_epsilon;
+
+    struct mircuda_attention_params attention; // without a dtype; its window is not every block's
+    bool has_window[MOST_BLOCKS];
     bool attention_bias; // on q, k and v
 
     bool is_mixture[MOST_BLOCKS];

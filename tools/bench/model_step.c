@@ -1,39 +1,30 @@
 #include "bench/model_step.h"
 
-#include "bench/attention_texts.h"
-
+// The final norm counts as the first of a block past the last.
 enum norm { ATTENTION_NORM, FEED_FORWARD_NORM, NORMS };
 
-mircuda_status model_step_open(struct model_step *step, const struct model_layers *layers)
+mircuda_status model_step_open(struct model_step *step)
 {
-    *step = (struct model_step){layers};
-    const struct bench_gpu *gpu = layers->gpu;
-    const struct mircuda_source header = {"attention_args.h", ATTENTION_HEADER};
-    for (enum bench_mode mode = 0; mode < BENCH_MODES; mode++)
-        RETURN_IF_FAILED(
-            attention_load(gpu->devices[mode],
-                           mircuda_kernel_params(.source = {"attention.cu", ATTENTION_SOURCE},
-                                                 .headers = &header, .header_count = 1),
-                           &step->attention[mode]));
-
+    const struct model_layers *layers = step->layers;
     const struct model_shape *shape = layers->shape;
+    const struct mircuda_attention_params *attention = &shape->attention;
     const int64_t columns[STEP_ARRAYS] = {
         [STEP_EMBEDDING] = shape->hidden,
         [STEP_NORM_WEIGHTS] = shape->hidden,
         [STEP_HIDDEN] = shape->hidden,
-        [STEP_QKV] = (shape->heads + 2 * shape->kv_heads) * shape->head_width,
-        [STEP_ATTENDED] = shape->heads * shape->head_width,
+        [STEP_QKV] = (attention->heads + 2 * attention->kv_heads) * attention->head_size,
+        [STEP_ATTENDED] = attention->heads * attention->head_size,
         [STEP_INNER] = shape->dense_width,
         [STEP_SCRATCH] = (int64_t)model_layers_scratch_bytes(layers),
     };
     for (enum step_array i = 0; i < STEP_ARRAYS; i++) {
         struct guarded *array = &step->arrays[i];
         const int64_t rows = i == STEP_SCRATCH        ? 1
-                             : i == STEP_NORM_WEIGHTS ? NORMS * shape->blocks
+                             : i == STEP_NORM_WEIGHTS ? NORMS * shape->blocks + 1
                                                       : layers->max_tokens;
         if (!columns[i])
             continue;
-        RETURN_IF_FAILED(guarded_create(array, gpu->devices[PLAIN], gpu->stream,
+        RETURN_IF_FAILED(guarded_create(array, layers->gpu->devices[PLAIN], layers->gpu->stream,
                                         i == STEP_SCRATCH ? MIRCUDA_U8 : layers->dtype, rows,
                                         columns[i], (struct placement){0}));
         // Norm weights of either sign make blocks differ whose matrices have equal values.
@@ -48,6 +39,13 @@ void model_step_close(struct model_step *step)
 {
     for (enum step_array i = 0; i < STEP_ARRAYS; i++)
         guarded_destroy(&step->arrays[i]);
+}
+
+static mircuda_status after(const struct model_step *step, mircuda_status enqueued)
+{
+    const struct bench_gpu *gpu = step->layers->gpu;
+    return enqueued || !step->waits ? enqueued
+                                    : mircuda_stream_synchronize(gpu->devices[PLAIN], gpu->stream);
 }
 
 static const void *norm_weight(const struct model_step *step, int block, enum norm norm)
@@ -72,21 +70,21 @@ static mircuda_status project(const struct model_step *step, int block, enum pro
     call->scratch = step->arrays[STEP_SCRATCH].data;
     call->scratch_bytes = step->arrays[STEP_SCRATCH].columns;
     call->stream = step->layers->gpu->stream;
-    return mircuda_linear_run(step->layers->projections[which].linears[step->mode], call);
+    return after(step,
+                 mircuda_linear_run(step->layers->projections[which].linears[step->mode], call));
 }
 
-static mircuda_status attend(const struct model_step *step)
+static mircuda_status attend(const struct model_step *step, int block)
 {
-    const struct model_layers *layers = step->layers;
-    const struct model_shape *shape = layers->shape;
-    const uint32_t blocks = mircuda_device_get_info(layers->gpu->devices[PLAIN])->multiprocessors;
-    return attention_launch(
-        step->attention[step->mode],
-        mircuda_launch(.grid = {blocks}, .block = {ATTENTION_THREADS},
-                       .stream = layers->gpu->stream, .chained = step->attention_triggers),
-        (struct attention_args){step->arrays[STEP_QKV].data, step->arrays[STEP_ATTENDED].data,
-                                (int)step->tokens, shape->heads, shape->kv_heads, shape->head_width,
-                                (int)mircuda_dtype_size(layers->dtype), step->attention_triggers});
+    const struct cold_attention *layer = model_layers_attention(step->layers, block);
+    const struct guarded *qkv = &step->arrays[STEP_QKV], *attended = &step->arrays[STEP_ATTENDED];
+    struct mircuda_attention_call call = cold_attention_call(layer, block);
+    call.query = qkv->data;
+    call.key = (const uint16_t *)call.query + attended->columns;
+    call.value = (const uint16_t *)call.key + (qkv->columns - attended->columns) / 2;
+    call.query_stride = call.key_stride = call.value_stride = qkv->columns;
+    call.output = attended->data;
+    return after(step, mircuda_attention_run(layer->trials[step->mode].attention, &call));
 }
 
 static mircuda_status mix_experts(const struct model_step *step, int block)
@@ -99,7 +97,15 @@ static mircuda_status mix_experts(const struct model_step *step, int block)
     call.input = call.residual = call.output = step->arrays[STEP_HIDDEN].data;
     call.scratch = step->arrays[STEP_SCRATCH].data;
     call.scratch_bytes = step->arrays[STEP_SCRATCH].columns;
-    return mircuda_moe_run(mixture->layers[step->mode], &call);
+    return after(step, mircuda_moe_run(mixture->layers[step->mode], &call));
+}
+
+// In an MoE block the experts are not known yet.
+static const mircuda_weights *prefetched(const struct model_step *step, int block)
+{
+    if (step->layers->shape->is_mixture[block])
+        return step->prefetch == PREFETCH_ALWAYS ? weights_of(step, block + 1, QKV) : NULL;
+    return step->prefetch == PREFETCH_NEVER ? NULL : weights_of(step, block, GATE_UP);
 }
 
 static mircuda_status enqueue_block(const struct model_step *step, int block)
@@ -111,17 +117,12 @@ static mircuda_status enqueue_block(const struct model_step *step, int block)
         project(step, block, QKV,
                 mircuda_linear_call(.input = input, .output = arrays[STEP_QKV].data,
                                     .norm_weight = norm_weight(step, block, ATTENTION_NORM))));
-    RETURN_IF_FAILED(attend(step));
-    // The experts are not known yet.
-    const bool is_mixture = step->layers->shape->is_mixture[block];
-    const mircuda_weights *later =
-        is_mixture ? weights_of(step, block + 1, QKV) : weights_of(step, block, GATE_UP);
+    RETURN_IF_FAILED(attend(step, block));
     RETURN_IF_FAILED(
         project(step, block, ATTENTION_OUT,
                 mircuda_linear_call(.input = arrays[STEP_ATTENDED].data, .output = hidden,
-                                    .residual = input,
-                                    .prefetch = step->attention_triggers ? later : NULL)));
-    if (is_mixture)
+                                    .residual = input, .prefetch = prefetched(step, block))));
+    if (step->layers->shape->is_mixture[block])
         return mix_experts(step, block);
     RETURN_IF_FAILED(
         project(step, block, GATE_UP,
@@ -135,16 +136,14 @@ mircuda_status model_step_enqueue(void *user, int call)
 {
     (void)call;
     const struct model_step *step = user;
-    for (int block = 0; block < step->layers->shape->blocks; block++)
+    const int blocks = step->layers->shape->blocks;
+    if (step->head)
+        RETURN_IF_FAILED(after(step, model_head_embed(step->head, step->mode, step->tokens,
+                                                      step->arrays[STEP_EMBEDDING].data)));
+    for (int block = 0; block < blocks; block++)
         RETURN_IF_FAILED(enqueue_block(step, block));
-    return MIRCUDA_OK;
-}
-
-mircuda_status model_step_enqueue_attention(void *user, int call)
-{
-    (void)call;
-    const struct model_step *step = user;
-    for (int block = 0; block < step->layers->shape->blocks; block++)
-        RETURN_IF_FAILED(attend(step));
-    return MIRCUDA_OK;
+    if (!step->head)
+        return MIRCUDA_OK;
+    return model_head_predict(step->head, step->mode, step->tokens, step->arrays[STEP_HIDDEN].data,
+                              norm_weight(step, blocks, ATTENTION_NORM));
 }

@@ -1,15 +1,11 @@
-// One decode step, as an engine would enqueue it, with attention.cu in the place of attention.
+// One decode step, as an engine would enqueue it.
 #ifndef BENCH_MODEL_STEP_H
 #define BENCH_MODEL_STEP_H
 
-#include "bench/attention_args.h"
-#include "bench/model_layers.h"
-#include "mircuda/jit.h"
-
-MIRCUDA_EXPORT_STRUCT(attention, attention_args, NULL)
+#include "bench/model_head.h"
 
 enum step_array {
-    STEP_EMBEDDING, // never written, so that every replay computes the same
+    STEP_EMBEDDING, // without a head it stays random
     STEP_NORM_WEIGHTS,
     STEP_HIDDEN,
     STEP_QKV,
@@ -19,23 +15,25 @@ enum step_array {
     STEP_ARRAYS
 };
 
+// Whether o fetches the weights that follow it during attention.
+enum prefetch { PREFETCH_IN_DENSE_BLOCKS, PREFETCH_ALWAYS, PREFETCH_NEVER };
+
 struct model_step {
     const struct model_layers *layers;
-    struct attention_kernel attention[BENCH_MODES];
+    const struct model_head *head; // NULL for the blocks alone
+    enum prefetch prefetch;
     struct guarded arrays[STEP_ARRAYS];
 
     // The caller sets these before enqueueing.
     int64_t tokens;
     enum bench_mode mode;
-    bool attention_triggers;
+    bool waits; // for each call, before it makes the next
 };
 
-// Close it after a failure too.
-mircuda_status model_step_open(struct model_step *step, const struct model_layers *layers);
+// The caller sets the first three fields and zeroes the rest. Close after a failure too.
+mircuda_status model_step_open(struct model_step *step);
 void model_step_close(struct model_step *step);
 
-// The whole step, and its attention kernels alone, for struct bench_work.
-mircuda_status model_step_enqueue(void *user, int call);
-mircuda_status model_step_enqueue_attention(void *user, int call);
+mircuda_status model_step_enqueue(void *user, int call); // for struct bench_work
 
 #endif

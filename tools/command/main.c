@@ -28,9 +28,11 @@ static const struct command {
      "        [--group 128] [--dtype bf16] [--format NAME] [--act-order] [--with-router] "
      "[--skewed]\n"
      "        [--norm]\n"
-     "  bench model CONFIG [--tokens 1] [--bits 4] [--group 128] [--dtype bf16] [--format NAME] "
-     "[--csv]",
-     "Check and time a layer of any shape, or all those of a model's decode step."},
+     "  bench model CONFIG [--tokens 1] [--context 1024] [--capacity N] [--prefetch on|off] "
+     "[--csv]\n"
+     "        [--bits 4] [--group 128] [--dtype bf16] [--format NAME] [--head-bits 6] "
+     "[--blocks-only]",
+     "Check and time a layer of any shape, or a model's whole decode step."},
     {"warm", command_warm, " DIR [--arch sm_90a] [--dtype bf16|f16|f32] [--max-tokens 8192]",
      "Compile a checkpoint's kernels into the cache. Needs no GPU."},
     {"cache", command_cache, " info|clear", "Show or empty the kernel cache."},

@@ -29,7 +29,7 @@ struct timing {
     struct mc_token_range best;
 };
 
-// A step is chained both behind attention that triggers early and behind one that does not.
+// A plan that is timed again, at another context for one, gets the mean.
 static void record(const struct timing *timing, const struct mc_plan_query *query,
                    const struct mc_plan *plan, double us)
 {
@@ -110,11 +110,22 @@ mircuda_status bench_time(const struct bench_gpu *gpu, const struct bench_work *
     return status ? status : bench_replay(gpu, work, shortest_replay_us, BENCH_REPLAYS, us);
 }
 
+// A plan's time is that of a block, in which the embedding and the head have no part.
+static int run_bench(int argc, char **argv)
+{
+    char **arguments = memcpy(allocate(argc + 2, sizeof *argv), argv, argc * sizeof *argv);
+    if (!strcmp(argv[1], "model"))
+        arguments[argc++] = (char *)"--blocks-only";
+    const int status = command_bench(argc, arguments);
+    free(arguments);
+    return status;
+}
+
 int survey_plans(const char *path, int argc, char **argv)
 {
     int status = access(path, F_OK) ? EXIT_OK : read_cases(path, &cases);
     if (!status)
-        status = command_bench(argc, argv);
+        status = run_bench(argc, argv);
     FILE *file = status ? NULL : fopen(path, "w");
     if (file)
         write_cases(file, &cases);

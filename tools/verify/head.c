@@ -91,6 +91,14 @@ mircuda_status head_download(struct head_run *run)
     return guarded_download(&run->scratch);
 }
 
+double head_mean_recomputed(const struct head_run *run, int64_t tokens)
+{
+    double rows = 0;
+    for (int64_t token = 0; token < tokens; token++)
+        rows += element_load(guarded_row(&run->recomputed, 0), MIRCUDA_I32, token);
+    return rows / (double)tokens;
+}
+
 void head_end(struct head_run *run)
 {
     guarded_destroy(&run->input);

@@ -45,6 +45,8 @@ mircuda_status head_begin(const struct head_trial *trial, const struct mircuda_m
 mircuda_status head_download(struct head_run *run);
 void head_end(struct head_run *run);
 
+double head_mean_recomputed(const struct head_run *run, int64_t tokens); // once downloaded
+
 // Downloads. Each logit must be within its bound, the order strict, no row left out that is
 // certainly better than the last, and all canaries intact.
 struct trial_verdict head_judge(const struct head_trial *trial, struct head_run *run);

@@ -1,6 +1,5 @@
-"""The kernels around a peer's products: those of glue.cu, and the stand-in for attention."""
+"""The kernels around a peer's products: those of glue.cu."""
 
-import ctypes
 from pathlib import Path
 from typing import Any
 
@@ -12,47 +11,7 @@ from torch.nn.functional import rms_norm, silu
 from torch.testing import assert_close
 
 GLUE = Path(__file__).with_name("glue.cu")
-ATTENTION = Path(__file__).parents[1] / "attention.cu"
 VECTOR, THREADS = 8, 128
-
-
-class AttentionArgs(ctypes.Structure):
-    """As in attention_args.h."""
-
-    _fields_ = (
-        ("qkv", ctypes.c_void_p),
-        ("output", ctypes.c_void_p),
-        ("tokens", ctypes.c_int),
-        ("heads", ctypes.c_int),
-        ("kv_heads", ctypes.c_int),
-        ("head_width", ctypes.c_int),
-        ("element_bytes", ctypes.c_int),
-        ("triggers", ctypes.c_int),
-    )
-
-
-class Attention:
-    def __init__(self, config: dict[str, Any], triggers: bool) -> None:
-        self.heads, self.kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-        self.head_width, self.triggers = config["head_dim"], triggers
-        self.blocks = torch.cuda.get_device_properties(GPU).multi_processor_count
-        self.launch = Launcher(ATTENTION, "attention", chained=triggers)
-
-    def __call__(self, qkv: Tensor) -> Tensor:
-        output = qkv.new_empty(1, self.heads * self.head_width)
-        shape = (1, self.heads, self.kv_heads, self.head_width, qkv.element_size())
-        arguments = AttentionArgs(qkv.data_ptr(), output.data_ptr(), *shape, self.triggers)
-        self.launch(self.blocks, THREADS, arguments)
-        return output
-
-    def random_input(self) -> Tensor:
-        return random_values(1, (self.heads + 2 * self.kv_heads) * self.head_width)
-
-    def check(self) -> None:
-        qkv = self.random_input()
-        values = qkv.view(-1, self.head_width)[-self.kv_heads :]
-        expected = values.repeat_interleave(self.heads // self.kv_heads, dim=0)
-        assert_close(self(qkv), expected.view(1, -1), rtol=0, atol=0)
 
 
 class Glue:

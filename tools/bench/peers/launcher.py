@@ -9,7 +9,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
-Argument: TypeAlias = Tensor | int | float | ctypes.Structure
+Argument: TypeAlias = Tensor | int | float
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -39,7 +39,7 @@ def as_c(argument: Argument) -> Any:
         return ctypes.c_void_p(argument.data_ptr())
     if isinstance(argument, int):
         return ctypes.c_int(argument)
-    return ctypes.c_float(argument) if isinstance(argument, float) else argument
+    return ctypes.c_float(argument)
 
 
 class Launcher:

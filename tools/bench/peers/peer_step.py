@@ -1,4 +1,4 @@
-"""The step of `mircuda bench model`, for one token, with a peer's products."""
+"""The blocks of `mircuda bench model`, for one token, with a peer's products and no attention."""
 
 import sys
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from geometries import MODELS
-from glue import Attention, Glue
+from glue import Glue
 from layers import Shape, Weights
 from measure import (
     GPU,
@@ -30,7 +30,6 @@ class StepTiming:
     setting: str
     with_glue: bool
     chains: bool  # any of its kernels
-    attention_triggers: bool
     layers_us: float
 
 
@@ -60,7 +59,7 @@ class PeerModel:
 
         peer.compile(attention if self.experts else attention + feed_forward, [1])
         self.qkv, self.out = map(self.dense, attention)
-        self.settings = list(self.qkv.kernels)
+        self.query_width, self.settings = width, list(self.qkv.kernels)
         if self.experts:
             peer.compile_experts(feed_forward, self.experts, self.slots)
             self.gate_up, self.down = map(self.bank, feed_forward, (1, self.slots))
@@ -87,13 +86,17 @@ class PeerModel:
             check_experts(shape, kernel, weights, self.experts, self.slots, rows)
         return Projection(weights, kernels, self.blocks)
 
-    def step(self, setting: str, attention: Attention, glue: Glue) -> Tensor:
+    def around_attention(self, setting: str, block: int, inputs: Tensor) -> Tensor:
+        """o reads the query, so attention costs nothing."""
+        return self.out(setting, block, self.qkv(setting, block, inputs)[:, : self.query_width])
+
+    def step(self, setting: str, glue: Glue) -> Tensor:
         """The last block's sum is left to the final norm, which is not part of the step."""
         residual, update, weights = self.embedding, self.embedding, self.one
         for block in range(self.blocks):
             first_norm, second_norm = self.norm_weights[block]
             residual, inputs = glue.add_and_normalize(residual, update, weights, first_norm)
-            update = self.out(setting, block, attention(self.qkv(setting, block, inputs)))
+            update = self.around_attention(setting, block, inputs)
             residual, inputs = glue.add_and_normalize(residual, update, self.one, second_norm)
             routing = []
             if self.experts:
@@ -103,11 +106,11 @@ class PeerModel:
             update = self.down(setting, block, inner, *routing)
         return update
 
-    def products(self, setting: str, attention: Attention) -> Tensor:
+    def products(self, setting: str) -> Tensor:
         """A dense step without norms, activations and residuals."""
         inputs = self.embedding
         for block in range(self.blocks):
-            inputs = self.out(setting, block, attention(self.qkv(setting, block, inputs)))
+            inputs = self.around_attention(setting, block, inputs)
             gate = self.gate_up(setting, block, inputs).view(2, -1)[:1]
             inputs = self.down(setting, block, gate)
         return inputs
@@ -117,13 +120,8 @@ def is_chained(setting: str) -> bool:
     return setting.endswith("-pdl")
 
 
-def attention_us(attention: Attention, blocks: int) -> float:
-    qkv = attention.random_input()
-    return replay_us(lambda: [attention(qkv) for _ in range(blocks)])
-
-
 def time_steps(model_name: str, peer_name: str) -> list[StepTiming]:
-    """In every setting of the peer, with and without chaining of the glue and of attention."""
+    """In every setting of the peer, with and without chaining of the glue."""
     torch.manual_seed(0)
     config = MODELS[model_name]
     model = PeerModel(config, open_peer("linear", peer_name))
@@ -131,25 +129,20 @@ def time_steps(model_name: str, peer_name: str) -> list[StepTiming]:
     for glue in glues.values():
         glue.check()
     timings = []
-    for triggers in (False, True):
-        attention = Attention(config, triggers)
-        attention.check()
-        alone_us = attention_us(attention, model.blocks)
-        glue_choices = [False, True] if model.experts else [False, True, None]
-        for setting, chained_glue in product(model.settings, glue_choices):
-            if chained_glue is None:
-                step = partial(model.products, setting, attention)
-            else:
-                step = partial(model.step, setting, attention, glues[chained_glue])
-            if not step().isfinite().all():
-                raise ValueError(f"{setting}: expected a finite output")
-            timing = StepTiming(
-                setting + (", chained glue" if chained_glue else ""),
-                with_glue=chained_glue is not None,
-                chains=is_chained(setting) or bool(chained_glue) or triggers,
-                attention_triggers=triggers,
-                layers_us=replay_us(step) - alone_us,
-            )
-            print(f"{model_name}: {timing}, attention {alone_us:.1f} us", file=sys.stderr)
-            timings.append(timing)
+    glue_choices = [False, True] if model.experts else [False, True, None]
+    for setting, chained_glue in product(model.settings, glue_choices):
+        if chained_glue is None:
+            step = partial(model.products, setting)
+        else:
+            step = partial(model.step, setting, glues[chained_glue])
+        if not step().isfinite().all():
+            raise ValueError(f"{setting}: expected a finite output")
+        timing = StepTiming(
+            setting + (", chained glue" if chained_glue else ""),
+            with_glue=chained_glue is not None,
+            chains=is_chained(setting) or bool(chained_glue),
+            layers_us=replay_us(step),
+        )
+        print(f"{model_name}: {timing}", file=sys.stderr)
+        timings.append(timing)
     return timings

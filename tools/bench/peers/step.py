@@ -1,16 +1,16 @@
-"""Times the layers of a one-token decode step beside `mircuda bench model`, which describes it.
+"""Times the blocks of a one-token decode step beside `mircuda bench model --blocks-only`.
 
-Weights are int4 in groups of 128, with q, k and v joined, and gate and up. Each figure is the time
-of the step's graph less that of its attention kernels alone, in microseconds.
+Weights are int4 in groups of 128, with q, k and v joined, and gate and up. Figures are microseconds.
+mircuda's include attention over 1,024 positions. The peers have no attention of their own and run
+none, so the ratios understate mircuda's lead.
 
 A peer's whole step has fused kernels between its products (glue.cu): the experts' sum with the
 residual and the norm, the activation, the router's scores, and top-k with softmax. "products" is a
 dense step without any of these, although mircuda's figure includes them. A peer gets the fastest of
 the settings that a column allows:
 
-  plain        no dependent launch
-  untriggered  dependent launch, except in attention
-  chained      attention may trigger early too
+  plain    no dependent launch
+  chained  with or without it
 
 Needs PyTorch with CUDA, cuda-bindings, and for Humming `pip install humming-kernels`. Whatever is
 missing or fails is listed under the table and makes the exit status 1; the rest is still timed.
@@ -31,13 +31,12 @@ from results import Results
 DENSE_PEERS, MIXTURE_PEERS = ["int4pack", "humming"], ["humming"]
 COLUMNS: dict[str, Callable[[StepTiming], bool]] = {
     "plain": lambda timing: not timing.chains,
-    "untriggered": lambda timing: not timing.attention_triggers,
     "chained": lambda timing: True,
 }
 
 
 def time_mircuda(program: str, model: str) -> dict[str, float]:
-    command = [program, "bench", "model", str(FILES[model]), "--csv"]
+    command = [program, "bench", "model", str(FILES[model]), "--blocks-only", "--csv"]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     print(output, end="", file=sys.stderr)
     (row,) = csv.DictReader(output.splitlines())
