@@ -33,6 +33,10 @@ static void bad_usage_gives_2(void **state)
     expect(MIRCUDA "cache burn", 2, "usage: mircuda cache info|clear");
     expect(MIRCUDA "bench linear --shape 64", 2, "--shape");
     expect(MIRCUDA "bench moe --shape 64x64", 2, "HIDDENxINTERMEDIATExEXPERTSxTOPK");
+    expect(MIRCUDA "bench attention --shape 8x128", 2, "HEADSxKV_HEADSxHEAD_SIZE");
+    expect(MIRCUDA "bench attention --shape 8x2x64 --tokens 257", 2, "at most 256 sequences");
+    expect(MIRCUDA "bench attention --shape 8x2x64 --bits 4", 2, "--bits does not apply");
+    expect(MIRCUDA "bench linear --shape 64x64 --context 9", 2, "--context does not apply");
     expect(MIRCUDA "bench router --shape 64x64x8x2,64x64x8x9", 2, "got 9 of 8");
 }
 
@@ -188,6 +192,15 @@ static void a_wrong_mixture_or_router_is_not_timed(void **state)
     expect(WITH_GPU MIRCUDA "bench router --shape 64x64x8x2", 1, "wrong at 1 tokens");
 }
 
+static void wrong_attention_is_not_timed(void **state)
+{
+    (void)state;
+    expect(WITH_GPU MIRCUDA "bench attention --shape 8x3x64", 1, "a divisor of the 8 heads");
+    expect(WITH_GPU MIRCUDA "bench attention --shape 8x2x64 --tokens 3 --context 20000 --ragged", 1,
+           "wrong at 3 tokens, chained: appended values");
+    assert_null(strstr(text_of("stdout"), "8x2x64"));
+}
+
 static void a_model_that_cannot_be_timed_is_refused(void **state)
 {
     (void)state;
@@ -262,6 +275,7 @@ int main(void)
         model_test(apply_runs_the_reference_of_a_block),
         model_test(a_block_is_inspected_checked_and_warmed),
         model_test(a_wrong_mixture_or_router_is_not_timed),
+        model_test(wrong_attention_is_not_timed),
         model_test(a_model_that_cannot_be_timed_is_refused),
         model_test(a_wrong_model_is_run_but_not_timed),
         model_test(the_overhead_of_calls_is_timed),

@@ -31,6 +31,15 @@ static void a_model_with_dense_and_moe_blocks_is_timed(void **state)
            "\nmodel,128x6,5,");
 }
 
+// At the longer context, later sequences share pages in the call that is checked.
+static void attention_is_timed(void **state)
+{
+    (void)state;
+    require_gpu();
+    expect(MIRCUDA "bench attention --shape 8x2x128 --tokens 1,9 --context 100,9000 --csv", 0,
+           ",9000\nattention,8x2x128,9,");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -38,6 +47,7 @@ int main(void)
         model_test(check_passes_a_checkpoint),
         model_test(a_block_is_applied_and_checked),
         model_test(a_model_with_dense_and_moe_blocks_is_timed),
+        model_test(attention_is_timed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -8,8 +8,8 @@
 
 #include "bench/bench_operation.h"
 
-#define COMMON "--shape --tokens --group --dtype --csv "
-#define FORMATS "--format --bits --act-order "
+#define COMMON "--shape --tokens --dtype --csv "
+#define FORMATS "--format --bits --group --act-order "
 #define FUSIONS "--gated --norm --residual --invariant "
 #define MOE_SHAPE "HIDDENxINTERMEDIATExEXPERTSxTOPK"
 
@@ -20,10 +20,12 @@ static const struct kind {
     const char *format, *bits; // defaults
 } kinds[] = {
     {"linear", &linear_bench, "KxN", COMMON FORMATS FUSIONS},
-    {"fp8", &linear_bench, "KxN", COMMON FUSIONS, .format = "fp8"},
-    {"head", &head_bench, "KxN", COMMON "--bits --top-k --share", .bits = "8"},
+    {"fp8", &linear_bench, "KxN", COMMON FUSIONS "--group", .format = "fp8"},
+    {"head", &head_bench, "KxN", COMMON "--bits --group --top-k --share", .bits = "8"},
     {"moe", &moe_bench, MOE_SHAPE, COMMON FORMATS "--with-router --skewed --norm"},
     {"router", &router_bench, MOE_SHAPE, COMMON FORMATS "--with-router --skewed"},
+    {"attention", &attention_bench, "HEADSxKV_HEADSxHEAD_SIZE",
+     COMMON "--context --capacity --new-tokens --window --ragged --norm"},
     {0},
 };
 
@@ -41,6 +43,7 @@ static int parse_request(int argc, char **argv, const struct kind **found,
 {
     const char *name = "", *shapes = NULL, *tokens = NULL, *format = NULL, *bits = NULL;
     const char *group = NULL, *dtype = NULL, *act_order = NULL, *top_k = NULL, *share = NULL;
+    const char *context = NULL, *capacity = NULL, *new_tokens = NULL, *window = NULL;
     const struct argument arguments[] = {
         {"the operation", &name},
         {"--shape", &shapes, true},
@@ -51,6 +54,11 @@ static int parse_request(int argc, char **argv, const struct kind **found,
         {"--dtype", &dtype},
         {"--top-k", &top_k},
         {"--share", &share},
+        {"--context", &context},
+        {"--capacity", &capacity},
+        {"--new-tokens", &new_tokens},
+        {"--window", &window},
+        {"--ragged", &request->ragged, .is_switch = true},
         {"--act-order", &act_order, .is_switch = true},
         {"--gated", &request->gated, .is_switch = true},
         {"--norm", &request->norm, .is_switch = true},
@@ -66,8 +74,8 @@ static int parse_request(int argc, char **argv, const struct kind **found,
     while (kind->name && strcmp(name, kind->name) != 0)
         kind++;
     if (!kind->name)
-        return usage_error("bench: expected linear, fp8, head, moe, router or model, got \"%s\"",
-                           name);
+        return usage_error(
+            "bench: expected linear, fp8, head, moe, router, attention or model, got \"%s\"", name);
     *found = kind;
     for (const struct argument *option = arguments + 1; option->name; option++)
         if (*option->value && !strstr(kind->options, option->name))
@@ -77,6 +85,10 @@ static int parse_request(int argc, char **argv, const struct kind **found,
         parse_dtype(dtype, &request->dtype) ||
         parse_share(share ? share : "0.002", &request->share) ||
         parse_count("--top-k", top_k, MIRCUDA_HEAD_MAX_TOP_K, &request->top_k) ||
+        parse_contexts(context, capacity, &request->contexts) ||
+        parse_count("--new-tokens", new_tokens, MIRCUDA_ATTENTION_MAX_NEW_TOKENS,
+                    &request->new_tokens) ||
+        parse_count("--window", window, MIRCUDA_ATTENTION_MAX_POSITIONS, &request->window) ||
         parse_recipe(format ? format : kind->format, bits ? bits : kind->bits, group, act_order,
                      request->dtype, &request->recipe))
         return EXIT_USAGE;
@@ -115,11 +127,14 @@ static void print_header(const struct kind *kind, bool csv, const struct bench_g
 {
     const char *last = kind->operation == &head_bench ? "recomputed" : "error";
     if (csv)
-        printf("op,shape,tokens,plain_us,chained_us,floor_us,%s\n", last);
+        printf("op,shape,tokens,plain_us,chained_us,floor_us,%s", last);
     else
-        printf("%s, microseconds a call\n%-16s %7s %10s %10s %10s %10s\n",
+        printf("%s, microseconds a call\n%-16s %7s %10s %10s %10s %10s",
                mircuda_device_get_info(gpu->devices[PLAIN])->name, "shape", "tokens", "plain",
                "chained", "floor", last);
+    if (kind->operation == &attention_bench)
+        printf(csv ? ",%s" : " %8s", "context");
+    putchar('\n');
 }
 
 static void print_row(const struct kind *kind, const char *shape, const struct bench *bench)
@@ -131,7 +146,10 @@ static void print_row(const struct kind *kind, const char *shape, const struct b
         printf("%s,", kind->name);
     printf(csv ? "%s,%" PRId64 ",%.2f,%.2f,%.2f," : "%-16s %7" PRId64 " %10.2f %10.2f %10.2f ",
            shape, bench->tokens, result->plain_us, result->chained_us, result->floor_us);
-    printf(head ? "%*.0f\n" : "%*.1e\n", csv ? 0 : 10, head ? result->recomputed : result->error);
+    printf(head ? "%*.0f" : "%*.1e", csv ? 0 : 10, head ? result->recomputed : result->error);
+    if (kind->operation == &attention_bench)
+        printf(csv ? ",%" PRId64 : " %8" PRId64, bench->context);
+    putchar('\n');
     fflush(stdout);
 }
 
@@ -147,8 +165,10 @@ static int run_shape(const struct kind *kind, const struct bench_request *reques
     struct bench *bench = allocate(1, kind->operation->bytes);
     *bench = (struct bench){request, gpu, shape};
     int status = exit_status(kind->operation->open(bench));
-    for (int i = 0; i < request->token_count && !status; i++) {
-        *bench = (struct bench){request, gpu, shape, request->tokens[i]};
+    const struct bench_contexts *contexts = &request->contexts; // one, except for attention
+    for (int i = 0; i < request->token_count * contexts->count && !status; i++) {
+        *bench = (struct bench){request, gpu, shape, request->tokens[i / contexts->count],
+                                contexts->positions[i % contexts->count]};
         progress("%s: checking and timing %" PRId64 " tokens", name, bench->tokens);
         if (!(status = kind->operation->measure(bench)))
             print_row(kind, name, bench);

@@ -10,21 +10,24 @@
 enum { MOST_AXES = 4 };
 
 struct bench_request {
-    int64_t shapes[MOST_SHAPES * MOST_AXES], tokens[MOST_COUNTS], max_tokens, top_k;
+    int64_t shapes[MOST_SHAPES * MOST_AXES], tokens[MOST_COUNTS], max_tokens, top_k, new_tokens,
+        window;
+    struct bench_contexts contexts;
     int shape_count, token_count;
     struct random_recipe recipe;
     mircuda_dtype dtype;
     mircuda_fp8_input fp8_input;
     double share;
-    const char *gated, *norm, *residual, *invariant, *with_router, *skewed, *csv; // or NULL
+    const char *gated, *norm, *residual, *invariant, *with_router, *skewed, *ragged,
+        *csv; // or NULL
 };
 
-// One shape, and the token count and mode that it is being timed in.
+// One shape, and the token count, context and mode that it is being timed in.
 struct bench {
     const struct bench_request *request;
     const struct bench_gpu *gpu;
     const int64_t *shape;
-    int64_t tokens;
+    int64_t tokens, context;
     enum bench_mode mode;
     struct bench_result result; // starts as zeros
 };
@@ -37,7 +40,8 @@ struct bench_operation {
     void (*close)(void *state);                   // after a failure too
     int (*adjust)(struct bench_request *request); // optional: refuses what it cannot time
 };
-extern const struct bench_operation linear_bench, head_bench, moe_bench, router_bench;
+extern const struct bench_operation linear_bench, head_bench, moe_bench, router_bench,
+    attention_bench;
 
 // A wrong result is bad input.
 int bench_accept(struct bench *bench, struct trial_verdict verdict);

@@ -131,6 +131,22 @@ struct mircuda_attention_call cold_attention_call(const struct cold_attention *l
     return call;
 }
 
+// The judge finds the appended rows of a plain call on the run's own cache, and the output of the
+// call that is timed.
+static mircuda_status run_both(const struct cold_attention *layer)
+{
+    const struct mircuda_attention_call timed = cold_attention_call(layer, layer->copy_count - 1);
+    RETURN_IF_FAILED(mircuda_attention_run(layer->trials[PLAIN].attention, &layer->run.call));
+    RETURN_IF_FAILED(guarded_upload(&layer->run.arrays[ATTENTION_OUTPUT]));
+    return mircuda_attention_run(layer->trials[CHAINED].attention, &timed);
+}
+
+struct trial_verdict cold_attention_check(struct cold_attention *layer)
+{
+    const mircuda_status status = run_both(layer);
+    return status ? trial_failure(status) : attention_judge(&layer->trials[PLAIN], &layer->run);
+}
+
 double cold_attention_floor_us(const struct cold_attention *layer, const struct bench_gpu *gpu)
 {
     const struct mircuda_attention_params *params = &layer->trials[PLAIN].params;

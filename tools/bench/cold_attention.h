@@ -26,6 +26,9 @@ mircuda_status cold_attention_begin(struct cold_attention *layer, struct attenti
 // The run's call, on copy `index` % copy_count of the cache.
 struct mircuda_attention_call cold_attention_call(const struct cold_attention *layer, int index);
 
+// Holds a chained call on the last copy against the reference.
+struct trial_verdict cold_attention_check(struct cold_attention *layer);
+
 // From the keys and values that a call reads.
 double cold_attention_floor_us(const struct cold_attention *layer, const struct bench_gpu *gpu);
 

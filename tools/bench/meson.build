@@ -7,6 +7,7 @@ model_sources = files(
 )
 bench_sources = files(
   'bench.c',
+  'bench_attention.c',
   'bench_head.c',
   'bench_layers.c',
   'bench_linear.c',

@@ -143,7 +143,7 @@ static void add_verdict(struct trial_verdict *all, const char *layer, struct tri
     snprintf(all->text, sizeof all->text, "%s: %.480s", layer, one.text);
 }
 
-struct trial_verdict model_layers_check(const struct model_layers *layers, int64_t tokens)
+struct trial_verdict model_layers_check(struct model_layers *layers, int64_t tokens)
 {
     struct trial_verdict all = {.passed = true};
     for (enum bench_mode mode = 0; mode < BENCH_MODES && all.passed; mode++) {
@@ -160,6 +160,9 @@ struct trial_verdict model_layers_check(const struct model_layers *layers, int64
                         moe_check(&trial, &(struct moe_call){tokens, .in_place = true,
                                                              .over_input = true}));
     }
+    for (struct cold_attention *layer = layers->attentions; layer < layers->attentions + 2; layer++)
+        if (layer->trials[PLAIN].attention)
+            add_verdict(&all, "attention", cold_attention_check(layer));
     return all;
 }
 

@@ -36,7 +36,7 @@ static inline const struct cold_attention *model_layers_attention(const struct m
 }
 
 // Holds each distinct layer against the reference, in both modes. The error is the largest.
-struct trial_verdict model_layers_check(const struct model_layers *layers, int64_t tokens);
+struct trial_verdict model_layers_check(struct model_layers *layers, int64_t tokens);
 
 // The sum of the floors of all blocks' layers.
 double model_layers_floor_us(const struct model_layers *layers, int64_t tokens);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "command/command.h"
+#include "verify/attention.h"
 #include "verify/moe.h"
 
 static const int64_t token_counts[] = {1, 4, 17, 100};
@@ -78,6 +79,28 @@ static struct outcome check_block(const struct subject *subject, int64_t index)
     return outcome;
 }
 
+// Each token count is a number of sequences.
+static struct outcome check_attention(const struct subject *subject, int64_t index)
+{
+    struct attention_case asked = attention_catalog((int)index);
+    if (subject->dtype && asked.params.angles_dtype)
+        asked.params.angles_dtype = subject->dtype;
+    if (subject->dtype)
+        asked.params.dtype = subject->dtype;
+    struct outcome outcome = {attention_label(&asked.params, NULL), .opened.passed = true};
+    struct attention_trial trial;
+    const mircuda_status status = attention_open(&trial, subject->device, NULL, asked.params);
+    if (status)
+        outcome.opened = trial_failure(status);
+    for (int i = 0; !status && i < COUNTS; i++) {
+        asked.call.sequences = (int32_t)token_counts[i];
+        asked.call.seed = index + i;
+        outcome.verdicts[i] = attention_check(&trial, &asked.call);
+    }
+    attention_close(&trial);
+    return outcome;
+}
+
 static bool report(const struct outcome *outcome)
 {
     const char *name = outcome->name.text;
@@ -115,23 +138,26 @@ static int check_all(const struct subject *subject)
     const mircuda_checkpoint *checkpoint = subject->checkpoint;
     const int64_t layers =
         checkpoint ? mircuda_checkpoint_layer_count(checkpoint) : trial_catalog_count;
-    // Mixtures take no F32, so the built-in ones are left out then.
-    const int64_t blocks = checkpoint ? mircuda_checkpoint_block_count(checkpoint)
-                           : subject->dtype == MIRCUDA_F32 ? 0
-                                                           : moe_catalog_count;
+    // Mixtures and attention take no F32, so the built-in ones are left out then.
+    const bool all_built_in = !checkpoint && subject->dtype != MIRCUDA_F32;
+    const int64_t blocks = all_built_in ? moe_catalog_count
+                           : checkpoint ? mircuda_checkpoint_block_count(checkpoint)
+                                        : 0;
     printf("Relative L2 error against the f64 reference on %s, by token count\n",
            mircuda_device_get_info(subject->device)->name);
     for (int i = 0; i < COUNTS; i++)
         printf("%9" PRId64 " ", token_counts[i]);
     putchar('\n');
     progress("preparing the kernels");
-    struct score score = {.count = layers + blocks};
+    struct score score = {.count = layers + blocks + (all_built_in ? attention_catalog_count : 0)};
     // A real block takes gigabytes of GPU memory, so those go one at a time.
     const int64_t side_by_side = checkpoint ? layers : score.count;
 #pragma omp parallel for ordered schedule(dynamic)
     for (int64_t i = 0; i < side_by_side; i++) {
-        const struct outcome outcome =
-            i < layers ? check_layer(subject, i) : check_block(subject, i - layers);
+        const struct outcome outcome = i < layers ? check_layer(subject, i)
+                                       : i < layers + blocks
+                                           ? check_block(subject, i - layers)
+                                           : check_attention(subject, i - layers - blocks);
 #pragma omp ordered
         record(&outcome, &score);
     }

@@ -28,6 +28,8 @@ static const struct command {
      "        [--group 128] [--dtype bf16] [--format NAME] [--act-order] [--with-router] "
      "[--skewed]\n"
      "        [--norm]\n"
+     "  bench attention --shape HEADSxKV_HEADSxHEAD_SIZE --tokens 1,16 [--context 1024] [--csv]\n"
+     "        [--capacity N] [--ragged] [--new-tokens 1] [--window N] [--norm] [--dtype bf16]\n"
      "  bench model CONFIG [--tokens 1] [--context 1024] [--capacity N] [--prefetch on|off] "
      "[--csv]\n"
      "        [--bits 4] [--group 128] [--dtype bf16] [--format NAME] [--head-bits 6] "

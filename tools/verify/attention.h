@@ -2,7 +2,7 @@
 #ifndef VERIFY_ATTENTION_H
 #define VERIFY_ATTENTION_H
 
-#include "mircuda/attention.h"
+#include "reference/attention.h"
 #include "verify/trial.h"
 
 struct attention_trial {
@@ -78,9 +78,16 @@ struct attention_run {
     struct guarded cache_before;             // as it was last uploaded
 };
 
-// End the run after a failure too.
+// Every head of the output is compared or, in a large call, an even sample of them, and the others
+// must be finite. The cache must have the appended rows, and otherwise the bits that it had.
+struct trial_verdict attention_check(const struct attention_trial *trial,
+                                     const struct attention_call *call);
+
+// Its steps: begin, launch, judge, end. End the run after a failure too.
 mircuda_status attention_begin(const struct attention_trial *trial,
                                const struct attention_call *call, struct attention_run *run);
+struct trial_verdict attention_judge(const struct attention_trial *trial,
+                                     struct attention_run *run);
 void attention_end(struct attention_run *run);
 
 // For another launch on the same memory. The first draws new mirrors from `run->asked`, in which
@@ -93,11 +100,26 @@ mircuda_status attention_upload(struct attention_run *run);
 struct mircuda_attention_call attention_bind(const struct attention_run *run,
                                              void *const at[ATTENTION_ARRAYS]);
 
+// The run's call for the reference: on its mirrors, and the cache as it was uploaded.
+struct mircuda_attention_call attention_host_call(const struct attention_run *run);
+
 // A row of the mirror of the lengths, the token starts or the table.
 static inline int32_t *attention_integers(const struct attention_run *run,
                                           enum attention_array array, int64_t row)
 {
     return guarded_row(&run->arrays[array], row);
 }
+
+// `call` may be NULL.
+struct trial_label attention_label(const struct mircuda_attention_params *params,
+                                   const struct attention_call *call);
+
+// Attention in the manner of each model family, with a call that lacks its number of sequences.
+struct attention_case {
+    struct mircuda_attention_params params;
+    struct attention_call call;
+};
+extern const int attention_catalog_count;
+struct attention_case attention_catalog(int index);
 
 #endif

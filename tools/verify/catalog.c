@@ -1,3 +1,4 @@
+#include "verify/attention.h"
 #include "verify/moe.h"
 
 #define BF16 MIRCUDA_BF16
@@ -135,4 +136,68 @@ struct moe_case moe_catalog(int index)
     struct moe_case layer = {blocks[index].recipe, .options.dtype = blocks[index].activations};
     layer.recipe.seed = index;
     return layer;
+}
+
+#define NORM .qk_norm = true, .norm_epsilon = 1e-6f
+#define PAGES(size) .lengths = LENGTHS_RANDOM, .page_size = (size)
+
+// Where the table is much longer than the context, as in a server, the call takes two launches.
+static const struct attention_case attentions[] = {
+    // Llama.
+    {{.dtype = BF16,
+      .heads = 8,
+      .kv_heads = 2,
+      .head_size = 128,
+      .rotary_size = 128,
+      .angles_dtype = BF16,
+      .follows_projection = true},
+     {.context = 1500, PAGES(16), .capacity = 131072}},
+    // Qwen 2, in transformers' cache and with left padding.
+    {{.dtype = F16, .heads = 14, .kv_heads = 2, .head_size = 64, .rotary_size = 64},
+     {.context = 700, PAGES(0), .layout = CACHE_BY_HEAD, .angle_id_dtype = MIRCUDA_I64}},
+    // Qwen 3, checking drafted tokens.
+    {{.dtype = BF16,
+      .heads = 16,
+      .kv_heads = 2,
+      .head_size = 128,
+      .max_new_tokens = 5,
+      NORM,
+      .rotary_size = 128},
+     {.context = 400, .new_tokens = 5, PAGES(32), .capacity = 40960, .ragged = true}},
+    // Gemma 2 and 3.
+    {{.dtype = BF16,
+      .heads = 4,
+      .kv_heads = 2,
+      .head_size = 256,
+      .scale = 0.05f,
+      NORM,
+      .norm_adds_one = true,
+      .rotary_size = 256,
+      .window = 200,
+      .soft_cap = 5},
+     {.context = 500, PAGES(64), .layout = CACHE_BY_HEAD}},
+    // gpt-oss.
+    {{.dtype = BF16,
+      .heads = 16,
+      .kv_heads = 2,
+      .head_size = 64,
+      .rotary_size = 64,
+      .window = 128,
+      .sinks_dtype = BF16},
+     {.context = 600, PAGES(16), .layout = CACHE_INTERLEAVED}},
+    // GPT-J.
+    {{.dtype = F16,
+      .heads = 3,
+      .kv_heads = 3,
+      .head_size = 80,
+      .rotary_size = 32,
+      .rotary_pairs = true},
+     {.context = 300, PAGES(1), .padded = true}},
+};
+
+const int attention_catalog_count = sizeof attentions / sizeof *attentions;
+
+struct attention_case attention_catalog(int index)
+{
+    return attentions[index];
 }

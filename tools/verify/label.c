@@ -1,6 +1,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "verify/attention.h"
 #include "verify/moe.h"
 
 static const char *const activations[] = {"", " silu", " gelu", " clamped", " relu2"};
@@ -155,5 +156,47 @@ struct trial_label select_label(const struct mircuda_routing *routing)
         print_routing(out, routing);
         fclose(out);
     }
+    return label;
+}
+
+static void print_attention(FILE *out, const struct mircuda_attention_params *params)
+{
+    fprintf(out, "attention %dx%dx%d %s%s%s", params->heads, params->kv_heads, params->head_size,
+            mircuda_dtype_name(params->dtype), params->qk_norm ? ", norm" : "",
+            params->norm_adds_one ? " 1 + w" : "");
+    if (params->rotary_size)
+        fprintf(out, ", rotary %d%s %s", params->rotary_size, params->rotary_pairs ? " pairs" : "",
+                mircuda_dtype_name(params->angles_dtype ? params->angles_dtype : MIRCUDA_F32));
+    if (params->window)
+        fprintf(out, ", window %d", params->window);
+    if (params->scale)
+        fprintf(out, ", scale %g", params->scale);
+    if (params->soft_cap)
+        fprintf(out, ", soft cap %g", params->soft_cap);
+    if (params->sinks_dtype)
+        fprintf(out, ", sinks %s", mircuda_dtype_name(params->sinks_dtype));
+    if (params->max_new_tokens > 1)
+        fprintf(out, ", up to %d new tokens", params->max_new_tokens);
+    fputs(params->follows_projection ? ", follows projection" : "", out);
+}
+
+struct trial_label attention_label(const struct mircuda_attention_params *params,
+                                   const struct attention_call *call)
+{
+    static const char *const lengths[] = {"equal", "falling", "random"};
+    static const char *const layouts[] = {"by position", "by head", "interleaved"};
+    struct trial_label label = {""};
+    FILE *out = fmemopen(label.text, sizeof label.text, "w");
+    if (!out)
+        return label;
+    print_attention(out, params);
+    if (call)
+        fprintf(out,
+                "; %d sequences of %s%d new, %s lengths to %d, room for %d, pages of %d %s%s%s%s",
+                call->sequences, call->ragged ? "up to " : "", call->new_tokens,
+                lengths[call->lengths], call->context, call->capacity, call->page_size,
+                layouts[call->layout], call->distinct ? ", shared" : "",
+                call->angle_id_dtype ? ", angle ids" : "", call->padded ? ", padded" : "");
+    fclose(out);
     return label;
 }
