@@ -153,6 +153,31 @@ static void compile_around_weights(mircuda_device *device)
     random_matrix_free(&matrix);
 }
 
+// Registers are scarcest with the most rows that each head size gets.
+static void compile_attention(mircuda_device *device)
+{
+    static const struct mircuda_attention_params cases[] = {
+        {.heads = 4, .head_size = 128, .rotary_size = 128},
+        {.heads = 8, .head_size = 128, .max_new_tokens = 4, .qk_norm = true, .rotary_size = 128},
+        {.heads = 8,
+         .head_size = 64,
+         .max_new_tokens = 2,
+         .rotary_size = 32,
+         .rotary_pairs = true,
+         .sinks_dtype = MIRCUDA_BF16},
+        {.heads = 16, .head_size = 256, .qk_norm = true, .rotary_size = 256, .soft_cap = 50},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct mircuda_attention_params params = cases[i];
+        params.struct_size = sizeof params;
+        params.dtype = i == 2 ? MIRCUDA_F16 : MIRCUDA_BF16;
+        params.kv_heads = 1;
+        mircuda_attention *attention;
+        assert_ok(mircuda_attention_create(device, &params, &attention));
+        mircuda_attention_destroy(attention);
+    }
+}
+
 static void compile_cleanly(int architecture)
 {
     const char *path;
@@ -167,6 +192,7 @@ static void compile_cleanly(int architecture)
     compile_products(device, architecture);
     compile_routing(device);
     compile_around_weights(device);
+    compile_attention(device);
     mircuda_device_close(device);
     if (faults || kernels < (int)COUNT_OF(problems))
         stop_test("%d of %d kernels spill or serialize wgmma; see standard error", faults, kernels);

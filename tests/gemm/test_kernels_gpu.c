@@ -25,7 +25,7 @@ static struct {
         const mircuda_kernel *kernel;
         const mircuda_device *device;
         char file[64];
-        bool launched;
+        bool launched[2]; // without and with clusters
     } records[MOST_KERNELS];
 } seen = {PTHREAD_MUTEX_INITIALIZER};
 
@@ -65,7 +65,7 @@ mircuda_status __wrap_mircuda_kernel_launch(const mircuda_kernel *kernel,
     pthread_mutex_lock(&seen.lock);
     struct record *record = record_of(kernel);
     if (record)
-        record->launched = true;
+        record->launched[launch->cluster > 1] = true;
     seen.launches++;
     pthread_mutex_unlock(&seen.lock);
     return MIRCUDA_OK;
@@ -231,10 +231,10 @@ GPU_TEST(every_structure_of_a_matrix_kernel_is_right_on_bare_memory, 16)
     }
 }
 
-static bool was_launched(const char *file, const mircuda_device *device)
+static bool was_launched(const char *file, const mircuda_device *device, bool clusters)
 {
     for (const struct record *record = seen.records; record < seen.records + seen.count; record++)
-        if (record->launched && record->device == device && !strcmp(record->file, file))
+        if (record->launched[clusters] && record->device == device && !strcmp(record->file, file))
             return true;
     return false;
 }
@@ -247,7 +247,11 @@ GPU_TEST(every_kernel_was_launched, 1)
         if (strcmp(strrchr(file, '.'), ".cu") != 0 ||
             (strstr(file, "/wgmma/") && job->device->features != 90))
             continue;
-        job_expect(job, was_launched(file, job->device), "%s was never launched", file);
+        const bool alone = was_launched(file, job->device, false);
+        const bool clustered = was_launched(file, job->device, true);
+        job_expect(job, alone || clustered, "%s was never launched", file);
+        if (strstr(file, "attention_split") && job->device->features == 90)
+            job_expect(job, alone && clustered, "%s did not run with and without clusters", file);
         files++;
     }
     if (!job->portable)

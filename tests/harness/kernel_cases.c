@@ -24,6 +24,31 @@ struct op_case moe_op_case(const struct op_kind *kind, int64_t tokens, int64_t h
     return (struct op_case){kind, tokens, MIRCUDA_BF16, .moe = layer};
 }
 
+// The library goes by the table's room, so each is far from where it would choose otherwise.
+struct op_case attention_op_case(enum attention_path path, int64_t sequences)
+{
+    static const struct attention_call calls[ATTENTION_PATHS] = {
+        [IN_ONE_BLOCK] = {.context = 45, .page_size = 16, .capacity = 48},
+        [IN_A_CLUSTER] = {.context = 300, .page_size = 16, .capacity = 320},
+        [BY_STREAM_K] = {.context = 600, .page_size = 16, .capacity = 200000},
+    };
+    return (struct op_case){&attention_op, sequences, MIRCUDA_BF16,
+                            .attention = {{.heads = 8,
+                                           .kv_heads = 2,
+                                           .head_size = 64,
+                                           .qk_norm = true,
+                                           .norm_epsilon = 1e-6f,
+                                           .rotary_size = 64,
+                                           .sinks_dtype = MIRCUDA_F32},
+                                          calls[path]}};
+}
+
+struct op_case with_new_tokens(int32_t count, struct op_case asked)
+{
+    asked.attention.params.max_new_tokens = asked.attention.call.new_tokens = count;
+    return asked;
+}
+
 struct op_case gathered(struct op_case asked)
 {
     asked.layer.recipes[0].order = asked.moe.recipe.up.order = ORDER_SHUFFLED;
@@ -70,6 +95,16 @@ struct op_case of_kind(mircuda_experts_kind kind, struct op_case asked)
     return asked;
 }
 
+// Heads that fill no whole MMA, several row groups, padding and empty sequences.
+static struct op_case uneven(struct op_case asked)
+{
+    asked.attention.params.head_size = 72;
+    asked.attention.call.lengths = LENGTHS_RANDOM;
+    asked.attention.call.ragged = true;
+    asked.attention.call.angle_id_dtype = MIRCUDA_I64;
+    return with_new_tokens(9, asked);
+}
+
 struct op_case kernel_case(int index)
 {
     const struct op_case all[] = {
@@ -95,6 +130,10 @@ struct op_case kernel_case(int index)
         moe_op_case(&moe_op, 3, 264, 136, 36, 33), // one block selects and groups
         moe_op_case(&moe_op, 24, 264, 136, 4, 2),
         gathered(moe_op_case(&moe_op, 18, 264, 136, 4, 2)),
+        attention_op_case(IN_A_CLUSTER, 1),
+        uneven(attention_op_case(IN_ONE_BLOCK, 3)),
+        uneven(attention_op_case(IN_A_CLUSTER, 2)),
+        uneven(attention_op_case(BY_STREAM_K, 3)),
     };
     _Static_assert(LENGTH(all) == KERNEL_CASES, "the header counts them");
     return all[index];
@@ -113,6 +152,11 @@ struct op_case operation_case(int index)
     struct mircuda_routing *routing = &scored.moe.recipe.routing;
     routing->scoring = MIRCUDA_SCORING_SIGMOID;
     routing->choice_bias_dtype = routing->expert_scale_dtype = MIRCUDA_F32;
+    // One sequence then takes the largest cluster.
+    struct op_case clustered = attention_op_case(IN_A_CLUSTER, TOKENS);
+    struct op_case streamed = attention_op_case(BY_STREAM_K, TOKENS);
+    clustered.attention.call.context = 1000;
+    clustered.attention.call.lengths = streamed.attention.call.lengths = LENGTHS_FALLING;
     const struct op_case all[] = {
         matrix_op_case(&linear_op, TOKENS, 4096, 256), // so that blocks share K
         normed,
@@ -125,6 +169,8 @@ struct op_case operation_case(int index)
         matrix_op_case(&quantize_op, VOCABULARY, MODEL, 0),
         matrix_op_case(&refine_op, TOKENS, MODEL, VOCABULARY),
         matrix_op_case(&head_op, TOKENS, MODEL, VOCABULARY),
+        clustered,
+        streamed,
     };
     _Static_assert(LENGTH(all) == OPERATION_CASES, "the header counts them");
     struct op_case asked = all[index];

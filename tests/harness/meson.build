@@ -1,7 +1,8 @@
 harness = static_library(
   'harness',
-  files('gpu_main.c', 'jobs.c', 'kernel_cases.c', 'launching.c', 'mock_scenarios.c', 'op_fp8.c',
-        'op_harness.c', 'op_matrix.c', 'op_moe.c', 'random_cases.c', 'sweep.c'),
+  files('gpu_main.c', 'jobs.c', 'kernel_cases.c', 'launching.c', 'mock_scenarios.c',
+        'op_attention.c', 'op_fp8.c', 'op_harness.c', 'op_matrix.c', 'op_moe.c',
+        'random_cases.c', 'sweep.c'),
   dependencies: [cmocka, trial_code_dep],
   include_directories: test_includes,
 )

@@ -13,7 +13,9 @@ mircuda_status op_open(struct job *job, struct op_case asked)
     asked.moe.options.dtype = asked.dtype;
     job->asked = asked;
     RETURN_IF_FAILED(asked.kind->open(job));
-    job->stream = job->moe.stream ? job->moe.stream : job->trial.stream;
+    job->stream = job->moe.stream     ? job->moe.stream
+                  : job->trial.stream ? job->trial.stream
+                                      : job->attention.stream;
     if (!job->stream && asked.bits_only) {
         RETURN_IF_FAILED(mircuda_stream_create(job->device, &job->own_stream));
         job->stream = job->own_stream;
@@ -39,6 +41,7 @@ void op_close(struct job *job)
         mircuda_normalize_destroy(job->normalize);
         mircuda_fp8_destroy(job->fp8);
         head_close(&job->head);
+        attention_close(&job->attention);
         random_matrix_free(&job->original);
         moe_close(&job->moe);
         trial_close(&job->trial);
@@ -68,6 +71,7 @@ void op_end(struct job *job)
     moe_end(&job->moe_run);
     select_close(&job->select);
     head_end(&job->head_run);
+    attention_end(&job->attention_run);
     random_matrix_free(&job->input);
 }
 
@@ -164,7 +168,9 @@ struct trial_label op_label(const struct job *job)
     const struct op_case *asked = &job->asked;
     const bool begun = job->call.tokens;
     const struct trial_label details =
-        asked->kind == &select_op     ? select_label(&asked->moe.recipe.routing)
+        asked->kind == &attention_op
+            ? attention_label(&job->attention.params, begun ? &job->attention_run.asked : NULL)
+        : asked->kind == &select_op   ? select_label(&asked->moe.recipe.routing)
         : asked->moe.recipe.up.format ? moe_label(&asked->moe, begun ? &job->moe_call : NULL)
                                       : trial_label(&asked->layer, begun ? &job->call : NULL);
     struct trial_label label = {""};

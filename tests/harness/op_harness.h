@@ -5,6 +5,7 @@
 #define TEST_OP_HARNESS_H
 
 #include "mircuda/mircuda.h"
+#include "verify/attention.h"
 #include "verify/head.h"
 #include "verify/moe.h"
 
@@ -22,11 +23,13 @@ enum operand_id {
     OP_NORM_WEIGHT,
     OP_CHOICE_BIAS,
     OP_SCALES,
-    OP_ORIGINAL, // unquantized weights
-    OPERANDS
+    OP_ORIGINAL,  // unquantized weights
+    OP_ATTENTION, // and the next: see attention_operand()
+    OPERANDS = OP_ATTENTION + ATTENTION_OUTPUT
 };
+enum operand_id attention_operand(enum attention_array array);
 
-// From READ to WRITTEN, an array has an equal share for each token.
+// From READ to WRITTEN, an array has an equal share for each token. Attention's are the exception.
 enum role { ABSENT, CONSTANT, READ, UPDATED, WRITTEN, SCRATCH };
 
 struct operand {
@@ -54,19 +57,20 @@ struct op_kind {
 };
 
 // The tokens of dequantize are row ids. Those of quantize are the source's rows, and it can only be
-// launched with `max_tokens` of them.
+// launched with `max_tokens` of them. Those of attention are sequences.
 extern const struct op_kind linear_op, dequantize_op, head_op, moe_op, experts_op, select_op,
-    normalize_op, quantize_op, refine_op;
+    normalize_op, quantize_op, refine_op, attention_op;
 
 struct op_case {
     const struct op_kind *kind;
     int64_t max_tokens;
     mircuda_dtype dtype;
-    struct trial_case layer; // normalize, quantize and refine take only its shape
-    struct moe_case moe;     // select takes only its routing
-    int64_t top_k;           // of a head
-    double l2_limit;         // of dequantize; 0 for none
-    mircuda_dtype id_dtype;  // of dequantize; none takes the rows in order
+    struct trial_case layer;         // normalize, quantize and refine take only its shape
+    struct moe_case moe;             // select takes only its routing
+    struct attention_case attention; // a test may change its call before it begins one
+    int64_t top_k;                   // of a head
+    double l2_limit;                 // of dequantize; 0 for none
+    mircuda_dtype id_dtype;          // of dequantize; none takes the rows in order
     mircuda_experts_kind experts;
     float multiplier;  // of normalize
     bool round_scores; // of select
@@ -90,6 +94,7 @@ struct job {
     struct trial trial;
     struct moe_trial moe;
     struct head_trial head;
+    struct attention_trial attention;
     struct mircuda_matrix original;
     mircuda_dequantize *dequantize;
     mircuda_experts *experts;
@@ -112,6 +117,7 @@ struct job {
     struct moe_run moe_run;
     struct select_trial select;
     struct head_run head_run;
+    struct attention_run attention_run;
 };
 
 // A new operation or call replaces the job's earlier one. Close the job after a failure too.

@@ -221,3 +221,67 @@ LARGE_TEST(a_head_finds_its_winners_in_the_last_rows, 1)
     random_matrix_free(&tokens);
     random_matrix_free(&original);
 }
+
+// Runs the call with its cache, canaries included, behind more than 2^32 elements of other pages.
+static mircuda_status attend_far_away(const struct job *job, mircuda_buffer **all,
+                                      mircuda_buffer **own)
+{
+    const struct attention_run *run = &job->attention_run;
+    const struct guarded *cache = &run->arrays[ATTENTION_CACHE];
+    const struct guarded *table = &run->arrays[ATTENTION_TABLE];
+    const int32_t first_page = (int32_t)((1LL << 32) / run->call.page_stride + 1003);
+    const int64_t skipped = first_page * run->call.page_stride * 2 - (int64_t)cache->first_byte;
+    RETURN_IF_FAILED(mircuda_buffer_create(
+        job->device, mircuda_buffer_params(MIRCUDA_U8, skipped + cache->bytes, job->stream), all));
+    RETURN_IF_FAILED(mircuda_buffer_view(*all, skipped, MIRCUDA_U8, cache->bytes, own));
+    RETURN_IF_FAILED(mircuda_buffer_copy(*own, cache->buffer));
+
+    struct guarded moved = guarded_snapshot(table);
+    for (int64_t i = 0; i < table->rows * table->columns; i++)
+        ((int32_t *)guarded_row(&moved, 0))[i] += first_page;
+    const mircuda_status status = mircuda_buffer_write(table->buffer, moved.mirror, moved.bytes);
+    guarded_destroy(&moved);
+    RETURN_IF_FAILED(status);
+
+    struct mircuda_attention_call call = run->call;
+    call.pages += first_page;
+    call.key_cache = mircuda_buffer_data(*all);
+    call.value_cache =
+        (char *)call.key_cache + ((char *)run->call.value_cache - (char *)cache->data);
+    RETURN_IF_FAILED(mircuda_attention_run(job->attention.attention, &call));
+    return mircuda_buffer_copy(cache->buffer, *own);
+}
+
+LARGE_TEST(attention_finds_the_last_pages_of_a_large_cache, ATTENTION_PATHS)
+{
+    bool ran = job_open_op(job, with_new_tokens(2, attention_op_case(job->index, 0))) &&
+               job_begin(job, (struct trial_call){3});
+#pragma omp critical(gpu_memory)
+    if (ran) {
+        mircuda_buffer *all = NULL, *own = NULL;
+        ran = job_ok(job, attend_far_away(job, &all, &own));
+        mircuda_buffer_release(own);
+        mircuda_buffer_release(all);
+        ran &= job_ok(job, mircuda_stream_synchronize(job->device, job->stream));
+    }
+    if (ran)
+        job_judge(job);
+}
+
+LARGE_TEST(attention_takes_the_longest_contexts_and_the_most_sequences, 6)
+{
+    enum { MOST = MIRCUDA_ATTENTION_MAX_SEQUENCES, LONG = 128000 };
+    static const struct attention_call calls[] = {
+        {1, LONG, 1, .layout = CACHE_BY_HEAD},
+        {8, LONG, 4, LENGTHS_FALLING, 16},
+        {1, MIRCUDA_ATTENTION_MAX_POSITIONS, 1, .page_size = 256},
+        {MOST, LONG, 1, LENGTHS_FALLING, 16},
+        {MOST, 400, 16, LENGTHS_RANDOM, 16, .ragged = true},
+        {MOST, 2000, 16, LENGTHS_RANDOM, 16, LONG, .ragged = true},
+    };
+    struct op_case asked =
+        with_new_tokens(calls[job->index].new_tokens, attention_op_case(BY_STREAM_K, 0));
+    asked.attention.call = calls[job->index];
+    if (job_open_op(job, asked))
+        job_check(job, (struct trial_call){asked.attention.call.sequences});
+}

@@ -15,7 +15,7 @@ static bool is_written(const struct job *job)
 {
     for (int i = 0; i < OPERANDS; i++) {
         const struct guarded *array = op_array(job, i);
-        for (int64_t at = 0; is_result(&job->operands[i]) && at < array->rows * array->columns;
+        for (int64_t at = 0; job->operands[i].role == WRITTEN && at < array->rows * array->columns;
              at++) {
             const double value = op_load(job, i, 0, at);
             if (!isfinite(value) || (array->dtype == MIRCUDA_I32 && value < 0))
