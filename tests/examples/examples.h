@@ -5,8 +5,10 @@
 #include <math.h>
 
 #include "command/mixture.h"
+#include "examples/decoder.h"
 
 #define EXAMPLE "\"$EXAMPLES\"/"
+#define GENERATE EXAMPLE "generate decoder "
 #define MOE_GRAPH EXAMPLE "moe_graph mixture block input.safetensors output"
 
 enum { TOKENS = 6 };

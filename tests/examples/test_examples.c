@@ -44,6 +44,42 @@ static void the_own_kernel_compiles_with_and_without_chaining(void **state)
     assert_string_equal(text_of("stderr"), "");
 }
 
+static void generating_makes_only_valid_calls(void **state)
+{
+    (void)state;
+    for (enum decoder decoder = LLAMA; decoder <= QWEN3_MOE; decoder++) {
+        write_decoder(decoder, "");
+        expect(GENERATE "3 7 0 319 >ids && wc -w <ids", 0, "3");
+        assert_string_equal(text_of("stderr"), "");
+    }
+    expect(GENERATE "3", 2, "usage");
+    expect(GENERATE "0 7", 2, "COUNT: expected 1 to");
+    expect(GENERATE "3 7 320", 2, "ID: expected 0 to 319, got \"320\"");
+}
+
+static void generating_refuses_other_mathematics_by_name(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *setting, *words;
+    } cases[] = {
+        {", \"model_type\": \"gemma3\"", "model_type: \"gemma3\" is not supported"},
+        {", \"model_type\": \"qwen3\"", "self_attn.q_norm.weight"},
+        {", \"hidden_act\": \"gelu\"", "hidden_act"},
+        {", \"use_sliding_window\": true", "use_sliding_window"},
+        {", \"partial_rotary_factor\": 0.5", "partial_rotary_factor"},
+        {", \"dual_chunk_attention_config\": {}", "dual_chunk_attention_config"},
+        {", \"rope_scaling\": {\"type\": \"yarn\"}", "rope_scaling.type: \"yarn\""},
+        {", \"rope_scaling\": null, \"rope_parameters\": {\"rope_type\": \"linear\"}",
+         "rope_parameters.rope_type: \"linear\""},
+        {", \"num_key_value_heads\": 1", "k_proj: expected 128 inputs and 64 outputs"},
+    };
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        write_decoder(LLAMA, cases[i].setting);
+        expect(GENERATE "1 1", 1, cases[i].words);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -52,6 +88,8 @@ int main(void)
         model_test(the_graph_is_replayed_for_every_token),
         model_test(the_graph_example_refuses_another_width),
         folder_test(the_own_kernel_compiles_with_and_without_chaining),
+        folder_test(generating_makes_only_valid_calls),
+        folder_test(generating_refuses_other_mathematics_by_name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

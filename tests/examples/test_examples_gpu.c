@@ -68,12 +68,51 @@ static void the_own_kernel_evaluates_its_polynomial(void **state)
     expect(EXAMPLE "own_kernel", 0, expected);
 }
 
+// The reference follows the example's ids, so a close call between two of them decides nothing.
+static void check_generated(enum decoder decoder)
+{
+    enum { PROMPT = 12 };
+    const double rounding = 0.02; // logits are of unit scale, and F16
+    int32_t ids[DECODER_POSITIONS];
+    char line[256], *end = line + sprintf(line, GENERATE "%d", DECODER_POSITIONS - PROMPT);
+    for (int i = 0; i < PROMPT; i++)
+        end += sprintf(end, " %d", ids[i] = (int32_t)(random_bits(0, i) % DECODER_VOCABULARY));
+    write_decoder(decoder, "");
+    expect(line, 0, "");
+    end = (char *)text_of("stdout");
+    int changes = 0;
+    for (int i = PROMPT; i < DECODER_POSITIONS; i++) {
+        ids[i] = (int32_t)strtol(end, &end, 10);
+        assert_in_range(ids[i], 0, DECODER_VOCABULARY - 1);
+        changes += ids[i] != ids[i - 1];
+    }
+    assert_string_equal(end, "\n");
+    assert_true(changes > PROMPT); // a model that repeats one id would show little
+
+    static double logits[DECODER_POSITIONS][DECODER_VOCABULARY];
+    decoder_logits(decoder, ids, logits);
+    for (int i = PROMPT; i < DECODER_POSITIONS; i++)
+        for (int other = 0; other < DECODER_VOCABULARY; other++)
+            if (!(logits[i - 1][other] <= logits[i - 1][ids[i]] + rounding))
+                stop_test("position %d: id %d has the logit %g, and id %d has %g", i, ids[i],
+                          logits[i - 1][ids[i]], other, logits[i - 1][other]);
+}
+
+static void each_generated_id_has_the_largest_logit(void **state)
+{
+    (void)state;
+    require_gpu();
+    check_generated(LLAMA);
+    check_generated(QWEN3_MOE);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         model_test(the_layer_example_prints_the_product),
         model_test(each_replay_routes_its_own_token),
         folder_test(the_own_kernel_evaluates_its_polynomial),
+        folder_test(each_generated_id_has_the_largest_logit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

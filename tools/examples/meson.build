@@ -1,4 +1,4 @@
 examples = []
-foreach name : ['layer', 'moe_graph', 'own_kernel']
-  examples += executable(name, name + '.c', dependencies: mircuda_dep)
+foreach name : ['generate', 'layer', 'moe_graph', 'own_kernel']
+  examples += executable(name, name + '.c', dependencies: [mircuda_dep, math])
 endforeach
