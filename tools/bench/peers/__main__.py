@@ -80,11 +80,7 @@ def main() -> int:
     for name in arguments.peers:
         with results.attempt(name):
             results.extend(time_peer(op, name, shapes, arguments.tokens))
-    print(results.table())
-    if arguments.csv:
-        with arguments.csv as file:
-            results.write_csv(file)
-    return 1 if results.failures else 0
+    return results.report(arguments.csv)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from layers import (
     Shape,
     Weights,
 )
-from results import OWN_COLUMNS, Results, Timing
+from results import OWN_COLUMNS, Results, Timing, with_context
 from torch import Tensor
 
 Result = TypeVar("Result")
@@ -196,14 +196,20 @@ def time_peer(op: str, name: str, shapes: Sequence[Shape], token_counts: Sequenc
 
 
 def time_mircuda(
-    op: str, program: str, shapes: Sequence[Shape], token_counts: Sequence[int]
+    op: str,
+    program: str,
+    shapes: Sequence[object],
+    token_counts: Sequence[int],
+    contexts: Sequence[int] = (),
 ) -> Results:
     command = [program, "bench", op, "--tokens", ",".join(map(str, token_counts)), "--csv"]
     command += ["--shape", ",".join(map(str, shapes))]
+    if contexts:
+        command += ["--context", ",".join(map(str, contexts))]
     process = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     results = Results()
     for row in csv.DictReader(process.stdout.splitlines()):
-        case = (op, row["shape"], int(row["tokens"]))
+        case = (op, with_context(row["shape"], row.get("context")), int(row["tokens"]))
         results.timings += [Timing(*case, name, float(row[f"{name}_us"])) for name in OWN_COLUMNS]
     if process.returncode != 0:
         results.failures.append(f"mircuda: {program} exited with status {process.returncode}")

@@ -13,6 +13,10 @@ from typing import TextIO
 OWN_COLUMNS = ("floor", "plain", "chained")
 
 
+def with_context(shape: str, context: object) -> str:
+    return f"{shape}@{context}" if context else shape
+
+
 @dataclass(frozen=True)
 class Timing:
     op: str
@@ -42,6 +46,14 @@ class Results:
             print(f"{what} failed:\n{traceback.format_exc()}", file=sys.stderr)
             reason = str(error).strip().partition("\n")[0]
             self.failures.append(f"{what}: {type(error).__name__}: {reason}")
+
+    def report(self, csv_file: TextIO | None) -> int:
+        """Prints the table, writes and closes the file, and gives the exit status."""
+        print(self.table())
+        if csv_file:
+            with csv_file:
+                self.write_csv(csv_file)
+        return 1 if self.failures else 0
 
     def write_csv(self, file: TextIO) -> None:
         writer = csv.writer(file, lineterminator="\n")

@@ -1,8 +1,8 @@
 """Times the blocks of a one-token decode step beside `mircuda bench model --blocks-only`.
 
-Weights are int4 in groups of 128, with q, k and v joined, and gate and up. Figures are microseconds.
-mircuda's include attention over 1,024 positions. The peers have no attention of their own and run
-none, so the ratios understate mircuda's lead.
+Weights are int4 in groups of 128, with q, k and v joined, and gate and up. Figures are in
+microseconds, and mircuda's include attention over 1,024 positions. The peers have no attention of
+their own and run none, so the ratios understate mircuda's lead.
 
 A peer's whole step has fused kernels between its products (glue.cu): the experts' sum with the
 residual and the norm, the activation, the router's scores, and top-k with softmax. "products" is a
