@@ -160,6 +160,23 @@ GPU_TEST(stale_contents_past_a_sequences_end_change_no_bit, ATTENTION_PATHS)
     }
 }
 
+// A server gives such pages to other sequences.
+GPU_TEST(a_page_before_the_window_may_hold_anything, ATTENTION_PATHS)
+{
+    enum { SEQUENCES = 3 };
+    struct op_case asked = with_new_tokens(2, attention_op_case(job->index, 0));
+    asked.attention.params.window = asked.attention.call.context - 2 - 16 + 1;
+    if (!job_open_op(job, asked) || !job_begin(job, (struct trial_call){SEQUENCES}))
+        return;
+    struct attention_run *run = &job->attention_run;
+    uint16_t *cache = guarded_row(&run->arrays[ATTENTION_CACHE], 0);
+    for (int s = 0; s < SEQUENCES; s++)
+        memset(cache + PAGES_OF(s)[0] * run->call.page_stride, 0xff,
+               run->call.page_stride * sizeof *cache);
+    if (job_ok(job, attention_upload(run)) && job_launch(job) && job_judge(job))
+        job_expect(job, isfinite(op_load(job, OP_OUTPUT, 0, 0)), "the page is within the window");
+}
+
 GPU_TEST(nan_in_one_sequence_changes_no_bit_of_another, ATTENTION_PATHS)
 {
     enum { SEQUENCES = 3 };

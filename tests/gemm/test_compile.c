@@ -156,24 +156,17 @@ static void compile_around_weights(mircuda_device *device)
 // Registers are scarcest with the most rows that each head size gets.
 static void compile_attention(mircuda_device *device)
 {
-    static const struct mircuda_attention_params cases[] = {
-        {.heads = 4, .head_size = 128, .rotary_size = 128},
-        {.heads = 8, .head_size = 128, .max_new_tokens = 4, .qk_norm = true, .rotary_size = 128},
-        {.heads = 8,
-         .head_size = 64,
-         .max_new_tokens = 2,
-         .rotary_size = 32,
-         .rotary_pairs = true,
-         .sinks_dtype = MIRCUDA_BF16},
-        {.heads = 16, .head_size = 256, .qk_norm = true, .rotary_size = 256, .soft_cap = 50},
+    const struct mircuda_attention_params *const cases[] = {
+        mircuda_attention_params(MIRCUDA_BF16, 4, 1, 128, .rotary_size = 128),
+        mircuda_attention_params(MIRCUDA_BF16, 8, 1, 128, 4, .qk_norm = true, .rotary_size = 128),
+        mircuda_attention_params(MIRCUDA_F16, 8, 1, 64, 4, .rotary_size = 32, .rotary_pairs = true,
+                                 .sinks_dtype = MIRCUDA_BF16),
+        mircuda_attention_params(MIRCUDA_BF16, 16, 1, 256, .qk_norm = true, .rotary_size = 256,
+                                 .soft_cap = 50),
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        struct mircuda_attention_params params = cases[i];
-        params.struct_size = sizeof params;
-        params.dtype = i == 2 ? MIRCUDA_F16 : MIRCUDA_BF16;
-        params.kv_heads = 1;
         mircuda_attention *attention;
-        assert_ok(mircuda_attention_create(device, &params, &attention));
+        assert_ok(mircuda_attention_create(device, cases[i], &attention));
         mircuda_attention_destroy(attention);
     }
 }

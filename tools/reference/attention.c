@@ -284,7 +284,7 @@ void reference_attend(const struct reference_attention *attention, int64_t token
     }
     row.positions = allocate(row.place.position + 1, sizeof *row.positions);
     row.count = list_positions(&row, row.positions);
-    struct reference_value query[REFERENCE_LARGEST_HEAD], key[REFERENCE_LARGEST_HEAD];
+    struct reference_value query[REFERENCE_LARGEST_HEAD] = {0}, key[REFERENCE_LARGEST_HEAD] = {0};
     load_new(params, call->query, call->query_stride, params->heads, token, head, query);
     transform(attention, token, call->query_norm_weight, query);
     struct reference_value *weights = allocate(row.count, sizeof *weights);

@@ -38,7 +38,7 @@ static int32_t greatest_length(const struct attention_call *asked, int sequence)
 
 static int32_t shared_pages(const struct attention_call *asked, int sequence)
 {
-    if (!asked->distinct || sequence < asked->distinct)
+    if (!asked->page_size || !asked->distinct || sequence < asked->distinct)
         return 0;
     return (greatest_length(asked, sequence) - asked->new_tokens) / asked->page_size;
 }
