@@ -25,18 +25,22 @@ const struct mc_rates mc_fitted_rates[MC_COST_CLASSES] = {
         .memory_latency = 759.2, .queueing = 0.04968,
     },
     [MC_COST_DECODE_FUSED] = {
-        .instruction = 0.6097, .fused_instructions = 62.25, .k_tile_latency = 30.14,
-        .dependent_instruction = 2.312, .refill_latency = 227.6, .input_kib = 12.6,
-        .weight_kib = 14.33, .reduce_sender = 64.12, .input_pass = 1517,
-        .prefetched = 0.1183, .memory_latency = 1096, .idle_slots = 0.4756,
+        .instruction = 0.6672, .fused_instructions = 60.39, .k_tile_latency = 98.93,
+        .dependent_instruction = 2.39, .refill_latency = 62.54, .input_kib = 19.11,
+        .weight_kib = 3.877, .reduce_sender = 71.63, .input_pass = 1478,
+        .first_load = 32.78, .exclusive_block = 237.8, .crowding = 1205,
+        .cold_start = 15.43, .prefetched = 0.1616, .piling = 0.2424,
+        .piled_work = 0.07421, .memory_latency = 903.6, .idle_slots = 0.5235,
+        .idle_sms = 0.07816,
     },
     [MC_COST_EXPERTS_UP] = {
-        .first_load = 73.48, .cold_start = 2871, .piling = 0.1708,
+        .dependent_instruction = 1.969, .first_load = 59.99, .cold_start = 2686,
+        .piling = 0.1544,
     },
     [MC_COST_EXPERTS_DOWN] = {
-        .input_kib = 14.93, .weight_kib = 24.73, .epilogue = 927.7,
-        .exclusive_block = 178.7, .cold_start = 1523, .piling = 0.3195,
-        .memory_latency = 917.6,
+        .dependent_instruction = 2.532, .input_kib = 14.24, .weight_kib = 16.25,
+        .epilogue = 1436, .reduce_sender = 28.31, .exclusive_block = 260.2,
+        .cold_start = 1887, .piling = 0.2685, .memory_latency = 977.1,
     },
     [MC_COST_WGMMA] = {
         .tensor_cycle = 0.4174, .instruction = 0.5498, .k_tile_latency = 118.9,
@@ -48,6 +52,9 @@ const struct mc_rates mc_fitted_rates[MC_COST_CLASSES] = {
         .instruction = 0.71, .dependent_instruction = 0.8084, .weight_kib = 12.69,
         .contention = 0.2217, .accum_store = 38.99, .cluster_launch = 684.8,
         .first_load = 10.94, .prefetched = 0.1161, .piling = 0.2396,
+    },
+    [MC_COST_WGMMA_FUSED] = {
+        .weight_kib = 9.58, .piling = 0.1901, .piled_work = 0.2229,
     },
     [MC_COST_WGMMA_WIDE] = {
         .tensor_cycle = 0.4698, .instruction = 0.3934, .input_kib = 6.758,

@@ -12,6 +12,7 @@
     X(EXPERTS_DOWN, DECODE_FUSED) \
     X(WGMMA, DEFAULT) \
     X(WGMMA_NARROW, WGMMA)         /* up to 32 tokens a tile */ \
+    X(WGMMA_FUSED, WGMMA_NARROW)   /* those of a layer with fusions */ \
     X(WGMMA_WIDE, WGMMA)           /* over 96 */ \
     X(WGMMA_GROUPED, WGMMA) \
     X(WGMMA_FP8, WGMMA) \
@@ -40,6 +41,7 @@
     X(launch) X(cluster_launch) X(input_pass) \
     X(first_load)            /* for each stage of each warp on a multiprocessor */ \
     X(exclusive_block)       /* where a block's shared memory keeps out every other kernel */ \
+    X(crowding)              /* where a small output projection needs attention's multiprocessors */ \
     X(cold_start)            /* where blocks cannot start beside those of the kernel before */ \
     X(prefetched)            /* the share of a full ring's memory time that such a start hides */ \
     X(piling) X(piled_work)  /* the shares that uneven placement adds: to all, and to the work */ \

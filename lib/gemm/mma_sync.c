@@ -163,8 +163,7 @@ static enum mc_cost_class cost_class(const struct mc_plan_query *query,
         (dense && query->tokens > MMA_TOKENS))
         return MC_COST_DEFAULT;
     if (dense)
-        return problem->norm || problem->residual || problem->gating ? MC_COST_DECODE_FUSED
-                                                                     : MC_COST_DECODE;
+        return mc_has_fusions(problem) ? MC_COST_DECODE_FUSED : MC_COST_DECODE;
     return problem->kind == MC_DIRECT_DOWN ? MC_COST_EXPERTS_DOWN : MC_COST_EXPERTS_UP;
 }
 

@@ -56,6 +56,11 @@ static inline bool mc_is_direct(const struct mc_problem *problem)
     return problem->kind == MC_DIRECT_UP || problem->kind == MC_DIRECT_DOWN;
 }
 
+static inline bool mc_has_fusions(const struct mc_problem *problem)
+{
+    return problem->norm || problem->residual || problem->gating;
+}
+
 int mc_operand_type(const struct mc_problem *problem);
 int mc_input_terms(const struct mc_problem *problem);
 int mc_weight_terms(const struct mc_problem *problem);

@@ -220,10 +220,12 @@ static void for_each_plan(const struct mc_plan_query *query, struct mc_kernel_co
 static enum mc_cost_class cost_class(const struct mc_plan_query *query,
                                      const struct mc_kernel_config *kernel)
 {
+    const enum mc_cost_class narrow =
+        mc_has_fusions(&query->problem) ? MC_COST_WGMMA_FUSED : MC_COST_WGMMA_NARROW;
     return kernel->swapped                     ? MC_COST_WGMMA_SWAPPED
            : query->problem.quantization.type  ? MC_COST_WGMMA_FP8
            : query->problem.kind == MC_GROUPED ? MC_COST_WGMMA_GROUPED
-           : kernel->tokens <= 32              ? MC_COST_WGMMA_NARROW
+           : kernel->tokens <= 32              ? narrow
            : kernel->tokens <= 96              ? MC_COST_WGMMA
                                                : MC_COST_WGMMA_WIDE;
 }
