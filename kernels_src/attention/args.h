@@ -10,7 +10,7 @@
 enum {
     KV_TILE = 16, // the positions that a warp takes at a time
     MAX_SEQUENCES = 256,
-    MAX_PIECES = 64, // into which stream-K cuts one row group's positions
+    MAX_PIECES = 128, // into which stream-K cuts one row group's positions
     MERGE_THREADS = 256,
 };
 
@@ -20,10 +20,9 @@ struct __attribute__((aligned(16))) partial {
     float top, total; // the largest score, in base 2, and the sum of 2^(score - top)
 };
 
-// What a stream-K block leaves to the merge: the row group that begins in it and ends in a later
-// one.
+// What a stream-K block leaves to the merge: the row group that it took over from the block before.
 struct __attribute__((aligned(16))) split_group {
-    int pieces; // 0 if there is none
+    short first_block, pieces; // 0 if there is none
     int first_token, new_tokens, group;
 };
 

@@ -1,5 +1,5 @@
 // Joins the pieces of the row groups that attention_stream_k.cu has cut. It has the same grid, and
-// a block takes the group that began in its counterpart.
+// a group's items are shared out among the blocks whose counterparts took it over.
 #include "attention/partial.cuh"
 
 extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
@@ -8,12 +8,18 @@ extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
     wait_for_previous_kernel();
     let_next_kernel_start();
     const split_group cut = args.split_groups[blockIdx.x];
+    if (!cut.pieces)
+        return;
     const RowGroup group(args, cut.group, cut.new_tokens);
-    NO_UNROLL
-    for (int item = threadIdx.x; item < group.rows * ROW_ITEMS; item += MERGE_THREADS)
-        store_item(
-            args, cut.first_token, group, item, merge<16>(cut.pieces, [&](int piece) {
-                return args
-                    .partials[(2 * (blockIdx.x + piece) + (piece == 0)) * ROWS * ROW_ITEMS + item];
-            }));
+    const u32 items = group.rows * ROW_ITEMS, share = (items + cut.pieces - 2) / (cut.pieces - 1u);
+    const int first = (blockIdx.x - cut.first_block - 1) * share;
+    const partial *partials = args.partials + 2 * cut.first_block * ROWS * ROW_ITEMS + first;
+    merge_items<MAX_PIECES / 32, MERGE_THREADS>(
+        min((int)share, (int)items - first), cut.pieces,
+        [&](int item, int piece) {
+            return partials[(2 * piece + (piece == 0)) * ROWS * ROW_ITEMS + item];
+        },
+        [&](int item, const partial &all) {
+            store_item(args, cut.first_token, group, first + item, all);
+        });
 }

@@ -8,14 +8,14 @@ class ClusterMerge {
     const Barrier filled = {shared_address(shared_memory) + BLOCK_BYTES};
     partial *const buffer = (partial *)(shared_memory + BLOCK_BYTES + 16); // [sender][item / split]
     const int rank = cluster_rank(), slots = (items + split - 1) >> shift;
+    const int owned = (items - rank + split - 1) >> shift;
 
   public:
     DEVICE ClusterMerge(int split, int items) : split(split), items(items)
     {
         if (threadIdx.x == 0) {
             filled.init(1);
-            filled.arrive_expecting(((items - rank + split - 1) >> shift) * split *
-                                    sizeof(partial));
+            filled.arrive_expecting(owned * split * sizeof(partial));
             publish_barriers();
         }
         cluster_arrive();
@@ -32,12 +32,10 @@ class ClusterMerge {
             store_to_block(item & (split - 1), to, filled, mine.sums);
             store_to_block(item & (split - 1), to + 16, filled, {mine.top, mine.total});
         }
-        NO_UNROLL
-        for (int slot = threadIdx.x; slot * split + rank < items; slot += THREADS) {
-            filled.wait(0);
-            store(slot * split + rank,
-                  merge<8>(split, [&](int sender) { return buffer[sender * slots + slot]; }));
-        }
+        filled.wait(0);
+        merge_items<4, THREADS>(
+            owned, split, [&](int slot, int sender) { return buffer[sender * slots + slot]; },
+            [&](int slot, const partial &all) { store(slot * split + rank, all); });
     }
 };
 

@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, Config::blocks)
     __syncthreads();
     const u32 groups = args.kv_heads * args.row_groups, all = ends[args.sequences - 1] * groups;
     const u32 stretch = max((all + gridDim.x - 1) / gridDim.x,
-                            (u32)(ends[MAX_SEQUENCES] + MAX_PIECES - 1) / MAX_PIECES);
+                            (u32)(ends[MAX_SEQUENCES] + MAX_PIECES - 2) / (MAX_PIECES - 1));
     const u32 end = min((blockIdx.x + 1) * stretch, all);
 
     split_group cut = {};
@@ -63,9 +63,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, Config::blocks)
         const u32 index = within / rounds, first = within % rounds,
                   count = min(rounds - first, end - at);
         const RowGroup group(args, index, sequence.new_tokens);
-        if (first == 0 && count < rounds)
-            cut = {(int)((at + rounds - 1) / stretch - blockIdx.x + 1), sequence.first_token,
-                   sequence.new_tokens, (int)index};
+        if (first > 0) {
+            const u32 first_block = (at - first) / stretch;
+            cut = {(short)first_block,
+                   (short)((at - first + rounds - 1) / stretch - first_block + 1),
+                   sequence.first_token, sequence.new_tokens, (int)index};
+        }
         at += count;
         if (!group.rows) // a sequence with fewer new tokens than others
             continue;

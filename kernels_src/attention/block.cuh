@@ -23,6 +23,8 @@ DEVICE void attend(const attention_args &args, const Sequence &sequence, const R
     NO_UNROLL
     for (int tile = first_tile + warp; tile < end_tile; tile += WARPS) {
         mainloop.add_tile(ring.wait(stage), shared_memory + QUERIES_AT);
+        if (tile + WARPS >= end_tile)
+            break;
         ring.refill(stage);
         stage = stage + 1 == KV_STAGES ? 0 : stage + 1;
     }
@@ -32,7 +34,7 @@ DEVICE void attend(const attention_args &args, const Sequence &sequence, const R
 
 DEVICE partial merge_warps(int item)
 {
-    return merge<WARPS>(WARPS, [&](int warp) {
+    return merge<WARPS>(WARPS, 1, [&](int warp) {
         return SoftmaxMainloop::stored(shared_memory + warp * WARP_BYTES, item);
     });
 }

@@ -15,26 +15,6 @@ constexpr int HEAD_LANES = PIECES > 16 ? 32 : PIECES > 8 ? 16 : 8;
 // A key's padding holds its position, or this if it is absent and so zero.
 constexpr int POSITION_AT = ROW_BYTES - 16, NO_POSITION = 0x7fffffff;
 
-DEVICE void copy_kv(u32 to, const void *from, bool present) // TUNING
-{
-    const int bytes = present ? 16 : 0;
-    if constexpr (Config::batch == 0)
-        copy_16<false>(to, from, present);
-    if constexpr (Config::batch == 1)
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
-                     "l"(from), "r"(bytes), "l"(EVICT_FIRST)
-                     : "memory");
-    if constexpr (Config::batch == 2)
-        asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                     "r"(bytes)
-                     : "memory");
-    if constexpr (Config::batch == 3)
-        asm volatile(
-            "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(to),
-            "l"(from), "r"(bytes), "l"(EVICT_FIRST)
-            : "memory");
-}
-
 class KvRing {
     const attention_cache &cache;
     const Sequence &sequence;
@@ -71,8 +51,8 @@ class KvRing {
             const u64 from = (u64)(present ? head + piece : 0) * 16;
             const u32 to = shared_address(stage) + row * ROW_BYTES + piece * 16;
             if (row >= new_rows && piece < PADDED_PIECES) {
-                copy_kv(to, cache.keys + from, present);
-                copy_kv(to + VALUES_AT, cache.values + from, present);
+                copy_16<READ_ONCE>(to, cache.keys + from, present);
+                copy_16<READ_ONCE>(to + VALUES_AT, cache.values + from, present);
             }
         }
     }
@@ -92,7 +72,7 @@ class KvRing {
         // One more tile can wait in L2.
         const u32 offset = upcoming.offset(cache);
         UNROLL
-        for (int at = 0; at < 2 * HEAD_SIZE && Config::alternates; at += 128)
+        for (int at = 0; at < 2 * HEAD_SIZE && KV_STAGES == 1; at += 128)
             if (offset != CacheSlot::ABSENT)
                 prefetch_to_l2((lane < KV_TILE ? cache.keys : cache.values) + (u64)offset * 16 +
                                at);

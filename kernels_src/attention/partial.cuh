@@ -14,35 +14,53 @@ DEVICE float power_of_two(float exponent)
     return exponent;
 }
 
-// Adds part(0) to part(count - 1), of which BATCH are loaded together.
-template <int BATCH, class Part>
-DEVICE partial merge(int count, Part part)
+// Joins part(first), part(first + lanes) and so on below `count`, which are at most EACH, and then
+// what each of `lanes` neighbouring lanes has. That is a power of two, and the whole warp takes
+// part.
+template <int EACH, class Part>
+DEVICE partial merge(int count, int lanes, Part part)
 {
-    partial all = {{}, NO_SCORE, 0};
+    const int first = threadIdx.x & (lanes - 1);
+    partial parts[EACH], all = {{}, NO_SCORE, 0};
+    UNROLL
+    for (int i = 0; i < EACH; i++) {
+        parts[i] = part(min(first + i * lanes, count - 1)); // a branch would serialize the loads
+        all.top = fmaxf(all.top, parts[i].top);
+    }
     NO_UNROLL
-    for (int first = 0; first < count; first += BATCH) {
-        partial parts[BATCH];
-        float top = all.top;
+    for (int distance = 1; distance < lanes; distance *= 2)
+        all.top = fmaxf(all.top, __shfl_xor_sync(~0u, all.top, distance));
+    UNROLL
+    for (int i = 0; i < EACH; i++) {
+        const float factor = first + i * lanes < count ? power_of_two(parts[i].top - all.top) : 0;
         UNROLL
-        for (int i = 0; i < BATCH; i++) {
-            parts[i] = part(min(first + i, count - 1)); // a branch would serialize the loads
-            top = fmaxf(top, parts[i].top);
-        }
-        const float shrink = power_of_two(all.top - top);
-        all = {{all.sums[0] * shrink, all.sums[1] * shrink, all.sums[2] * shrink,
-                all.sums[3] * shrink},
-               top,
-               all.total * shrink};
+        for (int column = 0; column < 4; column++)
+            all.sums[column] = fmaf(parts[i].sums[column], factor, all.sums[column]);
+        all.total = fmaf(parts[i].total, factor, all.total);
+    }
+    NO_UNROLL
+    for (int distance = 1; distance < lanes; distance *= 2) {
         UNROLL
-        for (int i = 0; i < BATCH; i++) {
-            const float factor = first + i < count ? power_of_two(parts[i].top - top) : 0;
-            UNROLL
-            for (int column = 0; column < 4; column++)
-                all.sums[column] = fmaf(parts[i].sums[column], factor, all.sums[column]);
-            all.total = fmaf(parts[i].total, factor, all.total);
-        }
+        for (int column = 0; column < 4; column++)
+            all.sums[column] += __shfl_xor_sync(~0u, all.sums[column], distance);
+        all.total += __shfl_xor_sync(~0u, all.total, distance);
     }
     return all;
+}
+
+// With all THREADS_IN_BLOCK threads. Joins the `count` parts, up to 32 * EACH, of each of `items`.
+template <int EACH, int THREADS_IN_BLOCK, class Part, class Store>
+DEVICE void merge_items(int items, int count, Part part, Store store)
+{
+    const int shift = 32 - __clz((count - 1) / EACH), lanes = 1 << shift;
+    NO_UNROLL
+    for (int first = threadIdx.x / 32 * 32; first < items * lanes; first += THREADS_IN_BLOCK) {
+        const int item = (first + threadIdx.x % 32) >> shift;
+        const partial all =
+            merge<EACH>(count, lanes, [&](int index) { return part(min(item, items - 1), index); });
+        if (item < items && (threadIdx.x & (lanes - 1)) == 0)
+            store(item, all);
+    }
 }
 
 // Divides the softmax over all positions by its total, and stores it.

@@ -169,12 +169,22 @@ DEVICE void publish_barriers()
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+// L2 policies, as `createpolicy` encodes them for all of the data.
+constexpr u64 KEEP_IN_L2 = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000;
+
+enum Caching { THROUGH_L1, THROUGH_L2, READ_ONCE };
+
 // Copies 16 bytes asynchronously, or writes zeros if they are not `present`.
-template <bool THROUGH_L1>
+template <Caching CACHING>
 DEVICE void copy_16(u32 to, const void *from, bool present = true)
 {
     const int bytes = present ? 16 : 0;
-    if constexpr (THROUGH_L1)
+    if constexpr (CACHING == READ_ONCE && IS_HOPPER_OR_LATER)
+        asm volatile(
+            "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(to),
+            "l"(from), "r"(bytes), "l"(EVICT_FIRST)
+            : "memory");
+    else if constexpr (CACHING == THROUGH_L1)
         asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                      "r"(bytes)
                      : "memory");
@@ -194,9 +204,6 @@ DEVICE void wait_for_copies()
 {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING_GROUPS) : "memory");
 }
-
-// L2 policies, as `createpolicy` encodes them for all of the data.
-constexpr u64 KEEP_IN_L2 = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000;
 
 // On sm_120 a cluster address compiles to a call into the driver, which reserves gigabytes for it.
 // The CTA form needs NVRTC 12.8, as every GPU after Hopper does.

@@ -9,7 +9,7 @@ DEVICE const void *cache_token(const u8 *token, int width)
     const int bytes = width * INPUT_BYTES;
     const int whole = (u64)token % 16 ? 0 : bytes / 16 * 16;
     for (int at = threadIdx.x * 16; at < whole; at += INPUT_PASS_THREADS * 16)
-        copy_16<false>(shared_address(shared_memory + at), token + at);
+        copy_16<THROUGH_L2>(shared_address(shared_memory + at), token + at);
     commit_copies();
     for (int at = whole + threadIdx.x * 2; at < bytes; at += INPUT_PASS_THREADS * 2)
         *(u16 *)(shared_memory + at) = *(const u16 *)(token + at);

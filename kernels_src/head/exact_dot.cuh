@@ -41,7 +41,7 @@ DEVICE void add_stretch(float2 &sums, const u16 *weights, const u16 *input, int 
         for (int i = 0; i < BATCH; i++) {
             const int column = first + i * WARP_COLUMNS;
             if (column < left)
-                copy_16<false>(shared_address(room + 2 * column), weights + column);
+                copy_16<THROUGH_L2>(shared_address(room + 2 * column), weights + column);
         }
     }
     commit_copies();

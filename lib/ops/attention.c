@@ -16,7 +16,7 @@ _Static_assert((int)MAX_SEQUENCES == MIRCUDA_ATTENTION_MAX_SEQUENCES &&
                    (int)KV_TILE >= MIRCUDA_ATTENTION_MAX_NEW_TOKENS,
                "the kernels have room for the public limits");
 
-enum { MAX_HEADS = 256, MAX_STREAM_K_BLOCKS = 512, RESERVED_BYTES = 1024 };
+enum { WARPS = 4, MAX_HEADS = 256, MAX_STREAM_K_BLOCKS = 512, RESERVED_BYTES = 1024 };
 
 // A row group has 8, 16 or 32 rows.
 enum { ROW_SIZES = 3 };
@@ -124,11 +124,10 @@ static mircuda_status load_job(void *context, int job)
         config.angle_type = params->angles_dtype;
         config.soft_cap = params->soft_cap > 0;
         config.is_split_k = kernel == CLUSTER;
-        config.k_slices = knob(kernel == CLUSTER ? "ATT_CW" : "ATT_SW", 4);
-        config.input_stages = knob(kernel == CLUSTER ? "ATT_CS" : "ATT_SS", 2);
-        config.batch = knob("ATT_POL", 0),
-        config.alternates = knob("ATT_PF", 1) && kernel == CLUSTER;
-        config.blocks = config.tokens * config.head_size <= 1024 ? 16 / config.k_slices : 1;
+        config.k_slices = WARPS;
+        // Clusters serve few sequences, where room for the neighbouring kernels counts for more.
+        config.input_stages = kernel == CLUSTER ? 1 : 2;
+        config.blocks = config.tokens * config.head_size <= 1024 ? 4 : 1;
         while (shared_bytes_of(kernel, &config) > attention->device->info.shared_bytes &&
                config.input_stages > 1)
             config.input_stages--;
@@ -146,7 +145,7 @@ static mircuda_status find_largest_cluster(mircuda_attention *attention)
     attention->largest_cluster = 1;
     if (!uses_clusters(attention->device) || !attention->device->context)
         return MIRCUDA_OK;
-    attention->largest_cluster = knob("ATT_CL", 16);
+    attention->largest_cluster = 16;
     for (int size = 0; size < attention->row_sizes; size++) {
         const struct launcher *launcher = &attention->launchers[size][CLUSTER];
         TRY(mc_allow_large_clusters(launcher->kernel.kernel));
@@ -367,13 +366,9 @@ static mircuda_status launch_best(const mircuda_attention *attention, struct att
         (int)ceil_div(params->heads / params->kv_heads * args->new_tokens, 8 << size);
     const int groups = params->kv_heads * args->row_groups, all_groups = args->sequences * groups;
     const int longest = MIN(args->cache.capacity, params->window);
-    // Clusters of 16 do not fit in every GPC, so only a few can each have their own
-    // multiprocessors.
-    const int largest =
-        MIN(attention->largest_cluster, all_groups * knob("ATT_C16", 32) <= sms ? 16 : 8);
     args->split = 1;
-    while (args->split < largest && 2 * args->split * all_groups <= sms &&
-           args->split * 4 * KV_TILE < longest)
+    while (args->split < attention->largest_cluster && 2 * args->split * all_groups <= sms &&
+           args->split * WARPS * KV_TILE < longest)
         args->split *= 2;
     if (knob("ATT_ONE", 3 * groups * args->split >= sms || longest <= 1280 * args->split))
         return launch(&launchers[args->split > 1 ? CLUSTER : WHOLE], all_groups * args->split,

@@ -53,7 +53,7 @@ class WarpWeightRing {
             UNROLL
             for (int at = 0; at < STAGE_BYTES; at += 32 * 16)
                 if (at + 32 * 16 <= STAGE_BYTES || at + lane * 16 < STAGE_BYTES)
-                    copy_16<false>(to + at + lane * 16, from + at + lane * 16);
+                    copy_16<THROUGH_L2>(to + at + lane * 16, from + at + lane * 16);
             filled[stage].arrive_after_copies();
         }
     }
@@ -159,9 +159,10 @@ class CopiedInput : public InputStages {
                 UNROLL
                 for (int term = 0; term < INPUT_TERMS; term++)
                     if (token + copier < tokens)
-                        copy_16<ROW_WARPS == 1>(address + to_stage * STAGE_BYTES +
-                                                    term * TERM_BYTES + token * INPUT_ROW_BYTES,
-                                                from + term * term_columns * 2, present);
+                        copy_16<ROW_WARPS == 1 ? THROUGH_L1 : THROUGH_L2>(
+                            address + to_stage * STAGE_BYTES + term * TERM_BYTES +
+                                token * INPUT_ROW_BYTES,
+                            from + term * term_columns * 2, present);
             }
         }
         column += RECORD_COLUMNS;
