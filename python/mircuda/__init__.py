@@ -1,7 +1,8 @@
-"""Quantized linear, mixture-of-experts and output layers for PyTorch on NVIDIA GPUs."""
+"""Quantized layers and decode attention for PyTorch on NVIDIA GPUs."""
 
 from typing import TYPE_CHECKING
 
+from ._attention import Attention
 from ._block import Block, Expert
 from ._checkpoint import Checkpoint
 from ._head import Head
@@ -17,6 +18,7 @@ __version__ = _VERSION
 # from_pretrained is left out, so that `import *` works without transformers.
 __all__ = [
     "ArgumentError",
+    "Attention",
     "Block",
     "Checkpoint",
     "Embedding",

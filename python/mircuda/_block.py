@@ -22,7 +22,7 @@ class Expert(NamedTuple):
 class Block:
     """The fields mean what they do in mircuda/router.h and mircuda/moe.h."""
 
-    router: Matrix
+    router: Matrix | None = None  # a layer that starts from scores or ids needs none
     experts: Sequence[Expert]
     top_k: int
     renormalize: bool

@@ -26,6 +26,10 @@ class Gpu:
         allocate = torch.empty(0, dtype=dtype, device=self.device).new_empty
         return allocate
 
+    def wait(self) -> None:
+        """Until the current stream's work has finished."""
+        function("stream_synchronize")(self.handle, self.current_stream())
+
     def release_staging(self) -> None:
         """Frees the memory that packing keeps for the next layer."""
         function("pool_trim")(self.handle, 0)

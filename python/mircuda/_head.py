@@ -12,6 +12,8 @@ from ._module import PackedModule
 from ._ops import Operand
 from ._packing import Layout, Part
 
+MAX_TOP_K = 64
+
 
 class Head(PackedModule):
     """input [..., K] -> the int32 ids and float32 logits of the best rows, each [..., top_k].
@@ -60,21 +62,41 @@ class Head(PackedModule):
         )
         function("head_measure")(prepared, byref(weights), gpu.current_stream())
         # Like packed weights, the norms are then ready for a call on any stream.
-        function("stream_synchronize")(gpu.handle, gpu.current_stream())
-        dtype = weight.dtype
-        operation = _ops.register(
-            gpu,
+        gpu.wait()
+        parts = {"quantized": first_pass, "error_norms": Part(error_norms)}
+        self._bind(prepared, params, layout.handle, packed, parts, weight)
+
+    def _bind(
+        self,
+        prepared: Handle,
+        params: _structs.HeadParams,
+        layout: Handle,
+        packed: Tensor,
+        parts: dict[str, Part],
+        weight: Tensor,
+    ) -> None:
+        dtype, shape, top_k = weight.dtype, tuple(weight.shape), params.top_k
+        description = _ops.register(
+            _gpu.open_gpu(weight.device),
             prepared,
             params,
             _structs.HeadCall(),
             packed,
-            {"quantized": first_pass, "error_norms": Part(error_norms)},
-            [Operand("input", dtype, layout.inputs), Operand("weight", dtype, shape=(*shape,))],
+            parts,
+            [Operand("input", dtype, shape[1]), Operand("weight", dtype, shape=shape)],
             [Operand("ids", torch.int32, top_k), Operand("logits", torch.float32, top_k)],
         )
-        super().__init__(operation, packed, dtype)
+        super().__init__(description, packed, dtype)
         self.register_buffer("weight", weight, persistent=False)
-        self.top_k = top_k
+        self.top_k, self._params, self._layout, self._parts = top_k, params, layout, parts
+
+    def with_top_k(self, top_k: int) -> "Head":
+        """A head that shares this one's weights."""
+        params = self._params.changed(top_k=positive("top_k", top_k))
+        prepared = Handle("head", _gpu.open_gpu(self.weight.device).handle, byref(params))
+        head = Head.__new__(Head)
+        head._bind(prepared, params, self._layout, self.packed, self._parts, self.weight)
+        return head
 
     def forward(self, input: Tensor) -> tuple[Tensor, Tensor]:
         best: tuple[Tensor, Tensor] = self._call(_ops.head, input, self.weight)

@@ -4,7 +4,7 @@ import ctypes
 import logging
 import weakref
 from collections.abc import Callable, Mapping
-from ctypes import c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 from importlib import metadata
 from itertools import count, takewhile
@@ -57,21 +57,25 @@ def _check(status: Any, *_: object) -> Any:
 
 # The result, then the parameters, a letter each. "!" is a status.
 _TYPES: dict[str, Any] = {"!": c_int32, "-": None, "i": c_int32, "l": c_int64, "z": c_size_t}
-_TYPES |= {"p": c_void_p, "s": c_char_p}
+_TYPES |= {"p": c_void_p, "s": c_char_p, "b": c_bool}
 _SIGNATURES = {
     "s": "version last_error",
     "si": "format_name",
     "-pp": "set_log",
     "-p": """device_close checkpoint_close layout_destroy weights_destroy moe_layer_destroy
-        linear_destroy dequantize_destroy head_destroy fp8_destroy""",
+        linear_destroy moe_destroy dequantize_destroy head_destroy fp8_destroy attention_destroy""",
     "!p": "matrix_check",
-    "!pp": "device_open fp8_quantize stream_synchronize moe_layer_get_params moe_layer_get_call",
+    "!pp": """device_open fp8_quantize stream_synchronize moe_layer_get_params moe_layer_get_call
+        weights_repack attention_run""",
     "!ppp": """layout_create weights_create linear_create dequantize_create head_create fp8_create
-        head_measure""",
+        head_measure moe_create attention_create kernel_launch""",
+    "!pppp": "kernel_load",
+    "!pipp": "moe_layer_fill",
+    "bpp": "layout_equal",
     "!ppppp": "moe_layer_create",
     "pp": "moe_layer_operation",
     "!pz": "pool_trim",
-    "zp": "layout_bytes moe_layer_bytes",
+    "zp": "layout_bytes moe_layer_bytes attention_scratch_bytes",
     "lp": """layout_inputs layout_outputs checkpoint_layer_count checkpoint_block_count
         checkpoint_tensor_count""",
     "!sp": "checkpoint_open",
@@ -120,10 +124,12 @@ VERSION: str = function("version")().decode()
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu", "relu_squared"]
 Fp8Input = Literal["never", "scaled", "powers_of_two"]
 Scoring = Literal["softmax", "sigmoid"]
+MoeStart = Literal["input", "scores", "ids"]
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_swiglu": 3, "relu_squared": 4}
 FP8_INPUTS = {None: 0, "never": 1, "scaled": 2, "powers_of_two": 3}
 SCORINGS = {"softmax": 0, "sigmoid": 1}
+MOE_STARTS = {"input": 0, "scores": 1, "ids": 2}
 _DTYPE_NAMES = """bfloat16 float16 float32 float64 int8 uint8 int16 uint16 int32 uint32 int64 uint64
     bool float8_e4m3fn float8_e5m2 float8_e8m0fnu"""
 DTYPES = {getattr(torch, name): number for number, name in enumerate(_DTYPE_NAMES.split(), 1)}

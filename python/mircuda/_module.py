@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
+from torch.autograd.graph import increment_version
 
-from ._library import UnsupportedError
-from ._ops import Operation, needs_op
+from ._library import UnsupportedError, positive
+from ._ops import copy_out, find, needs_op
 
 Self = TypeVar("Self", bound="Fixed")
 
@@ -72,24 +73,50 @@ class WeightInfo(NamedTuple):
     shape: tuple[int, int]
 
 
+def fusion_fields(
+    residual: bool, norm_epsilon: float | None, norm_adds_one: bool, max_tokens: int
+) -> dict[str, Any]:
+    """What linear and MoE layers have alike in their params."""
+    return {
+        "residual": residual,
+        "rms_norm": norm_epsilon is not None,
+        "norm_epsilon": norm_epsilon or 0,
+        "norm_adds_one": norm_adds_one,
+        "max_tokens": positive("max_tokens", max_tokens),
+    }
+
+
 class PackedModule(Fixed):
     packed: Tensor
 
-    def __init__(self, operation: Operation, packed: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, description: str, packed: Tensor, dtype: torch.dtype) -> None:
         super().__init__([packed.device], dtype)
-        self.description, self._run = operation.description, operation.run
+        operation = find(description)
+        self.description, self._run = description, operation.run
+        self._input_dtypes = tuple(x.dtype for x in operation.inputs)
         self.register_buffer("packed", packed, persistent=False)
 
-    def _call(self, op: Callable[..., Any], input: Tensor, *more: Tensor | None) -> Any:
+    def _call(
+        self, op: Callable[..., Any], input: Tensor, *more: Tensor | None, out: Tensor | None = None
+    ) -> Any:
         tensors = [input, self._buffers["packed"], *more]  # self.packed takes ten times as long
         casts = _is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type)
         if casts:
-            tensors = [
-                x.to(self.dtype) if x is not None and x.dtype in _AUTOCAST_TYPES else x
-                for x in tensors
-            ]
+            dtypes = self._input_dtypes
+            tensors[: len(dtypes)] = [_cast(x, to) for x, to in zip(tensors, dtypes, strict=False)]
+        if out is not None:
+            if needs_op([*tensors, out]):
+                return copy_out(out, op(self.description, *tensors))
+            increment_version(out)
+            return self._run(*tensors, out=out)
         output = op(self.description, *tensors) if needs_op(tensors) else self._run(*tensors)
         # Autocast leaves the types of an embedding's rows and of a head's results alone.
-        if casts and input.is_floating_point() and isinstance(output, Tensor):
+        if casts and input.is_floating_point() and getattr(output, "dtype", None) == self.dtype:
             return output.to(torch.get_autocast_dtype(input.device.type))
         return output
+
+
+def _cast(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if x is not None and x.dtype in _AUTOCAST_TYPES and dtype in _AUTOCAST_TYPES:
+        return x.to(dtype)
+    return x

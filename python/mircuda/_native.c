@@ -7,15 +7,16 @@
 #include "mircuda/mircuda.h"
 #include "weights/weights.h"
 
-enum { MAX_INPUTS = 4, MAX_OUTPUTS = 2, MAX_PARTS = 8, ROW_ALIGNMENT = 16, PACKED_ALIGNMENT = 256 };
-enum { PACKED = 1 }; // the input that holds the packed weights
+enum { MAX_INPUTS = 9, MAX_OUTPUTS = 2, MAX_PARTS = 8, ROW_ALIGNMENT = 16, PACKED_ALIGNMENT = 256 };
+enum { PACKED = 1 };   // the input that holds the packed weights
+enum { PREFETCH = 4 }; // of a linear layer: another's packed weights
 
 // Up to max_tokens tokens of a call. What is absent is NULL.
 struct batch {
     void *inputs[MAX_INPUTS], *outputs[MAX_OUTPUTS];
     int64_t tokens;
     void *scratch, *stream;
-    size_t scratch_bytes;
+    size_t scratch_bytes, prefetch_bytes;
 };
 
 union call {
@@ -34,7 +35,15 @@ static mircuda_status run_linear(const void *linear, union call call, const stru
 {
     SET_COMMON_FIELDS(call.linear, batch);
     call.linear.residual = batch->inputs[2];
+    call.linear.norm_weight = batch->inputs[3];
     call.linear.output = batch->outputs[0];
+    mircuda_weights next; // a prefetch reads only these fields
+    if (batch->inputs[PREFETCH]) {
+        next.device = call.linear.weights->device;
+        next.memory = batch->inputs[PREFETCH];
+        next.layout.bytes = (int64_t)batch->prefetch_bytes;
+        call.linear.prefetch = &next;
+    }
     return mircuda_linear_run(linear, &call.linear);
 }
 
@@ -43,6 +52,11 @@ static mircuda_status run_moe(const void *moe, union call call, const struct bat
     SET_COMMON_FIELDS(call.moe, batch);
     call.moe.residual = batch->inputs[2];
     call.moe.router_input = batch->inputs[3];
+    call.moe.norm_weight = batch->inputs[4];
+    call.moe.scores = batch->inputs[5];
+    call.moe.shared_gate_scores = batch->inputs[6];
+    call.moe.ids = batch->inputs[7];
+    call.moe.weights = batch->inputs[8];
     call.moe.output = batch->outputs[0];
     return mircuda_moe_run(moe, &call.moe);
 }
@@ -93,24 +107,25 @@ static const struct kind {
     {0},
 };
 
-// As Operand in _ops.py. Weights have a `shape`, and no `row_bytes`.
+// As Operand in _ops.py. Weights have a `shape`, which is empty for any, and no `row_bytes`.
 struct operand {
     PyObject *name, *dtype, *shape, *allocate;
     Py_ssize_t width, row_bytes;
-};
-
-// The pointer at `field` in the call leads to `offset` in the packed tensor: through a copy of
-// `handle` if there is one, since the library ties its handles to the memory that they packed.
-struct part {
-    Py_ssize_t field, offset;
-    const void *handle;
-    int is_bank;
 };
 
 // Room for weights, or for a bank, which starts with its weights.
 struct handle_copy {
     mircuda_weights weights;
     char rest[sizeof(mircuda_bank) - sizeof(mircuda_weights)];
+};
+
+// The pointer at `field` in the call leads to `offset` in the packed tensor: through a copy of
+// `handle` if there is one, since the library ties its handles to the memory that they packed.
+// That is a copy too, as like layers share it and repacking one changes its handle.
+struct part {
+    Py_ssize_t field, offset;
+    bool has_handle;
+    struct handle_copy handle;
 };
 
 // Every object is borrowed from `arguments`.
@@ -133,7 +148,7 @@ struct frame {
 };
 
 static struct {
-    PyObject *clone, *contiguous, *data_ptr, *device, *dtype, *shape;
+    PyObject *clone, *contiguous, *data_ptr, *device, *dtype, *is_contiguous, *nbytes, *shape;
 } names;
 
 // Raises the package's exception for `status`. Takes over `message`, and returns false.
@@ -202,7 +217,8 @@ static PyObject *batch_shape_of(const struct operand *operand, PyObject *tensor)
 static bool check_shape(const struct operand *operand, PyObject *tensor, struct frame *frame)
 {
     if (!operand->row_bytes)
-        return expect(operand, tensor, names.shape, operand->shape);
+        return !PyTuple_Size(operand->shape) ||
+               expect(operand, tensor, names.shape, operand->shape);
     if (!frame->batch_shape)
         return (frame->batch_shape = batch_shape_of(operand, tensor));
     PyObject *expected = shape_of(operand, frame->batch_shape);
@@ -224,26 +240,56 @@ static bool make_dense(PyObject *tensor, size_t alignment, PyObject **dense, voi
     return find_data(*dense, data);
 }
 
-static bool read_inputs(const struct operation *operation, PyObject *const *tensors,
-                        struct frame *frame, struct batch *whole)
+static bool check_tensor(const struct operation *operation, const struct operand *operand,
+                         PyObject *tensor, struct frame *frame)
 {
-    for (Py_ssize_t i = 0; i < operation->input_count; i++) {
-        const struct operand *operand = &operation->inputs[i];
-        if (i > 0 && operand->row_bytes && tensors[i] == Py_None)
+    return expect(operand, tensor, names.device, operation->device) &&
+           expect(operand, tensor, names.dtype, operand->dtype) &&
+           check_shape(operand, tensor, frame);
+}
+
+static bool find_bytes(PyObject *tensor, size_t *bytes)
+{
+    PyObject *number = PyObject_GetAttr(tensor, names.nbytes);
+    *bytes = number ? PyLong_AsSize_t(number) : 0;
+    Py_XDECREF(number);
+    return !PyErr_Occurred();
+}
+
+// The library says which of the later inputs it misses.
+static bool read_inputs(const struct operation *operation, PyObject *const *tensors,
+                        Py_ssize_t count, struct frame *frame, struct batch *whole)
+{
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (i > PACKED && tensors[i] == Py_None)
             continue;
-        const size_t alignment = i == PACKED          ? PACKED_ALIGNMENT
-                                 : operand->row_bytes ? ROW_ALIGNMENT
-                                                      : 1;
-        if (!expect(operand, tensors[i], names.device, operation->device) ||
-            !expect(operand, tensors[i], names.dtype, operand->dtype) ||
-            !check_shape(operand, tensors[i], frame) ||
-            !make_dense(tensors[i], alignment, &frame->inputs[i], &whole->inputs[i]))
+        if (i >= operation->input_count)
+            return REFUSE("ids, weights: expected None, as the layer does not start from them");
+        const struct operand *operand = &operation->inputs[i];
+        const bool prefetched = operand->shape != Py_None && !PyTuple_Size(operand->shape);
+        const size_t alignment = i == PACKED || prefetched ? PACKED_ALIGNMENT : ROW_ALIGNMENT;
+        if (!check_tensor(operation, operand, tensors[i], frame) ||
+            !make_dense(tensors[i], alignment, &frame->inputs[i], &whole->inputs[i]) ||
+            (prefetched && !find_bytes(tensors[i], &whole->prefetch_bytes)))
             return false;
     }
     whole->tokens = 1;
     for (Py_ssize_t i = 0; i < PyTuple_Size(frame->batch_shape); i++)
         whole->tokens *= PyLong_AsSsize_t(PyTuple_GetItem(frame->batch_shape, i));
     return true;
+}
+
+static bool read_output(const struct operation *operation, PyObject *tensor, struct frame *frame,
+                        struct batch *whole)
+{
+    if (!check_tensor(operation, operation->outputs, tensor, frame))
+        return false;
+    PyObject *answer = PyObject_CallMethodObjArgs(tensor, names.is_contiguous, NULL);
+    const bool dense = answer == Py_True;
+    Py_XDECREF(answer);
+    if (!dense)
+        return answer && REFUSE("out: expected a contiguous tensor");
+    return find_data(frame->outputs[0] = Py_NewRef(tensor), &whole->outputs[0]);
 }
 
 // Takes over `size`.
@@ -259,7 +305,8 @@ static bool allocate_all(const struct operation *operation, struct frame *frame,
 {
     for (Py_ssize_t i = 0; i < operation->output_count; i++) {
         const struct operand *operand = &operation->outputs[i];
-        if (!allocate(operand->allocate, shape_of(operand, frame->batch_shape), &frame->outputs[i],
+        if (!frame->outputs[i] &&
+            !allocate(operand->allocate, shape_of(operand, frame->batch_shape), &frame->outputs[i],
                       &whole->outputs[i]))
             return false;
     }
@@ -280,8 +327,8 @@ static void skip_rows(void **rows, const struct operand *operands, int count, in
 static void aim(union call *call, const struct part *part, void *packed, struct handle_copy *copy)
 {
     void *pointer = (char *)packed + part->offset;
-    if (part->handle) {
-        memcpy(copy, part->handle, part->is_bank ? sizeof *copy : sizeof copy->weights);
+    if (part->has_handle) {
+        *copy = part->handle;
         copy->weights.memory = pointer;
         pointer = copy;
     }
@@ -316,16 +363,18 @@ static void release(const struct frame *frame)
         Py_XDECREF(frame->outputs[i]);
 }
 
-static PyObject *run(PyObject *capsule, PyObject *const *tensors, Py_ssize_t count)
+// Takes the inputs, of which absent ones at the end may be left out, and the keyword `out`.
+static PyObject *run(PyObject *capsule, PyObject *const *tensors, Py_ssize_t count,
+                     PyObject *keywords)
 {
     const struct operation *operation = PyCapsule_GetPointer(capsule, NULL);
-    if (count != operation->input_count)
-        return PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd",
-                            operation->input_count, count);
+    if (count <= PACKED)
+        return PyErr_Format(PyExc_TypeError, "expected at least 2 arguments, got %zd", count);
     struct frame frame = {0};
     struct batch whole = {0};
     PyObject *result = NULL;
-    if (read_inputs(operation, tensors, &frame, &whole) &&
+    if (read_inputs(operation, tensors, count, &frame, &whole) &&
+        (!keywords || read_output(operation, tensors[count], &frame, &whole)) &&
         allocate_all(operation, &frame, &whole) &&
         to_pointer(PyObject_CallNoArgs(operation->current_stream), &whole.stream) &&
         enqueue(operation, whole))
@@ -357,10 +406,16 @@ static bool read_parts(PyObject *tuple, struct part *parts, Py_ssize_t *count)
     *count = PyTuple_Size(tuple);
     if (*count > MAX_PARTS)
         return REFUSE("expected at most %d parts, got %zd", MAX_PARTS, *count);
-    for (struct part *to = parts; to < parts + *count; to++)
+    for (struct part *to = parts; to < parts + *count; to++) {
+        const void *handle;
+        int is_bank;
         if (!PyArg_ParseTuple(PyTuple_GetItem(tuple, to - parts), "(nn)(O&p)", &to->field,
-                              &to->offset, read_pointer, &to->handle, &to->is_bank))
+                              &to->offset, read_pointer, &handle, &is_bank))
             return false;
+        to->has_handle = handle;
+        if (handle)
+            memcpy(&to->handle, handle, is_bank ? sizeof to->handle : sizeof to->handle.weights);
+    }
     return true;
 }
 
@@ -394,7 +449,8 @@ static void unbind(PyObject *capsule)
 static PyObject *bind_operation(PyObject *module, PyObject *arguments)
 {
     (void)module;
-    static PyMethodDef method = {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL};
+    static PyMethodDef method = {"run", (PyCFunction)(void (*)(void))run,
+                                 METH_FASTCALL | METH_KEYWORDS};
     struct operation *operation = PyMem_Calloc(1, sizeof *operation);
     if (!operation)
         return PyErr_NoMemory();
@@ -441,7 +497,7 @@ PyMODINIT_FUNC PyInit__native(void)
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, "mircuda._native", NULL, -1, methods};
 #define INTERN(name) (names.name = PyUnicode_InternFromString(#name))
     return INTERN(clone) && INTERN(contiguous) && INTERN(data_ptr) && INTERN(device) &&
-                   INTERN(dtype) && INTERN(shape)
+                   INTERN(dtype) && INTERN(is_contiguous) && INTERN(nbytes) && INTERN(shape)
                ? PyModule_Create(&module)
                : NULL;
 }

@@ -28,19 +28,29 @@ class Operand(NamedTuple):
     name: str
     dtype: torch.dtype
     width: int = 0  # 0 for one number a token, without a last dimension
-    shape: tuple[int, ...] | None = None  # of weights, which have no row for each token
+    shape: tuple[int, ...] | None = None  # of weights, which have no row for each token; () for any
 
 
 class Operation(NamedTuple):
     """Holds no GPU memory. `run` takes the tensors of the op, and is all that the op does."""
 
-    description: str
     run: Callable[..., Any]
-    outputs: Sequence[Operand]
+    inputs: Sequence[Operand] = ()
+    outputs: Sequence[Operand] = ()
 
 
 # Never dropped, since compiled code may outlive the modules. There are a few for each model.
 _operations: dict[str, Operation] = {}
+
+
+def describe(kind: str, gpu: Gpu, params: _structs.Params, *more: object) -> str:
+    facts = (VERSION, gpu.device, params.settings(), *more)
+    return f"{kind}:{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
+
+
+def share(description: str, make: Callable[[], Operation]) -> None:
+    if description not in _operations:
+        _operations.setdefault(description, make())
 
 
 def register(
@@ -52,8 +62,8 @@ def register(
     parts: Mapping[str, Part],
     inputs: Sequence[Operand],
     outputs: Sequence[Operand],
-) -> Operation:
-    """The operation that all layers like this one share.
+) -> str:
+    """The description of the operation that all layers like this one share.
 
     Args:
         params: What `prepared` was made from.
@@ -65,29 +75,34 @@ def register(
         fields.append((getattr(type(call), name).offset, memory.data_ptr() - packed.data_ptr()))
         handles.append((handle.address, handle.kind == "bank") if handle else (0, False))
     layouts = [_native.describe(*handle) for handle in handles if handle[0]]
-    facts = (VERSION, gpu.device, params.settings(), bytes(call), fields, layouts, inputs, outputs)
-    description = f"{prepared.kind}:{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
+    description = describe(
+        prepared.kind, gpu, params, bytes(call), fields, layouts, inputs, outputs
+    )
 
     def spell(operands: Sequence[Operand]) -> Any:
         return tuple(
-            (*x, gpu.allocator(x.dtype), 0 if x.shape else max(x.width, 1) * x.dtype.itemsize)
+            (*x, gpu.allocator(x.dtype), max(x.width, 1) * x.dtype.itemsize * (x.shape is None))
             for x in operands
         )
 
-    run = _native.bind(
-        prepared.kind,
-        prepared.address,
-        bytes(call),
-        getattr(params, "max_tokens", MAX_TOKENS),
-        gpu.device,
-        gpu.current_stream,
-        gpu.allocator(torch.uint8),
-        spell(inputs),
-        spell(outputs),
-        tuple(zip(fields, handles, strict=True)),
-        (prepared, [part.handle for part in parts.values()]),
-    )
-    return _operations.setdefault(description, Operation(description, run, outputs))
+    def bind() -> Operation:
+        run = _native.bind(
+            prepared.kind,
+            prepared.address,
+            bytes(call),
+            getattr(params, "max_tokens", MAX_TOKENS),
+            gpu.device,
+            gpu.current_stream,
+            gpu.allocator(torch.uint8),
+            spell(inputs),
+            spell(outputs),
+            tuple(zip(fields, handles, strict=True)),
+            (prepared, [part.handle for part in parts.values()]),
+        )
+        return Operation(run, inputs, outputs)
+
+    share(description, bind)
+    return description
 
 
 def needs_op(tensors: Sequence[Tensor | None]) -> bool:
@@ -107,7 +122,23 @@ def needs_op(tensors: Sequence[Tensor | None]) -> bool:
     return False
 
 
-def _find(description: str) -> Operation:
+def check_out(out: Tensor, like: Tensor) -> None:
+    for name in ("device", "dtype", "shape"):
+        if (got := getattr(out, name)) != (expected := getattr(like, name)):
+            raise ArgumentError(f"out: expected the {name} {expected}, got {got}")
+    if not out.is_contiguous():
+        raise ArgumentError("out: expected a contiguous tensor")
+
+
+def copy_out(out: Tensor | None, result: Tensor) -> Tensor:
+    """The ops have no `out`, so that they stay pure."""
+    if out is None:
+        return result
+    check_out(out, result)
+    return out.copy_(result)
+
+
+def find(description: str) -> Operation:
     # PyTorch would drop the tangents, and hides from an op whether its inputs have any.
     if forward_ad._current_level >= 0:
         raise UnsupportedError(f"forward-mode AD: {_NO_GRADIENTS}")
@@ -117,14 +148,12 @@ def _find(description: str) -> Operation:
 
 
 def _run(description: str, *tensors: Tensor | None) -> Any:
-    return _find(description).run(*tensors)
+    return find(description).run(*tensors)
 
 
 def _predict(description: str, input: Tensor, *_: Tensor | None) -> Any:
     batch = input.shape[:-1] if input.is_floating_point() else input.shape
-    outputs = [
-        input.new_empty((*batch, x.width), dtype=x.dtype) for x in _find(description).outputs
-    ]
+    outputs = [input.new_empty((*batch, x.width), dtype=x.dtype) for x in find(description).outputs]
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
@@ -157,7 +186,24 @@ def _define(name: str, more: str, results: str = "Tensor") -> Any:
     return op
 
 
-linear = _define("linear", ", Tensor? residual")
-moe = _define("moe", ", Tensor? residual, Tensor? router_input")
+def _optional(names: str) -> str:
+    return "".join(f", Tensor? {name}=None" for name in names.split())
+
+
+linear = _define("linear", _optional("residual norm_weight prefetch"))
+moe = _define(
+    "moe", _optional("residual router_input norm_weight scores shared_gate_scores ids weights")
+)
 head = _define("head", ", Tensor weight", "(Tensor, Tensor)")
 embedding = _define("embedding", "")
+
+attention = torch.library.custom_op(
+    "mircuda::attention",
+    _run,
+    mutates_args=("key_cache", "value_cache"),
+    schema="(str description, Tensor query, Tensor key, Tensor value, Tensor(a!) key_cache, "
+    "Tensor(b!) value_cache, Tensor lengths"
+    + _optional("page_table token_starts angles angle_ids query_norm_weight key_norm_weight sinks")
+    + ") -> Tensor",
+)
+attention.register_fake(lambda description, query, *_: query.new_empty(query.shape))

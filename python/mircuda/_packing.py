@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from ctypes import byref, pointer
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from . import _structs
 from ._gpu import Gpu
 from ._library import OUT_OF_MEMORY, ArgumentError, Borrowed, Error, Handle, function
 from ._matrix import Matrix, check_range
+
+Result = TypeVar("Result")
 
 
 class Part(NamedTuple):
@@ -30,7 +32,7 @@ class Layout:
         if not 1 <= len(matrices) <= most or not all(isinstance(x, Matrix) for x in matrices):
             got = [type(x).__name__ for x in matrices[: most + 1]]
             raise ArgumentError(f"matrices: expected 1 to {most} of mircuda.Matrix, got {got}")
-        self.matrices = matrices
+        self.matrices, self.gated = matrices, gated
         self.columns = check_range("columns", columns, matrices[0].inputs)
         self._fields = {
             "matrices": tuple(pointer(matrix._struct) for matrix in matrices),
@@ -43,18 +45,26 @@ class Layout:
         self.outputs: int = function("layout_outputs")(self.handle)
         self.nbytes: int = function("layout_bytes")(self.handle)
 
+    def _params(self, **to: int) -> Any:
+        return byref(_structs.WeightsParams(**self._fields, **to))
+
     def pack(self, gpu: Gpu, memory: Tensor) -> Part:
         def create(**to: int) -> Handle:
-            return Handle(
-                "weights", gpu.handle, byref(_structs.WeightsParams(**self._fields, **to))
-            )
+            return Handle("weights", gpu.handle, self._params(**to))
 
         return Part(memory, pack_into(memory, gpu, self.matrices, create))
 
+    def repack(self, gpu: Gpu, part: Part) -> None:
+        def repack(**to: int) -> None:
+            function("weights_repack")(part.handle, self._params(**to))
+
+        gpu.wait()
+        pack_into(part.memory, gpu, self.matrices, repack)
+
 
 def pack_into(
-    memory: Tensor, gpu: Gpu, matrices: Sequence[Matrix], create: Callable[..., Handle]
-) -> Handle:
+    memory: Tensor, gpu: Gpu, matrices: Sequence[Matrix], create: Callable[..., Result]
+) -> Result:
     """Calls `create`, which packs the matrices, with the fields that say where to."""
     for owner in (owner for matrix in matrices for owner in matrix._owners):
         if isinstance(owner, Tensor) and owner.is_cuda and owner.device != gpu.device:

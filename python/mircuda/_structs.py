@@ -2,10 +2,12 @@
 
 import ctypes
 from ctypes import c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
-from typing import Any
+from typing import Any, TypeVar
 
 MAX_RANK = 8
 MAX_JOINED = 4
+
+Self = TypeVar("Self", bound="Params")
 
 
 class Params(ctypes.Structure):
@@ -13,6 +15,12 @@ class Params(ctypes.Structure):
 
     def __init__(self, **values: Any) -> None:
         super().__init__(struct_size=ctypes.sizeof(self), **values)
+
+    def changed(self: Self, **values: Any) -> Self:
+        copy = type(self).from_buffer_copy(self)
+        for name, value in values.items():
+            setattr(copy, name, value)
+        return copy
 
     def settings(self) -> list[Any]:
         """Every value but the addresses, which differ between like layers and between processes."""
@@ -215,4 +223,69 @@ class HeadCall(Params):
         *_rows("input"),
         (c_void_p, "ids logits recomputed"),
         *_CALL_END,
+    )
+
+
+class AttentionParams(Params):
+    _fields_ = _params(
+        (c_int32, "dtype heads kv_heads head_size max_new_tokens"),
+        (c_float, "scale"),
+        (c_bool, "qk_norm norm_adds_one"),
+        (c_float, "norm_epsilon"),
+        (c_int32, "rotary_size"),
+        (c_bool, "rotary_pairs"),
+        (c_int32, "angles_dtype window"),
+        (c_float, "soft_cap"),
+        (c_int32, "sinks_dtype"),
+        (c_bool, "follows_projection"),
+    )
+
+
+class AttentionCall(Params):
+    _fields_ = _params(
+        (c_int32, "sequences"),
+        (c_int64, "tokens"),
+        (c_void_p, "query key value"),
+        (c_int64, "query_stride key_stride value_stride"),
+        *_rows("output"),
+        (c_void_p, "lengths token_starts key_cache value_cache"),
+        (c_int64, "page_stride position_stride head_stride"),
+        (c_int32, "pages page_size"),
+        (c_void_p, "page_table"),
+        (c_int32, "table_pages"),
+        (c_int64, "table_stride"),
+        (c_void_p, "angles"),
+        (c_int64, "angle_rows"),
+        (c_void_p, "angle_ids"),
+        (c_int32, "angle_id_dtype"),
+        (c_void_p, "query_norm_weight key_norm_weight sinks"),
+        *_CALL_END,
+    )
+
+
+class Source(ctypes.Structure):
+    _fields_ = _fields((c_char_p, "name text"))
+
+
+class KernelParams(Params):
+    _fields_ = _params(
+        (c_int32, "max_registers"),
+        (Source, "source"),
+        (c_void_p, "headers"),
+        (c_size_t, "header_count"),
+        (ctypes.POINTER(c_char_p), "options"),
+        (c_size_t, "option_count"),
+    )
+
+
+class Export(ctypes.Structure):
+    _fields_ = _fields((c_char_p, "symbol args_type declaration"), (c_size_t, "args_bytes"))
+
+
+class Launch(Params):
+    _fields_ = _params(
+        (c_uint32 * 3, "grid block"),
+        (c_uint32, "cluster shared_bytes"),
+        (c_void_p, "stream"),
+        (c_bool, "chained"),
     )

@@ -11,6 +11,7 @@ endif
 
 package_sources = [
   '__init__.py',
+  '_attention.py',
   '_block.py',
   '_checkpoint.py',
   '_gpu.py',

@@ -12,7 +12,7 @@ import weakref
 from types import SimpleNamespace
 
 import torch
-from mircuda import _checkpoint, _gpu, _library, _moe, _ops, _packing, _structs
+from mircuda import _attention, _checkpoint, _gpu, _library, _moe, _ops, _packing, _structs
 from mircuda._library import ACTIVATIONS, DTYPES, decode
 from torch.nn import functional
 
@@ -22,6 +22,7 @@ decode_row = ctypes.CDLL("libdecoder.so").reference_decode_row
 decode_row.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 # Packed memory starts with an index into this, so that a copy of it stands for the same weights.
 decoded = []
+latest = {}  # by address, for when packing again has wiped the index
 
 
 class BufferParams(_structs.Params):
@@ -100,8 +101,15 @@ def project(source, input, params=None):
     return torch.cat(outputs, -1)
 
 
-def run_linear(params, call, input, residual):
-    output = project(call.weights, input, params)
+def normalize(params, input, weight):
+    if weight is None:
+        return input
+    weight = weight.float() + params.norm_adds_one
+    return functional.rms_norm(input.float(), weight.shape, weight, params.norm_epsilon)
+
+
+def run_linear(params, call, input, residual=None, norm_weight=None, prefetch=None):
+    output = project(call.weights, normalize(params, input, norm_weight).to(input.dtype), params)
     return output + residual if residual is not None and call.weights[1] else output
 
 
@@ -124,14 +132,31 @@ def route(routing, call, scores):
     return weights * (routing.weight_scale or 1)
 
 
-def run_moe(params, call, input, residual, router_input):
+def run_moe(
+    params,
+    call,
+    input,
+    residual=None,
+    router_input=None,
+    norm_weight=None,
+    scores=None,
+    gate_scores=None,
+    ids=None,
+    weights=None,
+):
     routing = params.routing.contents
-    seen = (input if router_input is None else router_input).float()
-    if params.router_norm:
-        weight = call.router_norm_weight.view(input.dtype)[: input.shape[-1]].float()
-        seen = functional.rms_norm(seen, weight.shape, weight, params.norm_epsilon)
-    scores = project(call.router, seen)
-    weights = route(routing, call, scores[..., : routing.experts])
+    raw, input = input, normalize(params, input, norm_weight).to(input.dtype)
+    if params.router:
+        seen = (raw if params.router_norm else input) if router_input is None else router_input
+        if params.router_norm:
+            weight = call.router_norm_weight.view(input.dtype)[: input.shape[-1]].float()
+            seen = functional.rms_norm(seen.float(), weight.shape, weight, params.norm_epsilon)
+        scores = project(call.router, seen)
+        scores, gate_scores = scores[..., : routing.experts], scores[..., -1:]
+    if ids is None:
+        weights = route(routing, call, scores)
+    else:
+        weights = ((ids[..., None] == torch.arange(routing.experts)) * weights[..., None]).sum(-2)
     ups, downs = call.up, call.down
     output = 0
     for expert in ups:
@@ -142,7 +167,7 @@ def run_moe(params, call, input, residual, router_input):
         return output
     if params.shared_up:
         shared = project(call.shared_down, project(call.shared_up, input, params))
-        output += shared * (scores[..., -1:].sigmoid() if params.shared_gate else 1)
+        output += shared * (gate_scores.sigmoid() if params.shared_gate else 1)
     return output if residual is None else output + residual
 
 
@@ -156,6 +181,79 @@ def run_dequantize(params, call, ids):
     return call.weights[0][0][0][ids]
 
 
+def array(address, dtype, shape, strides=None):
+    """The memory that a struct points to."""
+    if not address:
+        return None
+    strides = strides or torch.empty(shape, device="meta").stride()
+    count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
+
+
+def rotate(params, x, angles):
+    size = params.rotary_size
+    cos, sin = angles.float()[:, None].chunk(2, -1)
+    halves = (
+        torch.arange(size).view(-1, 2).T if params.rotary_pairs else torch.arange(size).chunk(2)
+    )
+    first, second = (x[..., half] for half in halves)
+    x[..., halves[0]], x[..., halves[1]] = first * cos - second * sin, second * cos + first * sin
+
+
+def run_attention(_, launcher, call):
+    params, dtype, size = launcher.params, launcher.dtype, launcher.params.head_size
+    if not call.tokens:
+        return
+
+    def rows(name, heads):
+        strides = (getattr(call, f"{name}_stride") or heads * size, size, 1)
+        return array(getattr(call, name), dtype, (call.tokens, heads, size), strides)
+
+    shape = (call.pages, call.page_size, params.kv_heads, size)
+    strides = (call.page_stride, call.position_stride, call.head_stride, 1)
+    keys, values = (array(x, dtype, shape, strides) for x in (call.key_cache, call.value_cache))
+    table = array(call.page_table, torch.int32, (call.sequences, call.table_pages))
+    table = torch.arange(call.sequences)[:, None] if table is None else table
+    starts = array(call.token_starts, torch.int32, (call.sequences + 1,))
+    if starts is None:
+        starts = torch.arange(call.sequences + 1) * call.tokens // call.sequences
+    angles = array(call.angles, launcher.angles_dtype, (call.angle_rows, params.rotary_size))
+    angle_ids = array(call.angle_ids, decode(call.angle_id_dtype, DTYPES), (call.tokens,))
+    sinks = array(call.sinks, launcher.sinks_dtype, (params.heads, 1, 1))
+    query, key = (
+        normalize(params, rows(name, heads).float(), array(weight, dtype, (size,)))
+        for name, heads, weight in (
+            ("query", params.heads, call.query_norm_weight),
+            ("key", params.kv_heads, call.key_norm_weight),
+        )
+    )
+    output = rows("output", params.heads).zero_()
+    for index, length in enumerate(array(call.lengths, torch.int32, (call.sequences,)).tolist()):
+        new = slice(*starts[index : index + 2].tolist())
+        count = new.stop - new.start
+        if not 0 < count <= length <= table.shape[1] * call.page_size:
+            continue
+        seen = torch.arange(max(length - count + 1 - (params.window or length), 0), length)
+        for x in (query, key) if params.rotary_size else ():
+            rotate(params, x[new], angles[seen[-count:] if angle_ids is None else angle_ids[new]])
+        pages, slots = table[index, seen // call.page_size], seen % call.page_size
+        keys[pages[-count:], slots[-count:]] = key[new].to(dtype)
+        values[pages[-count:], slots[-count:]] = rows("value", params.kv_heads)[new]
+        k, v = (
+            x[pages, slots].float().repeat_interleave(params.heads // params.kv_heads, 1)
+            for x in (keys, values)
+        )
+        scores = torch.einsum("thd,phd->htp", query[new], k) * (params.scale or size**-0.5)
+        if params.soft_cap:
+            scores = params.soft_cap * (scores / params.soft_cap).tanh()
+        back = seen[-count:, None] - seen
+        scores[:, (back < 0) | (back >= (params.window or length))] = -torch.inf
+        total = scores.logsumexp(-1, keepdim=True)
+        total = total if sinks is None else total.logaddexp(sinks.float())
+        output[new] = torch.einsum("htp,phd->thd", (scores - total).exp(), v)
+
+
 def after(owner, name, action):
     """Lets `action` see the result and the arguments of a method, and replace the result."""
     method = getattr(owner, name)
@@ -165,6 +263,7 @@ def after(owner, name, action):
 def note(part, weights):
     part.memory[:8].view(torch.int64).fill_(len(decoded))
     decoded.append(weights)
+    latest[part.memory.data_ptr()] = weights
     return part
 
 
@@ -172,14 +271,22 @@ def note_weights(part, layout, *_):
     return note(part, decode_source(layout.matrices, layout.columns))
 
 
-def note_block(result, shard, *_):
-    def halves(expert, width):
-        up = [x.rows(width) for x in expert[:2] if x]
-        return decode_source(up), decode_source([expert.down], width)
+def halves(expert, width):
+    up = [x.rows(width) for x in expert[:2] if x]
+    return decode_source(up), decode_source([expert.down], width)
 
+
+def note_expert(_, packed, index, expert):
+    for name, half in zip(("up", "down"), halves(expert, packed.width), strict=True):
+        part = packed.parts[name]
+        note(part, latest[part.memory.data_ptr()] | {index: half})
+
+
+def note_block(result, shard, *_):
     block, parts = shard.block, result[1]
     routed = {index: halves(block.experts[index], shard.width) for index in shard.experts}
-    note(parts["router"], decode_source([x for x in (block.router, block.shared_gate) if x]))
+    if "router" in parts:
+        note(parts["router"], decode_source([x for x in (block.router, block.shared_gate) if x]))
     for half, name in enumerate(("up", "down")):
         note(parts[name], {index: pair[half] for index, pair in routed.items()})
         if block.shared:
@@ -187,10 +294,11 @@ def note_block(result, shard, *_):
     return result
 
 
-def add_results(operation, gpu, prepared, params, _, packed, parts, *__):
+def add_results(description, gpu, prepared, params, _, packed, parts, *__):
+    operation = _ops._operations[description]
     launch, compute = operation.run, globals()[f"run_{prepared.kind}"]
     if hasattr(launch, "__wrapped__"):
-        return operation
+        return description
     pieces = {
         name: (memory.data_ptr() - packed.data_ptr(), len(memory), bool(handle))
         for name, (memory, handle) in parts.items()
@@ -202,17 +310,17 @@ def add_results(operation, gpu, prepared, params, _, packed, parts, *__):
 
     @torch.no_grad()
     @torch.autocast("cpu", enabled=False)
-    def run(input, packed, *more):
+    def run(input, packed, *more, **out):
         on_mock = gpu.allocator(torch.uint8)(packed.shape) if packed.data_ptr() % 256 else packed
-        outputs = launch(input, on_mock, *more)
+        outputs = launch(input, on_mock, *more, **out)
         call = SimpleNamespace(**{name: find(packed, *piece) for name, piece in pieces.items()})
         results = compute(params, call, input, *more)
         if isinstance(outputs, tuple):
             return tuple(map(torch.Tensor.copy_, outputs, results))
         return outputs.copy_(results)
 
-    _ops._operations[operation.description] = operation._replace(run=run)
-    return _ops._operations[operation.description]
+    _ops._operations[description] = operation._replace(run=run)
+    return description
 
 
 def install():
@@ -225,7 +333,10 @@ def install():
 
     _gpu.open_gpu = open_gpu
     after(_packing.Layout, "pack", note_weights)
+    after(_packing.Layout, "repack", lambda _, layout, gpu, part: note_weights(part, layout))
     after(_moe._Shard, "pack", note_block)
+    after(_moe._Packed, "repack_expert", note_expert)
+    after(_attention._Launcher, "launch", run_attention)
     after(_ops, "register", add_results)
     # PyTorch must not take the mock for a GPU of its own.
     torch.cuda.is_available = lambda: False

@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 from mircuda import _library, _structs
+from mircuda._attention import MAX_POSITIONS, MAX_SEQUENCES
 
 INCLUDE = Path(__file__).parents[2] / "include"
 
@@ -46,6 +47,8 @@ def test_numbers_match_the_headers():
         "ACTIVATION": _library.ACTIVATIONS,
         "FP8_INPUT": _library.FP8_INPUTS,
         "SCORING": _library.SCORINGS,
+        "MOE_FROM": _library.MOE_STARTS,
+        "ATTENTION_MAX": {"sequences": MAX_SEQUENCES, "positions": MAX_POSITIONS},
         "ERROR": errors | {"memory": _library.OUT_OF_MEMORY},
         "MAX": {"rank": _structs.MAX_RANK, "joined": _structs.MAX_JOINED},
     }
