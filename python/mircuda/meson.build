@@ -38,6 +38,7 @@ endforeach
 if installs_package
   python.install_sources(package_sources, pure: false, subdir: 'mircuda')
 endif
+subdir('_generate')
 subdir('_transformers')
 
 # It holds the whole library, so that the package never meets a libmircuda.so of another version.

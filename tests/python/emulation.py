@@ -13,8 +13,11 @@ from types import SimpleNamespace
 
 import torch
 from mircuda import _attention, _checkpoint, _gpu, _library, _moe, _ops, _packing, _structs
+from mircuda._generate import _cuda, _norm
 from mircuda._library import ACTIVATIONS, DTYPES, decode
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 library = _library._library
@@ -254,6 +257,68 @@ def run_attention(_, launcher, call):
         output[new] = torch.einsum("htp,phd->thd", (scores - total).exp(), v)
 
 
+def run_norm(_, norm, rows, args):
+    def run():
+        x, residual, output = (
+            array(x, norm.weight.dtype, (rows, len(norm.weight)))
+            for x in (args.input, args.residual, args.output)
+        )
+        params = SimpleNamespace(norm_epsilon=args.epsilon, norm_adds_one=args.weight_offset)
+        result = normalize(params, x, norm.weight)
+        output.copy_(result if residual is None else result + residual)
+
+    if isinstance(tape := _get_current_dispatch_mode(), Tape):
+        tape.steps.append(run)
+    else:
+        run()
+
+
+class Tape(TorchDispatchMode):
+    """A CUDA graph: it repeats the ops on the same memory, without the Python around them."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps, self.overwritten = [], []
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        keywords = keywords or {}
+        assert torch.Tag.data_dependent_output not in op.tags, f"{op} cannot be captured"
+        if torch.Tag.inplace_view in op.tags:
+            return op(*arguments, **keywords)
+        given = (
+            dict(zip((x.name for x in op._schema.arguments), arguments, strict=False)) | keywords
+        )
+        for x in op._schema.arguments:
+            if x.alias_info and x.alias_info.is_write:
+                self.overwritten += [(y, y.clone()) for y in tree_leaves(given[x.name])]
+        results = op(*arguments, **keywords)
+
+        def step():
+            again = op(*arguments, **keywords)
+            for old, new in zip(tree_leaves(results), tree_leaves(again), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+        self.steps.append(step)
+        return results
+
+    def replay(self):
+        for step in self.steps:
+            step()
+
+
+class Recorder:
+    def __init__(self, device, stream):
+        pass
+
+    def record(self, work):
+        with Tape() as tape:
+            work()
+        while tape.overwritten:  # a capture runs nothing
+            torch.Tensor.copy_(*tape.overwritten.pop())
+        return tape.replay
+
+
 def after(owner, name, action):
     """Lets `action` see the result and the arguments of a method, and replace the result."""
     method = getattr(owner, name)
@@ -338,6 +403,11 @@ def install():
     after(_moe._Packed, "repack_expert", note_expert)
     after(_attention._Launcher, "launch", run_attention)
     after(_ops, "register", add_results)
+    after(_norm.Norm, "launch", run_norm)
+    _cuda.Recorder = Recorder
+    _cuda.Reader = lambda device: SimpleNamespace(mark=lambda: None, read=torch.clone)
+    _cuda.is_capturing = lambda: False
+    _cuda.total_bytes = _cuda.free_bytes = lambda device: 1 << 36
     # PyTorch must not take the mock for a GPU of its own.
     torch.cuda.is_available = lambda: False
     torch.cuda.device_count = lambda: 0

@@ -44,12 +44,19 @@ def edit_tensors(folder, edit):
 def save_model(folder, model_type, quantized=LAYERS, **settings):
     """Quantizes the matrices whose module paths match `quantized`."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | settings))
+    if "text_config" in settings:
+        settings["text_config"] = SIZES | settings["text_config"]
+    else:
+        settings = SIZES | settings
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     for name, tensor in model.state_dict().items():
         if name.endswith("bias") or tensor.ndim == 1:  # or a lost one would not show
             tensor += torch.randn_like(tensor) / 10
     model.bfloat16().save_pretrained(folder)
+    return quantize_model(folder, quantized)
 
+
+def quantize_model(folder, quantized=LAYERS):
     def quantize(tensors):
         for name, weight in list(tensors.items()):
             path = name.removesuffix(".weight")
@@ -75,7 +82,7 @@ def dequantized(folder, scratch, dtype=torch.float32):
             parts = (tensors.pop(f"{path}.{part}") for part in ("weight", "scales", "biases"))
             tensors[f"{path}.weight"] = quantizer.dequantize(*parts, bits)
 
-    twin = scratch / "dequantized"
+    twin = scratch / f"dequantized {dtype}"  # an earlier one may still have its file mapped
     shutil.copytree(folder, twin, ignore=shutil.ignore_patterns("*.index.json"), dirs_exist_ok=True)
     edit_tensors(twin, dequantize)
     edit_config(twin, quantization=None, quantization_config=None)

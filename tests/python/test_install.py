@@ -13,7 +13,7 @@ from models import load, save_model
 
 HERE = Path(__file__).parent
 PIP = (sys.executable, "-m", "pip")
-SUFFIXES = (".py", ".pyi", ".typed")
+SUFFIXES = (".cu", ".py", ".pyi", ".typed")
 # The dependencies are gigabytes, so the new environment borrows this one's.
 BORROW = "import site, sys; open(site.getsitepackages()[0] + '/more.pth', 'w').write(sys.argv[1])"
 JOB = """

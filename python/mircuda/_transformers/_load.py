@@ -18,12 +18,14 @@ from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from .._checkpoint import Checkpoint
+from .._generate._entry import speed_up_generate
 from .._library import ArgumentError, FileError
 from .._module import Fixed, guard_loading, refuse_saving
 from .._ops import MAX_TOKENS
 from ._contents import Contents
 from ._placement import DeviceMap, Placement, connect_devices
 from ._replace import Replacement, plan
+from ._sdpa import avoid_cudnn
 
 
 def _check_settings(folder: Path, name: str) -> None:
@@ -103,7 +105,7 @@ def _dtype_of(model: Any, name: str, tensor: Tensor) -> torch.dtype:
 def _guard(model: Any, dtype: torch.dtype) -> None:
     """A refusal must come before anything has been changed or written."""
     devices = {x.device for x in chain(model.parameters(), model.buffers())}
-    model._modules = {"mircuda_guard": Fixed(devices, dtype), **model._modules}
+    model._modules = {"mircuda_guard": Fixed(devices, dtype).eval(), **model._modules}
     model.save_pretrained = model.push_to_hub = refuse_saving
     guard_loading(model)
 
@@ -172,4 +174,7 @@ def from_pretrained(
     model.hf_device_map = placement.map
     connect_devices(model)
     _guard(model, chosen)
+    if attn_implementation is None:
+        avoid_cudnn(model)
+    speed_up_generate(model)
     return model

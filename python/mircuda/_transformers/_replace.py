@@ -16,13 +16,11 @@ from .._moe import MoE, block_bytes
 from .._ops import MAX_TOKENS
 from .._packing import Layout
 from . import _adapters
+from ._families import FAMILIES
 
 # In these families of transformers, <family>Attention gives q_proj, k_proj and v_proj one
 # unchanged input, and <family>MLP is down_proj(activation(gate_proj(x)) * up_proj(x)).
-_JOINABLE = {
-    *("Llama", "Llama4Text", "Mistral", "Mixtral", "Gemma2", "Gemma3", "Gemma4Text", "GptOss"),
-    *("Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "DeepseekV2", "DeepseekV3", "Glm4Moe"),
-}
+_JOINABLE = {*FAMILIES, "Llama4Text", "Gemma2", "Gemma4Text", "DeepseekV2", "DeepseekV3", "Glm4Moe"}
 _ACTIVATIONS: dict[str, Activation] = {
     "SiLU": "silu",
     "SiLUActivation": "silu",

@@ -1,4 +1,13 @@
-sources = ['__init__.py', '_adapters.py', '_contents.py', '_load.py', '_placement.py', '_replace.py']
+sources = [
+  '__init__.py',
+  '_adapters.py',
+  '_contents.py',
+  '_families.py',
+  '_load.py',
+  '_placement.py',
+  '_replace.py',
+  '_sdpa.py',
+]
 foreach source : sources
   configure_file(input: source, output: source, copy: true)
 endforeach
