@@ -1,104 +1,108 @@
-"""Times decoding of one sequence in transformers, eagerly and as a CUDA graph, in tokens a second.
+"""Times mircuda.from_pretrained(folder).generate(ids, max_new_tokens=256) on one sequence.
 
-Weights are random: bf16, or int4 in groups of 128 with zero points. A step is a forward pass over a
-static cache and an arg-max. Each engine's layers are checked against the dequantized product first.
+The checkpoint is random int4 in groups of 128, with a bf16 head. It goes into a temporary folder
+(17 GB for the largest; see TMPDIR). Every call has a prompt of a length not seen before.
 
-  mircuda            as from_pretrained sets a model up
-  mircuda-unjoined   without joining q, k and v or gate and up, like the peers
-  bf16               transformers itself; bf16-grouped runs experts with grouped_mm
-  int4pack, humming  the peers of `python3 tools/bench/peers`; humming-pdl has dependent launch
+  greedy    no other argument
+  sampled   do_sample=True, temperature=0.7, top_k=50, top_p=0.9
+  penalty   the same with repetition_penalty=1.05, which needs all logits
+  eager     disable_compile=True, which is transformers' own loop, on fewer tokens
 
-Needs mircuda[transformers], and for Humming `pip install humming-kernels`. Whatever is missing or
-fails is listed under the table and makes the exit status 1; the rest is still timed.
+`prompt ms` is a whole call for one token. `decode` is the tokens a second after that one, and
+`whole` those of the entire call. Each is the median of a few calls. Granite stands for the families
+that have no chain of mircuda's calls. Run it twice to see the first call with a warm kernel cache.
 """
 
 import argparse
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import geometries
 import torch
-from geometries import MODELS
 from measure import in_own_process
 from results import Results
 
-COMMON_ENGINES = ["mircuda", "mircuda-unjoined", "bf16", "humming", "humming-pdl"]
-ENGINES = {
-    "llama-3.1-8b": [*COMMON_ENGINES, "int4pack"],
-    "qwen3-30b-a3b": [*COMMON_ENGINES, "bf16-grouped"],
+MODELS = geometries.MODELS | {
+    "granite-3.3-8b": geometries.MODELS["llama-3.1-8b"]
+    | {
+        "model_type": "granite",
+        "vocab_size": 49159,
+        "intermediate_size": 12800,
+        "num_hidden_layers": 40,
+        "tie_word_embeddings": True,
+    }
 }
-CACHE_TOKENS = 256
-ROUNDS, ROUND_TOKENS, WARM_UP_TOKENS = 5, 10, 3
+SAMPLED = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
+MODES: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "sampled": SAMPLED,
+    "penalty": SAMPLED | {"repetition_penalty": 1.05},
+    "eager": {"disable_compile": True, "max_new_tokens": 12},
+}
+NEW_TOKENS, CALLS = 256, 3
 
 
-class Decoder:
-    """Keeps all its state on the GPU, so that a step can be captured."""
+class Timer:
+    def __init__(self, model: Any, prompt: int) -> None:
+        self.model, self.lengths = model, count(prompt)
 
-    def __init__(self, model: Any) -> None:
-        from transformers import StaticCache
+    def call(self, **options: Any) -> tuple[float, int]:
+        """The seconds, and the new tokens."""
+        ids = torch.randint(self.model.config.vocab_size, (1, next(self.lengths)))
+        ids = ids.to(self.model.device)
+        start = time.perf_counter()
+        output = self.model.generate(ids, **{"max_new_tokens": NEW_TOKENS} | options).cpu()
+        return time.perf_counter() - start, output.shape[1] - ids.shape[1]
 
-        self.model = model
-        self.cache = StaticCache(model.config, CACHE_TOKENS)
-        self.places = torch.arange(CACHE_TOKENS, device=model.device).view(1, 1, 1, -1)
-        self.token, self.position = (self.places.new_zeros(1, 1) for _ in range(2))
-
-    def step(self) -> None:
-        self.logits = self.model(
-            self.token,
-            position_ids=self.position,
-            attention_mask=self.places <= self.position,
-            past_key_values=self.cache,
-        ).logits
-        self.token.copy_(self.logits.argmax(-1))
-        self.position += 1
-
-    def tokens_a_second(self, step: Callable[[], None]) -> float:
-        def seconds(tokens: int) -> float:
-            start = time.perf_counter()
-            for _ in range(tokens):
-                step()
-            torch.cuda.synchronize()
-            return time.perf_counter() - start
-
-        seconds(WARM_UP_TOKENS)
-        median = statistics.median(seconds(ROUND_TOKENS) for _ in range(ROUNDS))
-        if not self.logits.isfinite().all():
-            raise ValueError("expected finite logits")
-        return ROUND_TOKENS / median
+    def row(self, **options: Any) -> str:
+        one = options | {"max_new_tokens": 1}
+        prompt = statistics.median(self.call(**one)[0] for _ in range(CALLS))
+        calls = [self.call(**options) for _ in range(CALLS)]
+        decode = statistics.median((tokens - 1) / (seconds - prompt) for seconds, tokens in calls)
+        whole = statistics.median(tokens / seconds for seconds, tokens in calls)
+        return f"{1000 * prompt:11.1f}{decode:9.1f}{whole:9.1f}"
 
 
-def time_engine(model_name: str, engine: str) -> tuple[float, float, float]:
-    """Tokens a second, eager and as a graph, and the GiB of GPU memory in use."""
+def load(name: str) -> Any:
     # Importing transformers may start CUDA, which the parent process must not.
-    from engines import build_model
+    import mircuda
+    from checkpoints import write_checkpoint
 
     torch.manual_seed(0)
-    decoder = Decoder(build_model(MODELS[model_name], engine))
-    with torch.no_grad():
-        eager = decoder.tokens_a_second(decoder.step)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            decoder.step()
-        return eager, decoder.tokens_a_second(graph.replay), torch.cuda.memory_allocated() / 2**30
+    with TemporaryDirectory() as folder:
+        write_checkpoint(Path(folder), MODELS[name])
+        return mircuda.from_pretrained(folder, progress=False)
+
+
+def report(name: str, timer: Timer, modes: list[str]) -> None:
+    first, second = (timer.call()[0] for _ in range(2))
+    for mode in modes:
+        print(f"{name:<16}{mode:<9}{timer.row(**MODES[mode])}", flush=True)
+    print(f"{name:<16}the first call took {first:.2f} s, and the second {second:.2f}", flush=True)
+
+
+def time_model(name: str, prompt: int, modes: list[str]) -> None:
+    report(name, Timer(load(name), prompt), modes)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    engines = sorted({engine for names in ENGINES.values() for engine in names})
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
-    parser.add_argument("--engine", choices=engines, action="append", help="default: all")
+    parser.add_argument("--mode", choices=MODES, action="append", help="default: all")
+    parser.add_argument("--prompt", type=int, default=870, help="the first length (%(default)s)")
     arguments = parser.parse_args()
     results = Results()
-    print(f"{'model':<15}{'engine':<18}{'eager':>8}{'graph':>8}{'GiB':>8}", flush=True)
+    print(f"{'model':<16}{'mode':<9}{'prompt ms':>11}{'decode':>9}{'whole':>9}", flush=True)
     for model in arguments.model or MODELS:
-        for engine in (x for x in ENGINES[model] if x in (arguments.engine or engines)):
-            with results.attempt(f"{engine} on {model}"):
-                cells = "".join(f"{x:8.1f}" for x in in_own_process(time_engine, model, engine))
-                print(f"{model:<15}{engine:<18}{cells}", flush=True)
+        with results.attempt(model):
+            in_own_process(time_model, model, arguments.prompt, arguments.mode or [*MODES])
     for failure in results.failures:
         print(f"FAILED {failure}")
     return 1 if results.failures else 0

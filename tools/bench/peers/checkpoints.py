@@ -1,0 +1,78 @@
+"""Checkpoints with real models' shapes and random weights: AWQ's int4, and a bf16 head."""
+
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from layers import DTYPE, GROUP
+from measure import random_values
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+QUANTIZATION = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "zero_point": True}
+# So that the tokens still differ after many random blocks, and choose different experts.
+EMBEDDING_GAIN = 400
+
+
+@cache
+def quantized(outputs: int, inputs: int) -> dict[str, Tensor]:
+    """Layers of one shape are copies: what counts for the time is that each has its own memory."""
+    codes, zeros = (
+        torch.randint(-(2**31), 2**31, (rows, outputs // 8), dtype=torch.int32)
+        for rows in (inputs, inputs // GROUP)
+    )
+    scales = torch.empty(inputs // GROUP, outputs, dtype=DTYPE).uniform_(0.001, 0.004)
+    return {"qweight": codes, "qzeros": zeros, "scales": scales}
+
+
+def random_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
+    for name, empty in model.named_parameters():
+        path, _, leaf = name.rpartition(".")
+        if empty.ndim == 3:  # transformers stacks the experts, and joins gate and up
+            members = [f"{x}_proj" for x in leaf.split("_")[:-1]]
+            paths = [f"{path}.{expert}.{x}" for expert in range(len(empty)) for x in members]
+            parts = quantized(empty.shape[1] // len(members), empty.shape[2])
+            yield from ((f"{x}.{part}", tensor) for x in paths for part, tensor in parts.items())
+        elif path.endswith("_proj"):
+            yield from ((f"{path}.{part}", x) for part, x in quantized(*empty.shape).items())
+        elif empty.ndim == 1:
+            yield name, torch.ones(empty.shape, dtype=DTYPE)
+        else:
+            gain = EMBEDDING_GAIN if "embed" in name else 1
+            yield name, random_values(*empty.shape).mul_(gain).cpu()
+
+
+def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
+    """The safetensors package would refuse tensors that share memory."""
+    header, end = {}, 0
+    for name, x in tensors.items():
+        kind, end = "BF16" if x.dtype == DTYPE else "I32", end + x.nbytes
+        header[name] = {"dtype": kind, "shape": x.shape, "data_offsets": (end - x.nbytes, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(x.view(torch.uint8).numpy().data for x in tensors.values())
+
+
+def write_checkpoint(folder: Path, settings: dict[str, Any]) -> None:
+    config = AutoConfig.for_model(**{"max_position_embeddings": 32768} | settings)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+    config.quantization_config = QUANTIZATION
+    config.save_pretrained(folder)
+    places: dict[str, str] = {}
+    writes = []
+    with ThreadPoolExecutor() as threads:
+        for part, tensors in groupby(random_tensors(model), lambda x: x[0].split(".")[:3]):
+            file, shard = f"{'-'.join(part)}.safetensors", dict(tensors)
+            places |= dict.fromkeys(shard, file)
+            writes.append(threads.submit(write_shard, folder / file, shard))
+    for write in writes:
+        write.result()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
