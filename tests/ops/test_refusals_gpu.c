@@ -140,6 +140,7 @@ GPU_TEST(bad_options_are_refused, 3)
         REFUSED("output_dtype", bad.output_dtype = MIRCUDA_F16);
         REFUSED("max_tokens", bad.max_tokens = -1);
         REFUSED("activation", bad.activation = MIRCUDA_ACTIVATION_SILU);
+        REFUSED("norm_adds_one", bad.norm_adds_one = true);
         REFUSED("norm_epsilon", (bad.rms_norm = true, bad.norm_epsilon = NAN));
     }
 }
@@ -193,14 +194,4 @@ GPU_TEST(bad_calls_and_empty_ones_launch_nothing, 1)
     job_ok(job, run(job, &empty));
     job_ok(job, run(job, mircuda_linear_call(.weights = good.weights)));
     expect_untouched(job);
-}
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(bad_weights_are_refused_and_leave_the_memory_alone),
-        cmocka_unit_test(bad_options_are_refused),
-        cmocka_unit_test(bad_calls_and_empty_ones_launch_nothing),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
 }
