@@ -9,11 +9,12 @@ import ctypes
 import runpy
 import sys
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 from mircuda import _attention, _checkpoint, _gpu, _library, _moe, _ops, _packing, _structs
-from mircuda._generate import _cuda, _norm
+from mircuda._generate import _cuda, _glue
 from mircuda._library import ACTIVATIONS, DTYPES, decode
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
@@ -257,16 +258,32 @@ def run_attention(_, launcher, call):
         output[new] = torch.einsum("htp,phd->thd", (scores - total).exp(), v)
 
 
-def run_norm(_, norm, rows, args):
-    def run():
-        x, residual, output = (
-            array(x, norm.weight.dtype, (rows, len(norm.weight)))
-            for x in (args.input, args.residual, args.output)
-        )
-        params = SimpleNamespace(norm_epsilon=args.epsilon, norm_adds_one=args.weight_offset)
-        result = normalize(params, x, norm.weight)
-        output.copy_(result if residual is None else result + residual)
+def run_rms_norm(dtype, rows, args):
+    shape = (rows, 8 * args.vectors)
+    x, residual, output = (array(x, dtype, shape) for x in (args.input, args.residual, args.output))
+    params = SimpleNamespace(norm_epsilon=args.epsilon, norm_adds_one=args.weight_offset)
+    result = normalize(params, x, array(args.weight, dtype, shape[1:]))
+    output.copy_(result if residual is None else result + residual)
 
+
+def run_take_prompt(dtype, tokens, args):
+    batch, heads = tokens // args.length, (args.heads, args.kv_heads, args.kv_heads)
+    query, key, value = array(args.qkv, dtype, (batch, args.length, sum(heads), args.size)).split(
+        heads, 2
+    )
+    params = SimpleNamespace(norm_epsilon=args.epsilon, norm_adds_one=args.weight_offset)
+    params.rotary_size, params.rotary_pairs = args.size, False
+    for x, weight in ((query, args.query_weight), (key, args.key_weight)):
+        result = normalize(params, x.float(), array(weight, dtype, (args.size,)))
+        rotate(params, result, array(args.angles, torch.float32, (args.length, args.size)))
+        x.copy_(result)
+    for x, cache in ((key, args.keys), (value, args.values)):
+        cache = array(cache, dtype, (batch, args.kv_heads, args.slots, args.size))
+        cache[:, :, : args.length] = x.transpose(1, 2)
+
+
+def run_glue(_, glue, blocks, threads, args):
+    run = partial(globals()[f"run_{args.names[0].decode()}"], glue.dtype, blocks, args)
     if isinstance(tape := _get_current_dispatch_mode(), Tape):
         tape.steps.append(run)
     else:
@@ -403,7 +420,7 @@ def install():
     after(_moe._Packed, "repack_expert", note_expert)
     after(_attention._Launcher, "launch", run_attention)
     after(_ops, "register", add_results)
-    after(_norm.Norm, "launch", run_norm)
+    after(_glue.Glue, "launch", run_glue)
     _cuda.Recorder = Recorder
     _cuda.Reader = lambda device: SimpleNamespace(mark=lambda: None, read=torch.clone)
     _cuda.is_capturing = lambda: False

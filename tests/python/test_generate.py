@@ -21,6 +21,7 @@ from generating import (
     watching,
 )
 from mircuda._generate import _cuda, _head, _stepper
+from mircuda._library import fail
 from models import load, prompt, save_model
 from quantizer import error
 from test_generate_families import OTHERS, WINDOWS
@@ -397,3 +398,12 @@ def test_cudnn_is_avoided_without_its_switch(device, folders):
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             assert error(logits[:, -3:], theirs(**inputs).logits[:, -3:]) < 0.02
     assert all(switch)
+
+
+def test_a_missing_kernel_only_slows_generate_down(device, chained, monkeypatch, caplog):
+    """As when a cache that may not grow was warmed for the layers alone."""
+    monkeypatch.setattr(mircuda.Linear, "fused", lambda *_, **__: fail(6, "not in the cache"))
+    for _ in range(2):
+        generate(chained, "forward", **left_padded(device, 5), **ENDLESS)
+    (warning,) = (x.message for x in caplog.records if x.levelname == "WARNING")
+    assert "not in the cache" in warning

@@ -26,9 +26,9 @@ CHAINED = {
     "mixtral": LOCAL_EXPERTS | ALL,
     "qwen2": WINDOWS | {"use_sliding_window": True},
     "qwen2_moe": QWEN_SHARED | ALL | {"mlp_only_layers": [0]},
-    "qwen3": {"head_dim": 128},
+    "qwen3": {"head_dim": 96},
     "qwen3_moe": QWEN_EXPERTS | ALL,
-    "gemma3_text": WINDOWS | {"query_pre_attn_scalar": 100},
+    "gemma3_text": WINDOWS | {"query_pre_attn_scalar": 100, "head_dim": 256},
     "gpt_oss": LOCAL_EXPERTS | ALL | WINDOWS,
 }
 OTHERS = {
@@ -40,7 +40,7 @@ OTHERS = {
 }
 
 
-def assert_as_close_as_transformers(model, way, folder, scratch, lengths=((7,), (14, 3, 8))):
+def assert_as_close_as_transformers(model, way, folder, scratch, lengths=((7, 7), (14, 3, 8))):
     exact, rounded = (
         dequantized(folder, scratch, dtype).to(model.device)
         for dtype in (torch.float32, model.dtype)

@@ -67,22 +67,13 @@ class ChainStepper(Stepper):
         return logits
 
     def _prefill(self, input_ids: Tensor) -> Output:
-        """With a fraction of the launches of the model's own pass, and no kernel that it lacks."""
-        decoder, turns = self._decoder, {}
-        for rope, angles in self._angles.items():
-            cos, sin = angles[: self.length, None].to(decoder.dtype).chunk(2, 2)
-            turns[rope] = torch.cat((cos, cos), 2), torch.cat((-sin, sin), 2)
+        """With few launches, but unfused: fusing would double the kernels to compile."""
+        decoder = self._decoder
 
         def attend_to_prompt(index: int, qkv: Tensor) -> Tensor:
-            heads = decoder.heads[index]
-            *turned, value = heads.split(qkv)
-            if heads.norms:
-                turned = [norm(x) for norm, x in zip(heads.norms, turned, strict=True)]
-            both, (cos, sin) = torch.cat(turned, 2), turns[heads.rope]
-            swapped = both.roll(both.shape[3] // 2, 3)
-            query, key = both.mul_(cos).addcmul_(swapped, sin).split(turned[0].shape[2], 2)
-            self._cache.write(index, self.length, key, value)
-            query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+            heads, caches = decoder.heads[index], self._cache.layers[index]
+            decoder.glue.take_prompt(qkv, caches, self._angles[heads.rope], heads.norms)
+            query, key, value = (x.transpose(1, 2) for x in heads.split(qkv))
             output = attend(query, key, value, is_causal=True, scale=heads.scale, enable_gqa=True)
             return output.transpose(1, 2).flatten(2)
 

@@ -12,8 +12,8 @@ from .._linear import Linear
 from .._moe import MoE
 from .._transformers._adapters import GatedMlp, Projection, ScorelessMoE
 from .._transformers._families import FAMILIES, WRAPPERS
+from ._glue import Glue, Norm
 from ._head import OutputHead
-from ._norm import Norm
 from ._refusal import require
 
 # The others change their frequencies with the length.
@@ -67,7 +67,9 @@ class Heads(NamedTuple):
     def split(self, qkv: Tensor) -> Sequence[Tensor]:
         attention = self.attention
         counts = (attention.heads, attention.kv_heads, attention.kv_heads)
-        parts: Sequence[Tensor] = qkv.unflatten(-1, (-1, attention.head_size)).split(counts, -2)
+        parts: Sequence[Tensor] = qkv.view(
+            *qkv.shape[:-1], -1, attention.head_size
+        ).split_with_sizes(counts, -2)
         return parts
 
 
@@ -114,6 +116,7 @@ class Decoder:
         self.dtype, self.device = body.embed_tokens.weight.dtype, body.embed_tokens.weight.device
         require(self.dtype in (torch.bfloat16, torch.float16), f"the model is in {self.dtype}")
         self._check_config(config)
+        self.glue = Glue(self.device, self.dtype)
         require(len(body.layers) == config.num_hidden_layers, "layers were added or removed")
         self.embed, self._rotary = body.embed_tokens, self._own(body.rotary_emb, "RotaryEmbedding")
         ropes = self._rotary.rope_type
@@ -144,13 +147,15 @@ class Decoder:
 
     def _norm(self, module: Any) -> Norm:
         weight, adds_one = self._own(module, "RMSNorm").weight, self._family.norms_add_one
-        require(weight.dtype == self.dtype, f"a norm is in {weight.dtype}")
-        return Norm(weight, module.eps if adds_one else module.variance_epsilon, adds_one)
+        return Norm(
+            self.glue, weight, module.eps if adds_one else module.variance_epsilon, adds_one
+        )
 
     def _heads(self, module: Any, config: Any, index: int) -> Heads:
         family = self._family
         self._own(module, "Attention")
         require(module.is_causal and module.layer_idx == index, "its attention was rearranged")
+        require(module.head_dim in range(64, 257, 16), f"its heads have {module.head_dim} columns")
         norms = (
             (self._norm(module.q_norm), self._norm(module.k_norm)) if family.norms_heads else None
         )

@@ -16,7 +16,7 @@ from transformers.cache_utils import LinearAttentionLayer, StaticLayer
 from .._transformers import _sdpa
 from ._cuda import Recorder
 from ._head import Output
-from ._refusal import Refusal, require
+from ._refusal import require
 from ._request import Request
 from ._stepper import Stepper, extend, release
 
@@ -97,15 +97,10 @@ class ForwardStepper(Stepper):
         self._logits: Tensor | None = None
         config = model.config.get_text_config(decoder=True)
         self._reach = getattr(config, "max_position_embeddings", None) or math.inf
-        try:
-            # The first call sets the cache up. A layer with a state takes another path after it.
-            for _ in range(2 if self._recurrent() else 1):
-                self.run(model)
-            self.record(model)
-        except (Refusal, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            raise Refusal(f"its forward pass cannot be captured: {error}") from None
+        self.run(model)  # sets the cache up
+        if self._recurrent():  # which takes another path once it has a state
+            self.run(model)
+        self.record(model)
 
     def _growing(self) -> list[tuple[int, Any]]:
         layers = enumerate(self._cache.layers)

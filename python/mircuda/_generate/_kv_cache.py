@@ -19,7 +19,7 @@ class KvCache:
         self._padding = torch.zeros_like(self._rows)
         self._places: dict[tuple[int, int, int], Tensor] = {}
         shapes = ((2, batch, 0, x.attention.kv_heads, x.attention.head_size) for x in decoder.heads)
-        # Keys and values, each [batch, slots, heads, size] as Attention takes them.
+        # Keys and values, each [batch, slots, heads, size]. In memory, heads come before slots.
         self.layers = [torch.empty(shape, dtype=decoder.dtype, device=device) for shape in shapes]
         self.grow(capacity)
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from .. import _gpu
-from .._library import OUT_OF_MEMORY, Error
 from . import _chain, _cuda, _forward
 from ._decoder import Decoder
 from ._refusal import Refusal, require
@@ -60,13 +59,13 @@ class Steppers:
         require(kind not in self._refused, self._refused.get(kind, ""))
         try:
             return make(*arguments)
-        except (Refusal, Error, torch.OutOfMemoryError) as error:
-            if (
-                isinstance(error, Refusal)
-                or getattr(error, "status", OUT_OF_MEMORY) != OUT_OF_MEMORY
-            ):
-                self._refused[kind] = str(error)
-            reason = str(error)
+        except Refusal as refusal:
+            reason = self._refused[kind] = str(refusal)
+        except Exception as error:  # transformers' loop may well work all the same
+            reason = f"{type(error).__name__}: {error}"
+            if not isinstance(error, torch.OutOfMemoryError):
+                log.warning("generate() is slower, as its %s step failed: %s", kind, reason)
+                self._refused[kind] = reason
         raise Refusal(reason)  # outside the handler, so that what was half made is freed
 
     def _take(
