@@ -106,6 +106,12 @@ def test_gives_the_tokens_of_transformers(device, model, way, mode):
             torch.testing.assert_close(run[name], expected[name], rtol=0, atol=0)
 
 
+def test_top_k_keeps_all_scores_that_tie(device, chained):
+    options = left_padded(device, 5) | ENDLESS | {"do_sample": True, "top_k": 2}
+    options["logits_processor"] = [lambda ids, scores: torch.zeros_like(scores)]
+    assert torch.equal(generate(chained, "chain", **options), reference(chained, **options))
+
+
 class Callbacks:
     """Notes every call, and draws random numbers in each."""
 
@@ -173,6 +179,22 @@ def assert_continues(model, way, inputs, cache=lambda: None):
 @pytest.mark.parametrize("cache", [lambda: None, DynamicCache], ids=["returned", "given"])
 def test_cache_carries_a_conversation_on(device, model, way, lengths, cache):
     assert_continues(model, way, left_padded(device, *lengths), cache)
+
+
+def test_new_tokens_alone_need_the_whole_mask(device, chained):
+    ids = prompt(1, 9).to(device)
+    whole = generate(chained, "chain", ids, **ENDLESS, **FULL_OUTPUT)
+
+    def rest(way, length):
+        cache, mask = chained(ids[:, :6]).past_key_values, ids.new_ones(1, length)
+        options = forced(whole.sequences[:, 6:]) | {"eos_token_id": None}
+        return generate(
+            chained, way, ids[:, 6:], past_key_values=cache, attention_mask=mask, **options
+        )
+
+    assert step_errors(rest("chain", 9), whole).max() < 0.04
+    with pytest.raises(RuntimeError, match="0 elements"):  # from transformers itself
+        rest("loop", 3)
 
 
 def test_recurrent_state_is_returned_without_a_step_too_many(device, tmp_path):

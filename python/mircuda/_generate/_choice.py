@@ -13,6 +13,14 @@ from ._head import Hidden, Output, top
 
 # These give the same on the best few scores as on all, once the rest are minus infinity.
 _AFTER_TOP_K = (stock.TopPLogitsWarper, stock.MinPLogitsWarper, stock.LogitNormalization)
+# Any other may make scores equal, and transformers' top k keeps all that tie with the last.
+_BEFORE_TOP_K = (
+    stock.MinLengthLogitsProcessor,
+    stock.MinNewTokensLengthLogitsProcessor,
+    stock.NoRepeatNGramLogitsProcessor,
+    stock.RepetitionPenaltyLogitsProcessor,
+    stock.SuppressTokensLogitsProcessor,
+)
 
 
 class _Ban(NamedTuple):
@@ -46,7 +54,7 @@ def _split(processors: Sequence[Any], samples: bool) -> tuple[list[Any], int, li
         return [], 0, []
     if early and type(early[-1]) is stock.TemperatureLogitsWarper:
         late.insert(0, early.pop())
-    return early, cut.top_k, late
+    return early, cut.top_k if all(type(x) in _BEFORE_TOP_K for x in early) else 0, late
 
 
 class Chooser:

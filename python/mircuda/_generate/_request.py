@@ -55,6 +55,7 @@ class Request:
         # The last token is never fed to the model.
         self.final_length = self.length + self.max_length - input_ids.shape[1] - 1
         self._take_cache(model)
+        self._check_prompt()
         self._check_steps(model)
 
     def _take_cache(self, model: Any) -> None:
@@ -71,6 +72,13 @@ class Request:
             require(not getattr(layer, "record_past", False), "the cache records its past")
         self.cache = cache
         self.windows = tuple(getattr(layer, "sliding_window", None) for layer in cache.layers)
+
+    def _check_prompt(self) -> None:
+        """It is the whole sequence, or as tokens just what the cache lacks."""
+        embedded, past = self.inputs.get("inputs_embeds"), self.cache.get_seq_length()
+        given = (self.input_ids if embedded is None else embedded).shape[1]
+        fits = self.length == given or (embedded is None and self.length == past + given)
+        require(fits and past < self.length, "the mask does not fit the input and the cache")
 
     def _check_steps(self, model: Any) -> None:
         """Asks the model what it would feed itself in the last step, which must be just a token."""

@@ -15,6 +15,7 @@ from ._refusal import Refusal, require
 # Once `kernels` is installed, it wraps functions of transformers without changing them.
 _PACKAGES = ("torch", "transformers", "mircuda", "kernels")
 _SCALARS = frozenset((bool, int, float, str, type(None)))
+_TENSORS = (torch.Tensor, nn.Parameter)
 _LOOP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
 # transformers leaves these behind after output_hidden_states, and they then do nothing.
 _IDLE_HOOKS = "transformers.utils.output_capturing"
@@ -22,6 +23,7 @@ _IDLE_HOOKS = "transformers.utils.output_capturing"
 
 def _check_code(code: Any, name: str, seen: set[int]) -> None:
     """Goes on to what it wraps, and within a model's file to the functions that it calls."""
+    code = getattr(code, "__func__", code)
     if id(code) in seen or isinstance(code, BuiltinFunctionType):
         return
     seen.add(id(code))
@@ -30,7 +32,9 @@ def _check_code(code: Any, name: str, seen: set[int]) -> None:
     home = code.__globals__.get("__name__", "") if is_function else type(code).__module__
     package = home.partition(".")[0]
     wrapped = getattr(code, "__wrapped__", None)
-    is_standard = package in sys.stdlib_module_names and (is_function or wrapped is not None)
+    is_standard = package in sys.stdlib_module_names and (
+        is_function or hasattr(code, "cache_info")
+    )
     if package not in _PACKAGES and not is_standard:
         raise Refusal(f"{name} comes from {home}")
     if wrapped is not None:
@@ -94,9 +98,11 @@ def fingerprint(model: Any, device: torch.device) -> list[Any]:
         modules += [x for x in state["_modules"].values() if x is not None]
         facts += [x for name, x in state.items() if type(x) in _SCALARS and name[0] != "_"]
         for x in (*state["_parameters"].values(), *state["_buffers"].values()):
-            if x is not None:
+            if type(x) in _TENSORS:
                 facts += (x.data_ptr(), x.dtype)
                 devices.add(x.device)
+            elif x is not None:
+                raise Refusal(f"it has a {type(x).__name__}")
     require(devices == {device}, "the model and its input are not all on one device")
     kinds, seen = [*map(type, modules)], set[int]()
     for kind in {*kinds[1:], type(model).__base__}:
