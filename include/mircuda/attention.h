@@ -42,8 +42,9 @@ struct mircuda_attention_params {
     mircuda_dtype sinks_dtype;
 
     // A promise that the kernel launched just before a call writes nothing that the call reads but
-    // query, key and value, as the q, k and v projection does. A chained call then fetches the
-    // cache while that kernel still runs, which is most of its speed at short contexts.
+    // query, key and value, and if it is chained, waits before it triggers. A mircuda linear layer
+    // does both. A chained call then fetches the cache while that kernel still runs, which is most
+    // of its speed at short contexts.
     bool follows_projection;
 };
 #define mircuda_attention_params(...) MIRCUDA_PARAMS(mircuda_attention_params, __VA_ARGS__)
