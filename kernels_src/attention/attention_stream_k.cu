@@ -40,12 +40,36 @@ DEVICE int sequence_at(const int *ends, int sequences, int round)
     return index;
 }
 
+// A round among all of the batch's.
+struct Round {
+    Sequence sequence;
+    u32 group, rounds, index; // the row group, how many it has, and which of them this is
+};
+
+DEVICE Round locate(const attention_args &args, const int *ends, u32 at)
+{
+    const u32 groups = args.kv_heads * args.row_groups;
+    const Sequence sequence(args, sequence_at(ends, args.sequences, at / groups));
+    const u32 rounds = rounds_of(sequence), within = at - (ends[sequence.index] - rounds) * groups;
+    return {sequence, within / rounds, rounds, within % rounds};
+}
+
+DEVICE split_group taken_over(const attention_args &args, const int *ends, u32 stretch)
+{
+    const u32 at = blockIdx.x * stretch;
+    const auto [sequence, group, rounds, index] = locate(args, ends, at);
+    const u32 first = (at - index) / stretch, last = (at - index + rounds - 1) / stretch;
+    return {(short)first, (short)(index ? last - first + 1 : 0), sequence.first_token,
+            sequence.new_tokens, (int)group};
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, Config::blocks)
     attention(const __grid_constant__ attention_args args)
 {
     if (!args.follows_projection)
         wait_for_previous_kernel();
-    int *ends = (int *)(shared_memory + BLOCK_BYTES);
+    split_group &cut = *(split_group *)(shared_memory + BLOCK_BYTES); // spares four registers
+    int *ends = (int *)(&cut + 1);
     if (threadIdx.x < 32)
         count_rounds(args, ends);
     __syncthreads();
@@ -53,35 +77,28 @@ extern "C" __global__ void __launch_bounds__(THREADS, Config::blocks)
     const u32 stretch = max((all + gridDim.x - 1) / gridDim.x,
                             (u32)(ends[MAX_SEQUENCES] + MAX_PIECES - 2) / (MAX_PIECES - 1));
     const u32 end = min((blockIdx.x + 1) * stretch, all);
+    if (threadIdx.x == 0)
+        cut = blockIdx.x * stretch < all ? taken_over(args, ends, stretch) : split_group{};
 
-    split_group cut = {};
     NO_UNROLL
     for (u32 at = blockIdx.x * stretch; at < end;) {
-        const Sequence sequence(args, sequence_at(ends, args.sequences, at / groups));
-        const u32 rounds = rounds_of(sequence),
-                  within = at - (ends[sequence.index] - rounds) * groups;
-        const u32 index = within / rounds, first = within % rounds,
-                  count = min(rounds - first, end - at);
-        const RowGroup group(args, index, sequence.new_tokens);
-        if (first > 0) {
-            const u32 first_block = (at - first) / stretch;
-            cut = {(short)first_block,
-                   (short)((at - first + rounds - 1) / stretch - first_block + 1),
-                   sequence.first_token, sequence.new_tokens, (int)index};
-        }
+        const auto [sequence, group_index, rounds, first] = locate(args, ends, at);
+        const u32 count = min(rounds - first, end - at);
+        const RowGroup group(args, group_index, sequence.new_tokens);
         at += count;
         if (!group.rows) // a sequence with fewer new tokens than others
             continue;
+        // Only a piece of a group needs a slot among the partials.
+        const int slot = count == rounds ? -1 : 2 * (int)blockIdx.x + (first == 0);
         attend(args, sequence, group, first * WARPS,
                min((int)(first + count) * WARPS, sequence.kv_tiles()));
-        partial *partials = args.partials + (2 * blockIdx.x + (first == 0)) * ROWS * ROW_ITEMS;
         NO_UNROLL
         for (int item = threadIdx.x; item < group.rows * ROW_ITEMS; item += THREADS) {
             const partial mine = merge_warps(item);
-            if (count == rounds)
+            if (slot < 0)
                 store_item(args, sequence.first_token, group, item, mine);
             else
-                partials[item] = mine;
+                args.partials[slot * ROWS * ROW_ITEMS + item] = mine;
         }
         __syncthreads();
     }

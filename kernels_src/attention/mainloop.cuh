@@ -10,6 +10,8 @@
 
 class SoftmaxMainloop {
     static constexpr int FRAGMENTS = ROWS / 8, COLUMN_TILES = PADDED_PIECES / 2;
+    // With few fragments, odd and even columns add up apart, to halve the chain of dependent MMAs.
+    static constexpr int CHAINS = FRAGMENTS < 4 ? 2 : 1;
     // A row of sums in shared memory, which ends with its top and its total.
     static constexpr int SUM_ROW_FLOATS = ROW_BYTES / 2 - 4, TOP_AT = SUM_ROW_FLOATS - 4;
     const attention_args &args;
@@ -78,8 +80,7 @@ class SoftmaxMainloop {
             *(const int *)(stage + (lane / 4 + 8) * ROW_BYTES + POSITION_AT)};
         const u32 keys = shared_address(stage) + lane % 16 * ROW_BYTES + lane / 16 * 16;
         const u32 rows = shared_address(queries) + lane % 8 * ROW_BYTES + lane / 8 % 2 * 16;
-        // Odd and even columns have their own accumulators, to halve the chain of dependent MMAs.
-        float scores[FRAGMENTS][2][4] = {};
+        float scores[FRAGMENTS][CHAINS][4] = {};
         UNROLL
         for (int i = 0; i < COLUMN_TILES; i++) {
             u32 key[4], query[2];
@@ -87,15 +88,15 @@ class SoftmaxMainloop {
             UNROLL
             for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
                 load_matrices(query, rows + fragment * 8 * ROW_BYTES + 32 * i);
-                mma<TYPE>(scores[fragment][i % 2], key, query[0], query[1]);
+                mma<TYPE>(scores[fragment][i % CHAINS], key, query[0], query[1]);
             }
         }
         u32 weights[FRAGMENTS][2];
         UNROLL
         for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
             UNROLL
-            for (int i = 0; i < 4; i++)
-                scores[fragment][0][i] += scores[fragment][1][i];
+            for (int i = 4; i < 4 * CHAINS; i++)
+                scores[fragment][0][i % 4] += scores[fragment][i / 4][i % 4];
             weigh(fragment, scores[fragment][0], key_positions, weights[fragment]);
         }
         const u32 values = shared_address(stage) + VALUES_AT +

@@ -96,7 +96,7 @@ static int shared_bytes_of(enum kernel kernel, const struct mc_config *config)
                       attention_warp_bytes(config->head_size, config->tokens, config->input_stages);
     const int items = config->tokens * config->head_size / 4;
     const int own = kernel == CLUSTER    ? 16 + (int)(round_up(items, 16) * sizeof(struct partial))
-                    : kernel == STREAM_K ? (MAX_SEQUENCES + 1) * 4
+                    : kernel == STREAM_K ? (int)sizeof(struct split_group) + (MAX_SEQUENCES + 1) * 4
                                          : 0;
     return kernel == MERGE ? 0 : rings + config->tokens * head_row_bytes(config->head_size) + own;
 }
