@@ -20,10 +20,11 @@ struct __attribute__((aligned(16))) partial {
     float top, total; // the largest score, in base 2, and the sum of 2^(score - top)
 };
 
-// What a stream-K block leaves to the merge: the row group that it took over from the block before.
+// What a stream-K block leaves to the merge: the sequence that it took over from the stretch
+// before.
 struct __attribute__((aligned(16))) split_group {
-    short first_block, pieces; // 0 if there is none
-    int first_token, new_tokens, group;
+    int first_stretch, pieces; // 0 if there is none
+    int first_token, new_tokens;
 };
 
 struct attention_cache {
@@ -40,7 +41,7 @@ struct attention_args {
     int sequences, tokens, new_tokens; // the last of each sequence, or with `token_starts` at most
     int row_groups;                    // of each key head
     int kv_heads, window;
-    int split; // the blocks of a cluster, which share a row group
+    int split; // the blocks of a cluster, or the stretches of stream-K
     int follows_projection;
     struct attention_cache cache;
 
@@ -51,7 +52,7 @@ struct attention_args {
     int angle_rows, wide_angle_ids;
     float scale, soft_cap, norm_epsilon;
 
-    // Stream-K alone, by block. The first partials are of a row group that an earlier block began.
+    // Stream-K alone, by block. The first partials are of a sequence that an earlier stretch began.
     struct split_group *split_groups;
     struct partial *partials; // [block][2][row][head_size / 4]
 };

@@ -10,14 +10,16 @@ extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
     const split_group cut = args.split_groups[blockIdx.x];
     if (!cut.pieces)
         return;
-    const RowGroup group(args, cut.group, cut.new_tokens);
+    const u32 groups = args.kv_heads * args.row_groups, index = blockIdx.x % groups;
+    const RowGroup group(args, index, cut.new_tokens);
     const u32 items = group.rows * ROW_ITEMS, share = (items + cut.pieces - 2) / (cut.pieces - 1u);
-    const int first = (blockIdx.x - cut.first_block - 1) * share;
-    const partial *partials = args.partials + 2 * cut.first_block * ROWS * ROW_ITEMS + first;
+    const int first = (blockIdx.x / groups - cut.first_stretch - 1) * share;
+    const partial *partials =
+        args.partials + 2 * (cut.first_stretch * groups + index) * ROWS * ROW_ITEMS + first;
     merge_items<MAX_PIECES / 32, MERGE_THREADS>(
         min((int)share, (int)items - first), cut.pieces,
         [&](int item, int piece) {
-            return partials[(2 * piece + (piece == 0)) * ROWS * ROW_ITEMS + item];
+            return partials[(2 * piece * groups + (piece == 0)) * ROWS * ROW_ITEMS + item];
         },
         [&](int item, const partial &all) {
             store_item(args, cut.first_token, group, first + item, all);

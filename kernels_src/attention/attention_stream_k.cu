@@ -1,6 +1,6 @@
-// Attention for any batch, however ragged. The rounds of all row groups are laid end to end, and
-// each block takes an equal stretch of them (stream-K). attention_merge.cu joins the groups that
-// were cut.
+// Attention for any batch, however ragged. The rounds of all sequences are laid end to end and cut
+// into equal stretches (stream-K), and attention_merge.cu joins the sequences that were cut. A
+// stretch has a block for each row group, so all heads of a page are read at about the same time.
 #include "attention/block.cuh"
 
 // A round is a tile for each warp.
@@ -9,8 +9,8 @@ DEVICE int rounds_of(const Sequence &sequence)
     return (sequence.kv_tiles() + WARPS - 1) / WARPS;
 }
 
-// By one warp. Writes the rounds of a row group of each sequence and of all before it, and after
-// those the most of any one.
+// By one warp. Writes the rounds of each sequence and of all before it, and after those the most of
+// any one.
 DEVICE void count_rounds(const attention_args &args, int *ends)
 {
     const int lane = threadIdx.x;
@@ -43,24 +43,21 @@ DEVICE int sequence_at(const int *ends, int sequences, int round)
 // A round among all of the batch's.
 struct Round {
     Sequence sequence;
-    u32 group, rounds, index; // the row group, how many it has, and which of them this is
+    u32 rounds, index; // how many the sequence has, and which of them this is
 };
 
 DEVICE Round locate(const attention_args &args, const int *ends, u32 at)
 {
-    const u32 groups = args.kv_heads * args.row_groups;
-    const Sequence sequence(args, sequence_at(ends, args.sequences, at / groups));
-    const u32 rounds = rounds_of(sequence), within = at - (ends[sequence.index] - rounds) * groups;
-    return {sequence, within / rounds, rounds, within % rounds};
+    const Sequence sequence(args, sequence_at(ends, args.sequences, at));
+    const u32 rounds = rounds_of(sequence);
+    return {sequence, rounds, at - (ends[sequence.index] - rounds)};
 }
 
-DEVICE split_group taken_over(const attention_args &args, const int *ends, u32 stretch)
+DEVICE split_group taken_over(const attention_args &args, const int *ends, u32 at, u32 stretch)
 {
-    const u32 at = blockIdx.x * stretch;
-    const auto [sequence, group, rounds, index] = locate(args, ends, at);
-    const u32 first = (at - index) / stretch, last = (at - index + rounds - 1) / stretch;
-    return {(short)first, (short)(index ? last - first + 1 : 0), sequence.first_token,
-            sequence.new_tokens, (int)group};
+    const auto [sequence, rounds, index] = locate(args, ends, at);
+    const int first = (at - index) / stretch, last = (at - index + rounds - 1) / stretch;
+    return {first, index ? last - first + 1 : 0, sequence.first_token, sequence.new_tokens};
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, Config::blocks)
@@ -73,18 +70,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, Config::blocks)
     if (threadIdx.x < 32)
         count_rounds(args, ends);
     __syncthreads();
-    const u32 groups = args.kv_heads * args.row_groups, all = ends[args.sequences - 1] * groups;
-    const u32 stretch = max((all + gridDim.x - 1) / gridDim.x,
+    const u32 groups = args.kv_heads * args.row_groups, all = ends[args.sequences - 1];
+    const u32 stretch = max((all + args.split - 1) / args.split,
                             (u32)(ends[MAX_SEQUENCES] + MAX_PIECES - 2) / (MAX_PIECES - 1));
-    const u32 end = min((blockIdx.x + 1) * stretch, all);
+    const u32 start = blockIdx.x / groups * stretch, end = min(start + stretch, all);
     if (threadIdx.x == 0)
-        cut = blockIdx.x * stretch < all ? taken_over(args, ends, stretch) : split_group{};
+        cut = start < all ? taken_over(args, ends, start, stretch) : split_group{};
 
     NO_UNROLL
-    for (u32 at = blockIdx.x * stretch; at < end;) {
-        const auto [sequence, group_index, rounds, first] = locate(args, ends, at);
+    for (u32 at = start; at < end;) {
+        const auto [sequence, rounds, first] = locate(args, ends, at);
         const u32 count = min(rounds - first, end - at);
-        const RowGroup group(args, group_index, sequence.new_tokens);
+        const RowGroup group(args, blockIdx.x % groups, sequence.new_tokens);
         at += count;
         if (!group.rows) // a sequence with fewer new tokens than others
             continue;

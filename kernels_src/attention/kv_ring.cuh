@@ -25,8 +25,9 @@ class KvRing {
     // Lanes l and l + 16 look after row l.
     DEVICE int position() const
     {
-        return (tile ? sequence.first_seen + (tile - 1) * KV_TILE : sequence.history) +
-               lane % KV_TILE;
+        const int row = tile * KV_TILE + lane % KV_TILE;
+        return row + (row < sequence.new_tokens ? sequence.history
+                                                : sequence.first_seen - sequence.new_tokens);
     }
 
     DEVICE CacheSlot find() const

@@ -32,10 +32,10 @@ struct Sequence {
         first_seen = max(history + 1 - args.window, 0);
     }
 
-    // Tile 0 is the new tokens, and the history follows.
+    // The new tokens open tile 0, and the history follows them.
     DEVICE int kv_tiles() const
     {
-        return new_tokens ? 1 + (history - first_seen + KV_TILE - 1) / KV_TILE : 0;
+        return (new_tokens + history - first_seen + KV_TILE - 1) / KV_TILE;
     }
 };
 

@@ -16,7 +16,15 @@ _Static_assert((int)MAX_SEQUENCES == MIRCUDA_ATTENTION_MAX_SEQUENCES &&
                    (int)KV_TILE >= MIRCUDA_ATTENTION_MAX_NEW_TOKENS,
                "the kernels have room for the public limits");
 
-enum { WARPS = 4, MAX_HEADS = 256, MAX_STREAM_K_BLOCKS = 512, RESERVED_BYTES = 1024 };
+enum {
+    WARPS = 4,
+    MAX_HEADS = 256,
+    PORTABLE_CLUSTER = 8,       // the largest that every context has room for
+    MAX_BLOCK_POSITIONS = 1280, // beyond which evening out the work repays a second launch
+    BLOCKS_PER_SM = 3,          // of stream-K, which are enough to keep the memory busy
+    MAX_STREAM_K_BLOCKS = 512,
+    RESERVED_BYTES = 1024,
+};
 
 // A row group has 8, 16 or 32 rows.
 enum { ROW_SIZES = 3 };
@@ -34,12 +42,6 @@ struct mircuda_attention {
     int largest_cluster;
     struct launcher launchers[ROW_SIZES][KERNELS];
 };
-
-static int knob(const char *name, int usual)
-{
-    const char *v = getenv(name);
-    return v ? atoi(v) : usual;
-} // TUNING
 
 static mircuda_status check_params(struct mircuda_attention_params *params)
 {
@@ -370,14 +372,19 @@ static mircuda_status launch_best(const mircuda_attention *attention, struct att
     while (args->split < attention->largest_cluster && 2 * args->split * all_groups <= sms &&
            args->split * WARPS * KV_TILE < longest)
         args->split *= 2;
-    if (knob("ATT_ONE", 3 * groups * args->split >= sms || longest <= 1280 * args->split))
+    bool confined = false;
+    if (args->split > PORTABLE_CLUSTER)
+        TRY(mc_is_confined(device, stream, &confined));
+    args->split = confined ? PORTABLE_CLUSTER : args->split;
+    if (3 * groups * args->split >= sms || longest <= MAX_BLOCK_POSITIONS * args->split)
         return launch(&launchers[args->split > 1 ? CLUSTER : WHOLE], all_groups * args->split,
                       args->split, args, stream);
+
     const int resident = (int)(device->info.shared_bytes + RESERVED_BYTES) /
                          (launchers[STREAM_K].shared_bytes + RESERVED_BYTES);
-    const int blocks = MIN(MIN(resident, knob("ATT_RES", 3)) * sms, MAX_STREAM_K_BLOCKS);
-    TRY(launch(&launchers[STREAM_K], blocks, 1, args, stream));
-    return launch(&launchers[MERGE], blocks, 1, args, stream);
+    args->split = MAX(MIN(MIN(resident, BLOCKS_PER_SM) * sms, MAX_STREAM_K_BLOCKS) / groups, 1);
+    TRY(launch(&launchers[STREAM_K], args->split * groups, 1, args, stream));
+    return launch(&launchers[MERGE], args->split * groups, 1, args, stream);
 }
 
 mircuda_status mircuda_attention_run(const mircuda_attention *attention,

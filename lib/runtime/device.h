@@ -37,6 +37,9 @@ mircuda_status mc_require_gpu(const mircuda_device *device);
 // For work that a graph cannot hold. The refusal leaves the capture valid.
 mircuda_status mc_require_uncaptured(const mircuda_device *device, void *stream);
 
+// Whether the stream is a green context's, which has only some of the multiprocessors.
+mircuda_status mc_is_confined(const mircuda_device *device, void *stream, bool *confined);
+
 // Entering makes the device's context current, and leaving restores the caller's.
 // `relax` also lifts, for that long, the ban that a stream capture puts on other work.
 bool mc_enter(const mircuda_device *device, bool relax);

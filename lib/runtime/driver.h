@@ -10,6 +10,7 @@ enum {
     CU_SUCCESS = 0,
     CU_OUT_OF_MEMORY = 2,
     CU_NO_DEVICE = 100,
+    CU_NOT_SUPPORTED = 801,
 };
 
 enum {
@@ -64,6 +65,7 @@ struct cu_launch_config {
     X(CtxPopCurrent, 4000, (void **context)) \
     X(StreamCreate, 2000, (void **stream, unsigned flags)) \
     X(StreamDestroy, 4000, (void *stream)) \
+    X(StreamGetCtx, 9020, (void *stream, void **context)) \
     X(StreamSynchronize, 2000, (void *stream)) \
     X(StreamWaitEvent, 3020, (void *stream, void *event, unsigned flags)) \
     X(StreamBeginCapture, 10010, (void *stream, int mode)) \

@@ -35,6 +35,16 @@ mircuda_status mircuda_stream_synchronize(mircuda_device *device, void *stream)
     return CU_ON(device, StreamSynchronize, stream);
 }
 
+mircuda_status mc_is_confined(const mircuda_device *device, void *stream, bool *confined)
+{
+    void *context = NULL;
+    const cu_result result =
+        mc_enter(device, false) ? mc_cu.StreamGetCtx(stream, &context) : CU_SUCCESS;
+    *confined = context != device->context;
+    // That is how drivers before CUDA 13 answer for a green context.
+    return mc_leave("cuStreamGetCtx", result == CU_NOT_SUPPORTED ? CU_SUCCESS : result);
+}
+
 mircuda_status mircuda_stream_wait(void *stream, mircuda_event *event)
 {
     REQUIRE_GIVEN(event);

@@ -208,6 +208,22 @@ static void each_path_has_its_launches(void **state)
     mircuda_device_close(portable);
 }
 
+static void a_green_context_gets_clusters_of_the_portable_size(void **state)
+{
+    (void)state;
+    struct op_case long_enough = attention_op_case(IN_A_CLUSTER, 0);
+    long_enough.attention.call.capacity = 2048;
+    struct job job = {.device = device};
+    assert_ok(op_open(&job, long_enough));
+    assert_ok(op_begin(&job, (struct trial_call){1}, NULL));
+    for (int green = 0; green < 2; green++) {
+        mock.streams_are_green = green;
+        assert_ok(mircuda_attention_run(job.attention.attention, &job.attention_run.call));
+        assert_int_equal(mock.last_launch.cluster, green ? 8 : 16);
+    }
+    op_close(&job);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -217,6 +233,7 @@ int main(void)
         mock_test(nothing_that_is_written_may_overlap),
         mock_test(an_array_that_was_not_prepared_for_is_refused),
         mock_test(each_path_has_its_launches),
+        mock_test(a_green_context_gets_clusters_of_the_portable_size),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

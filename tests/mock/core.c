@@ -34,6 +34,11 @@ EXPORTED int mock_live_total(void)
     return total;
 }
 
+void *current_context(void)
+{
+    return context_depth ? context_stack[context_depth - 1] : NULL;
+}
+
 int current_gpu(void)
 {
     return (int)(context_stack[context_depth - 1] - contexts);
@@ -222,7 +227,7 @@ cu_result mock_DevicePrimaryCtxRelease(int device)
 cu_result mock_CtxGetCurrent(void **context)
 {
     CALL(NO_CONTEXT | SPARED);
-    *context = context_depth ? context_stack[context_depth - 1] : NULL;
+    *context = current_context();
     return CU_SUCCESS;
 }
 

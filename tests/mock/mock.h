@@ -33,7 +33,7 @@ struct mock_launch {
 
 struct mock_driver {
     int version, gpus, arch; // the version is read once per process; 0 is the toolkit's stub
-    bool no_pools, no_memory_rate;
+    bool no_pools, no_memory_rate, streams_are_green;
 
     // Nonzero fails the n-th call from now, as out of memory. With a name ("CtxPushCurrent") only
     // that function counts. Without, releases and the thread's context and capture mode are spared,

@@ -37,6 +37,7 @@ extern struct object *objects;
 
 void *create_object(enum mock_kind kind, size_t bytes);
 void destroy_object(void *object);
+void *current_context(void);
 int current_gpu(void);
 
 // Succeeds for a live object of that kind in the current context.

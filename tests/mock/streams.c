@@ -264,6 +264,16 @@ cu_result mock_StreamBeginCapture(void *handle, int mode)
     return CU_SUCCESS;
 }
 
+cu_result mock_StreamGetCtx(void *handle, void **context)
+{
+    CALL(0);
+    STREAM(__func__, handle);
+    if (mock.streams_are_green)
+        return CU_NOT_SUPPORTED;
+    *context = current_context();
+    return CU_SUCCESS;
+}
+
 cu_result mock_StreamIsCapturing(void *handle, int *capturing)
 {
     CALL(0);

@@ -185,10 +185,11 @@ static bool find_green_functions(void)
 
 static void *green_stream;
 
+// Attention splits its positions over fewer blocks there, which can change the last bit.
 static void run_confined(struct job *job)
 {
     if (job_ok(job, run_twice(job, green_stream)))
-        job_same_bits(job);
+        (job->asked.kind == &attention_op ? job_judge : job_same_bits)(job);
 }
 
 // The plans are still those for the whole card.
