@@ -39,6 +39,25 @@ MIRCUDA_API mircuda_status mircuda_checkpoint_expert(const mircuda_checkpoint *c
                                                      const char *name, int32_t index,
                                                      struct mircuda_expert *expert);
 
+// The gate's rows in a matrix that has both gate and up.
+typedef int32_t mircuda_gate_rows;
+enum {
+    MIRCUDA_GATE_ROWS_DEFAULT = 0, // by the model_type; such a matrix of an unknown one is refused
+    MIRCUDA_GATE_ROWS_FIRST = 1,   // the first half
+    MIRCUDA_GATE_ROWS_EVEN = 2,
+};
+
+// The routed experts as the tensors alone show them, also where mircuda_checkpoint_block() does not
+// know the routing. The caller then knows the activation, and runs them from its own router's ids.
+// Counting refuses a tensor among them that is part of no matrix. `gate_rows` is for gate_up_proj:
+// the other names of fused matrices have one meaning each.
+MIRCUDA_API mircuda_status mircuda_checkpoint_expert_count(const mircuda_checkpoint *checkpoint,
+                                                           const char *name, int32_t *count);
+MIRCUDA_API mircuda_status mircuda_checkpoint_stored_expert(const mircuda_checkpoint *checkpoint,
+                                                            const char *name, int32_t index,
+                                                            mircuda_gate_rows gate_rows,
+                                                            struct mircuda_expert *expert);
+
 // Reads the block and the shard's experts, and gives them to mircuda_moe_layer_create().
 MIRCUDA_API mircuda_status mircuda_checkpoint_moe_layer(
     const mircuda_checkpoint *checkpoint, const char *name, mircuda_device *device,

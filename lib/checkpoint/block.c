@@ -1,85 +1,27 @@
 #include "checkpoint/block.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-#include "checkpoint/model.h"
 #include "runtime/numbers.h"
-
-// How quantizers name the routed experts. What a model's family names is in model.c.
-static const char *const projections[] = {"gate_proj", "up_proj", "down_proj"};
-static const char *const mixtral[] = {"w1", "w3", "w2"};
 
 struct reader {
     const struct mc_module *block;
     struct mc_model model;
-    const char *stack;        // the part that holds all routed experts, or NULL if each has its own
-    const char *const *names; // of a routed expert's gate, up and down, or NULL if they are fused
+    struct mc_experts routed, shared; // the second has no block if there is no shared expert
 };
 
-// Both take what follows a block's path. The routed experts mark a block.
-static bool is_routed(const char *name)
+bool mc_module_in_block(const struct mc_module *module, const struct mc_family *family)
 {
-    return mc_same_module(name, "experts") || mc_same_module(name, "switch_mlp");
-}
-
-static bool is_part(const char *name)
-{
-    return is_routed(name) || mc_is_family_module(name);
-}
-
-const char *mc_block_path_end(const char *name)
-{
-    const char *dot = strchr(name, '.');
-    while (dot && !(is_routed(dot + 1) && strchr(dot + 1, '.')))
-        dot = strchr(dot + 1, '.');
-    return dot;
-}
-
-// Some tensor whose name goes on with `start` after the block's path, or NULL.
-static const struct mc_entry *any(const struct mc_module *block, const char *start)
-{
-    return mc_tensors_next(block->tensors, mc_name("%s.%s", block->path, start).chars, NULL);
-}
-
-static bool is_block(const struct mc_module *module)
-{
-    return any(module, "experts.") || any(module, "switch_mlp.");
-}
-
-bool mc_module_in_block(const struct mc_module *module)
-{
-    const char *path = module->path;
-    for (const char *dot = strchr(path, '.'); dot; dot = strchr(dot + 1, '.'))
-        if (is_part(dot + 1) &&
-            is_block(&(struct mc_module){module->tensors, module->rules,
-                                         mc_name("%.*s", (int)(dot - path), path).chars}))
+    const struct mc_name path = mc_name("%s.", module->path);
+    for (const char *dot = strchr(path.chars, '.'); dot && dot[1]; dot = strchr(dot + 1, '.')) {
+        const struct mc_name start = mc_name("%.*s", (int)(dot - path.chars), path.chars);
+        const struct mc_module block = {module->tensors, module->rules, start.chars};
+        struct mc_experts routed;
+        if (mc_experts_find(&block, &routed) &&
+            (mc_experts_enclose(&routed, dot + 1) || mc_is_family_module(family, dot + 1)))
             return true;
+    }
     return false;
-}
-
-static bool is_gated(const struct reader *reader)
-{
-    return reader->model.block.activation != MIRCUDA_ACTIVATION_RELU_SQUARED;
-}
-
-static struct mc_name routed_part(const struct reader *reader, long index)
-{
-    return reader->stack ? mc_name("%s", reader->stack) : mc_name("experts.%ld", index);
-}
-
-// What follows `part` and a dot in `name`, or NULL. Either may be NULL.
-static const char *below(const char *name, const char *part)
-{
-    return name && part && !strncmp(name, part, strlen(part)) && name[strlen(part)] == '.'
-               ? name + strlen(part) + 1
-               : NULL;
-}
-
-static bool in_expert(const struct reader *reader, const char *name, const char *const names[3])
-{
-    return (is_gated(reader) && below(name, names[0])) || below(name, names[1]) ||
-           below(name, names[2]);
 }
 
 // Whether `name`, after the block's path, is one of its vectors or lies under one of its matrices.
@@ -90,21 +32,14 @@ static bool has_place(const struct reader *reader, const char *name)
     for (size_t i = 0; i < COUNT_OF(vectors); i++)
         if (vectors[i] && !strcmp(name, vectors[i]))
             return true;
-    if (below(name, family->router))
-        return strcmp(below(name, family->router), "e_score_correction_bias") != 0;
-    if (reader->model.block.shared.down.inputs &&
-        (below(name, family->shared_gate) ||
-         in_expert(reader, below(name, family->shared), projections)))
+    if (mc_below(name, family->router))
+        return strcmp(mc_below(name, family->router), "e_score_correction_bias") != 0;
+    if (reader->shared.block &&
+        (mc_below(name, family->shared_gate) || mc_experts_use(&reader->shared, name)))
         return true;
-    if (family->traits & MC_WHOLE_LAYER && !is_part(name))
-        return true;
-    const char *number = reader->stack ? NULL : below(name, "experts");
-    const long index = number ? strtol(number, NULL, 10) : 0;
-    const char *rest = below(name, routed_part(reader, index).chars);
-    return rest && index >= 0 && index < reader->model.block.routing.experts &&
-           (reader->names
-                ? in_expert(reader, rest, reader->names)
-                : mc_listed("gate_up_proj|gate_up_proj_bias|down_proj|down_proj_bias", rest));
+    if (mc_experts_enclose(&reader->routed, name))
+        return mc_experts_use(&reader->routed, name);
+    return family->traits & MC_WHOLE_LAYER && !mc_is_family_module(family, name);
 }
 
 // To pass over a tensor would give wrong results without any sign.
@@ -133,15 +68,13 @@ static mircuda_status expect_matrix(const struct reader *reader, const struct mi
     return MIRCUDA_OK;
 }
 
-static mircuda_status read_matrix(const struct reader *reader, const char *part,
-                                  struct mc_slice slice, int64_t inputs, int64_t outputs,
+static mircuda_status read_matrix(const struct reader *reader, const char *part, int64_t outputs,
                                   struct mircuda_matrix *matrix)
 {
     const struct mc_module *block = reader->block;
     const struct mc_name path = mc_name("%s.%s", block->path, part);
-    TRY(mc_module_matrix(&(struct mc_module){block->tensors, block->rules, path.chars, slice},
-                         matrix));
-    return expect_matrix(reader, matrix, inputs, outputs);
+    TRY(mc_module_matrix(&(struct mc_module){block->tensors, block->rules, path.chars}, matrix));
+    return expect_matrix(reader, matrix, reader->model.block.router.inputs, outputs);
 }
 
 static mircuda_status read_vector(const struct reader *reader, const char *part, int length,
@@ -161,79 +94,62 @@ static mircuda_status read_vector(const struct reader *reader, const char *part,
     return MIRCUDA_OK;
 }
 
-// An expert whose gate, up and down are the modules `names` under `part`.
-static mircuda_status read_modules(const struct reader *reader, const char *part,
-                                   const char *const names[3], struct mc_slice slice, int64_t width,
-                                   struct mircuda_expert *expert)
+static mircuda_status read_expert(const struct reader *reader, const struct mc_experts *experts,
+                                  int32_t index, int64_t width, struct mircuda_expert *expert)
 {
     const int64_t hidden = reader->model.block.router.inputs;
-    if (is_gated(reader))
-        TRY(read_matrix(reader, mc_name("%s.%s", part, names[0]).chars, slice, hidden, width,
-                        &expert->gate));
-    TRY(read_matrix(reader, mc_name("%s.%s", part, names[1]).chars, slice, hidden, width,
-                    &expert->up));
-    return read_matrix(reader, mc_name("%s.%s", part, names[2]).chars, slice, width, hidden,
-                       &expert->down);
-}
-
-static mircuda_status read_fused(const struct reader *reader, struct mc_slice slice,
-                                 struct mircuda_expert *expert)
-{
-    const struct mc_model *model = &reader->model;
-    const int64_t hidden = model->block.router.inputs, width = model->block.width;
-    const struct mc_entry *blocks = any(reader->block, "experts.gate_up_proj_blocks");
-    if (blocks)
-        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: MXFP4 experts are not supported",
-                    blocks->tensor.name);
-    if (!model->family->fused)
-        return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
-                    "%s.experts.gate_up_proj: the layout of fused experts in %s is not known",
-                    reader->block->path, model->family->model_type);
-    struct mc_module stack = *reader->block;
-    stack.slice = slice;
-    TRY(mc_module_bare_matrix(&stack, "experts.gate_up_proj", model->family->fused, &expert->gate));
-    TRY(expect_matrix(reader, &expert->gate, hidden, 2 * width));
-    const bool interleaved = model->family->traits & MC_INTERLEAVED;
-    expert->gate.row_count = width;
-    expert->gate.row_step = interleaved ? 2 : 1;
-    expert->up = expert->gate;
-    expert->up.first_row = interleaved ? 1 : width;
-    TRY(mc_module_bare_matrix(&stack, "experts.down_proj", model->family->fused, &expert->down));
+    TRY(mc_experts_read(experts, index, expert));
+    const int64_t outputs = expert->up.row_count ? 2 * width : width;
+    if (experts->gated)
+        TRY(expect_matrix(reader, &expert->gate, hidden, outputs));
+    TRY(expect_matrix(reader, &expert->up, hidden, outputs));
     return expect_matrix(reader, &expert->down, width, hidden);
 }
 
 static mircuda_status read_routed(const struct reader *reader, int32_t index,
                                   struct mircuda_expert *expert)
 {
-    const struct mc_slice slice = {reader->model.block.routing.experts, index};
-    REQUIRE(index >= 0 && index < slice.count, "index: expected 0 to %d for %s, got %d",
-            slice.count - 1, reader->block->path, index);
-    *expert = (struct mircuda_expert){0};
-    const struct mc_name part = routed_part(reader, index);
-    TRY(reader->names ? read_modules(reader, part.chars, reader->names,
-                                     reader->stack ? slice : (struct mc_slice){0},
-                                     reader->model.block.width, expert)
-                      : read_fused(reader, slice, expert));
-    return refuse_unused(reader, mc_name("%s.", part.chars).chars);
+    TRY(read_expert(reader, &reader->routed, index, reader->model.block.width, expert));
+    return refuse_unused(reader, mc_expert_prefix(&reader->routed, index).chars);
+}
+
+static mircuda_status find_routed(const struct mc_module *block, struct mc_experts *routed)
+{
+    REQUIRE(mc_experts_find(block, routed),
+            "%s: the checkpoint has no such mixture-of-experts block", block->path);
+    return MIRCUDA_OK;
+}
+
+static mircuda_gate_rows gate_rows_of(const struct mc_family *family)
+{
+    return !family                           ? MIRCUDA_GATE_ROWS_DEFAULT
+           : family->traits & MC_INTERLEAVED ? MIRCUDA_GATE_ROWS_EVEN
+                                             : MIRCUDA_GATE_ROWS_FIRST;
+}
+
+static mircuda_status apply_family(const struct mc_model *model, struct mc_experts *experts)
+{
+    experts->gated = model->block.activation != MIRCUDA_ACTIVATION_RELU_SQUARED;
+    REQUIRE(experts->gate || !experts->gated, "%s.%s%s: expected experts with a gate in a %s block",
+            experts->block->path, mc_expert_prefix(experts, 0).chars, experts->up,
+            model->family->model_type);
+    if (!experts->gate_rows)
+        experts->gate_rows = gate_rows_of(model->family);
+    return MIRCUDA_OK;
 }
 
 static mircuda_status start_reading(struct reader *reader, json_object *config)
 {
-    const struct mc_module *block = reader->block;
-    REQUIRE(is_block(block), "%s: the checkpoint has no such mixture-of-experts block",
-            block->path);
-    TRY_IN(mc_name("%s: config.json", block->path).chars,
+    const struct mc_model *model = &reader->model;
+    TRY(find_routed(reader->block, &reader->routed));
+    TRY_IN(mc_name("%s: config.json", reader->block->path).chars,
            mc_model_read(config, false, &reader->model));
-
-    // The tensors show the naming, which depends on the quantizer as much as on the model.
-    reader->stack = any(block, "experts.0.")            ? NULL
-                    : any(block, "switch_mlp.")         ? "switch_mlp"
-                    : any(block, "experts.switch_glu.") ? "experts.switch_glu"
-                                                        : "experts";
-    reader->names = any(block, "experts.0.w")            ? mixtral
-                    : any(block, "experts.gate_up_proj") ? NULL
-                                                         : projections;
-    return MIRCUDA_OK;
+    reader->routed.count = model->block.routing.experts;
+    TRY(apply_family(model, &reader->routed));
+    if (!model->block.shared.down.inputs)
+        return MIRCUDA_OK;
+    reader->shared = mc_experts_shared(reader->block, model->family->shared);
+    return apply_family(model, &reader->shared);
 }
 
 mircuda_status mc_block_expert(const struct mc_module *module, json_object *config, int32_t index,
@@ -248,7 +164,7 @@ static mircuda_status read_router(const struct reader *reader, struct mircuda_bl
 {
     const struct mc_family *family = reader->model.family;
     const int hidden = (int)block->router.inputs, experts = block->routing.experts;
-    TRY(read_matrix(reader, family->router, (struct mc_slice){0}, hidden, experts, &block->router));
+    TRY(read_matrix(reader, family->router, experts, &block->router));
     TRY(read_vector(reader, family->choice_bias, experts, &block->choice_bias));
     TRY(read_vector(reader, family->expert_scale, experts, &block->expert_scale));
     TRY(read_vector(reader, family->router_norm, hidden, &block->router_norm_weight));
@@ -259,14 +175,11 @@ static mircuda_status read_router(const struct reader *reader, struct mircuda_bl
 
 static mircuda_status read_shared(const struct reader *reader, struct mircuda_block *block)
 {
-    const struct mc_family *family = reader->model.family;
-    const struct mc_slice whole = {0};
-    if (block->shared.down.inputs)
-        TRY(read_modules(reader, family->shared, projections, whole, block->shared.down.inputs,
-                         &block->shared));
-    return block->shared_gate.inputs ? read_matrix(reader, family->shared_gate, whole,
-                                                   block->router.inputs, 1, &block->shared_gate)
-                                     : MIRCUDA_OK;
+    if (reader->shared.block)
+        TRY(read_expert(reader, &reader->shared, 0, block->shared.down.inputs, &block->shared));
+    return block->shared_gate.inputs
+               ? read_matrix(reader, reader->model.family->shared_gate, 1, &block->shared_gate)
+               : MIRCUDA_OK;
 }
 
 mircuda_status mc_block_read(const struct mc_module *module, json_object *config,
@@ -282,4 +195,37 @@ mircuda_status mc_block_read(const struct mc_module *module, json_object *config
     struct mircuda_expert last;
     TRY(read_routed(&reader, block->routing.experts - 1, &last));
     return refuse_unused(&reader, "");
+}
+
+mircuda_status mc_block_count_experts(const struct mc_module *module, int32_t *count)
+{
+    struct mc_experts routed;
+    TRY(find_routed(module, &routed));
+    TRY(mc_experts_count(&routed));
+    const struct mc_name prefix = mc_name("%s.", module->path);
+    for (const struct mc_entry *entry = NULL;
+         (entry = mc_tensors_next(module->tensors, prefix.chars, entry));) {
+        const char *name = entry->tensor.name + strlen(prefix.chars);
+        REQUIRE(!mc_experts_enclose(&routed, name) || mc_experts_use(&routed, name) ||
+                    !strcmp(name, "experts.e_score_correction_bias"), // Laguna's router's
+                "%s: this is part of none of the %d experts' matrices, and to skip it could change "
+                "the result",
+                entry->tensor.name, routed.count);
+    }
+    *count = routed.count;
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_block_stored_expert(const struct mc_module *module, json_object *config,
+                                      int32_t index, mircuda_gate_rows gate_rows,
+                                      struct mircuda_expert *expert)
+{
+    REQUIRE(gate_rows >= MIRCUDA_GATE_ROWS_DEFAULT && gate_rows <= MIRCUDA_GATE_ROWS_EVEN,
+            "gate_rows: expected DEFAULT, FIRST or EVEN, got %d", gate_rows);
+    struct mc_experts routed;
+    TRY(find_routed(module, &routed));
+    TRY(mc_experts_count(&routed));
+    if (!routed.gate_rows)
+        routed.gate_rows = gate_rows ? gate_rows : gate_rows_of(mc_family_of(config));
+    return mc_experts_read(&routed, index, expert);
 }

@@ -16,6 +16,7 @@ struct mircuda_checkpoint {
     struct mc_settings settings;
     struct mc_tensors tensors;
     struct paths layers, blocks;
+    const struct mc_family *family; // NULL unless the settings give the routing
 };
 
 static struct mc_module module_at(const mircuda_checkpoint *checkpoint, const char *path)
@@ -28,27 +29,30 @@ static int by_text(const void *left, const void *right)
     return strcmp(*(char *const *)left, *(char *const *)right);
 }
 
-static const char *layer_path_end(const char *name)
+static const char *layer_path_end(const struct mircuda_tensor *tensor)
 {
-    return strrchr(name, '.');
+    return strrchr(tensor->name, '.');
 }
 
-static bool is_listed_layer(const struct mc_module *module)
+static bool is_listed_layer(const mircuda_checkpoint *checkpoint, const char *path)
 {
-    return mc_module_is_quantized(module) && !mc_module_in_block(module);
+    const struct mc_module module = module_at(checkpoint, path);
+    return mc_module_is_quantized(&module) && !mc_module_in_block(&module, checkpoint->family);
 }
 
 // Cuts each tensor's name at `path_end`, and keeps the distinct paths that pass `wanted`, if given.
 static mircuda_status list_paths(const mircuda_checkpoint *checkpoint,
-                                 const char *(*path_end)(const char *name),
-                                 bool (*wanted)(const struct mc_module *module), struct paths *list)
+                                 const char *(*path_end)(const struct mircuda_tensor *),
+                                 bool (*wanted)(const mircuda_checkpoint *, const char *path),
+                                 struct paths *list)
 {
     const struct mc_tensors *tensors = &checkpoint->tensors;
     char **paths = list->sorted = calloc(tensors->count + 1, sizeof *paths);
     if (!paths)
         return OUT_OF_MEMORY;
     for (size_t i = 0; i < tensors->count; i++) {
-        const char *name = tensors->entries[i].tensor.name, *end = path_end(name);
+        const char *name = tensors->entries[i].tensor.name,
+                   *end = path_end(&tensors->entries[i].tensor);
         if (end && !(paths[list->count++] = strndup(name, end - name)))
             return OUT_OF_MEMORY;
     }
@@ -56,9 +60,8 @@ static mircuda_status list_paths(const mircuda_checkpoint *checkpoint,
     qsort(paths, count, sizeof *paths, by_text);
     list->count = 0;
     for (int64_t i = 0; i < count; i++) {
-        const struct mc_module module = module_at(checkpoint, paths[i]);
         const bool repeated = i + 1 < count && !strcmp(paths[i], paths[i + 1]);
-        if (!repeated && (!wanted || wanted(&module)))
+        if (!repeated && (!wanted || wanted(checkpoint, paths[i])))
             paths[list->count++] = paths[i];
         else
             free(paths[i]);
@@ -86,6 +89,8 @@ static mircuda_status load(mircuda_checkpoint *checkpoint, const char *path)
         TRY(mc_settings_load(settings, path));
     TRY(mc_folder_read(path, folder ? settings : NULL, &checkpoint->tensors));
     TRY(mc_settings_read(settings, &checkpoint->tensors));
+    struct mc_model model;
+    checkpoint->family = mc_model_read(settings->config, true, &model) ? NULL : model.family;
     TRY(list_paths(checkpoint, mc_block_path_end, NULL, &checkpoint->blocks));
     return list_paths(checkpoint, layer_path_end, is_listed_layer, &checkpoint->layers);
 }
@@ -165,6 +170,28 @@ mircuda_status mircuda_checkpoint_expert(const mircuda_checkpoint *checkpoint, c
     REQUIRE_GIVEN(expert);
     const struct mc_module module = module_at(checkpoint, name);
     return mc_block_expert(&module, checkpoint->settings.config, index, expert);
+}
+
+mircuda_status mircuda_checkpoint_expert_count(const mircuda_checkpoint *checkpoint,
+                                               const char *name, int32_t *count)
+{
+    REQUIRE_GIVEN(checkpoint);
+    REQUIRE_GIVEN(name);
+    REQUIRE_GIVEN(count);
+    const struct mc_module module = module_at(checkpoint, name);
+    return mc_block_count_experts(&module, count);
+}
+
+mircuda_status mircuda_checkpoint_stored_expert(const mircuda_checkpoint *checkpoint,
+                                                const char *name, int32_t index,
+                                                mircuda_gate_rows gate_rows,
+                                                struct mircuda_expert *expert)
+{
+    REQUIRE_GIVEN(checkpoint);
+    REQUIRE_GIVEN(name);
+    REQUIRE_GIVEN(expert);
+    const struct mc_module module = module_at(checkpoint, name);
+    return mc_block_stored_expert(&module, checkpoint->settings.config, index, gate_rows, expert);
 }
 
 mircuda_status mircuda_checkpoint_moe_layer(const mircuda_checkpoint *checkpoint, const char *name,

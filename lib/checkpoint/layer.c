@@ -10,11 +10,18 @@ struct layer {
     struct mircuda_matrix matrix;
 };
 
-// `suffix` may be NULL, for a tensor that a format does not have.
-static const struct mc_entry *find(const struct mc_module *module, const char *suffix)
+static struct mc_name tensor_name(const struct mc_module *module, const char *suffix)
 {
-    return suffix ? mc_tensors_find(module->tensors, mc_name("%s.%s", module->path, suffix).chars)
-                  : NULL;
+    if (!module->bare)
+        return mc_name("%s.%s", module->path, suffix);
+    const size_t weight = strlen("weight");
+    return strncmp(suffix, "weight", weight) ? mc_name("%s_%s", module->path, suffix)
+                                             : mc_name("%s%s", module->path, suffix + weight);
+}
+
+const struct mc_entry *mc_module_find(const struct mc_module *module, const char *suffix)
+{
+    return suffix ? mc_tensors_find(module->tensors, tensor_name(module, suffix).chars) : NULL;
 }
 
 static mircuda_status cut(struct mircuda_tensor *tensor, struct mc_slice slice)
@@ -33,9 +40,9 @@ static mircuda_status cut(struct mircuda_tensor *tensor, struct mc_slice slice)
 static mircuda_status take(const struct layer *layer, const char *suffix, bool required,
                            struct mircuda_tensor *tensor)
 {
-    const struct mc_entry *entry = find(layer->module, suffix);
-    REQUIRE(entry || !required, "%s.%s: expected this tensor in a %s layer, but it is missing",
-            layer->module->path, suffix, mircuda_format_name(layer->scheme.format));
+    const struct mc_entry *entry = mc_module_find(layer->module, suffix);
+    REQUIRE(entry || !required, "%s: expected this tensor in a %s layer, but it is missing",
+            tensor_name(layer->module, suffix).chars, mircuda_format_name(layer->scheme.format));
     if (!entry)
         return MIRCUDA_OK;
     TRY(mc_entry_tensor(entry, tensor));
@@ -127,6 +134,20 @@ static mircuda_status read_gptq(struct layer *layer)
                : MIRCUDA_OK;
 }
 
+// That of a stack may be the whole's, [E, N, K], which then ends like each expert's.
+static mircuda_status take_shape(const struct layer *layer, struct mircuda_tensor *shape)
+{
+    const struct mc_entry *whole = mc_module_find(layer->module, "weight_shape");
+    if (!layer->module->slice.count || !whole || whole->tensor.rank != 1 ||
+        whole->tensor.shape[0] != 3)
+        return take(layer, "weight_shape", true, shape);
+    TRY(mc_entry_tensor(whole, shape));
+    shape->data = (const char *)shape->data + mircuda_dtype_size(shape->dtype);
+    shape->bytes -= mircuda_dtype_size(shape->dtype);
+    shape->shape[0] = 2;
+    return MIRCUDA_OK;
+}
+
 static mircuda_status read_pack_quantized(struct layer *layer)
 {
     const struct mircuda_matrix *m = &layer->matrix;
@@ -134,7 +155,7 @@ static mircuda_status read_pack_quantized(struct layer *layer)
             "%s.weight_zero_point: the settings say symmetric: %s", layer->module->path,
             m->zeros.data ? "true, but this tensor is there" : "false, but this tensor is missing");
     struct mircuda_tensor shape = {0};
-    TRY(take(layer, "weight_shape", true, &shape));
+    TRY(take_shape(layer, &shape));
     const bool wide = shape.dtype == MIRCUDA_I64;
     REQUIRE((wide || shape.dtype == MIRCUDA_I32) && shape.rank == 1 && shape.shape[0] == 2,
             "%s: expected I64 or I32 [2], got %zu bytes of %s with rank %d", shape.name,
@@ -172,6 +193,7 @@ static const struct layout {
                                            "weight_zero_point", NULL, "weight_g_idx", true},
     [MIRCUDA_FORMAT_MLX_AFFINE] = {read_mlx, "weight", "scales", NULL, "biases"},
     [MIRCUDA_FORMAT_PLAIN] = {read_plain, "weight"},
+    [MIRCUDA_FORMAT_PLAIN_TRANSPOSED] = {read_plain, "weight"},
     [MIRCUDA_FORMAT_FP8] = {read_rows, "weight", "weight_scale_inv",
                             .other_scales = "weight_scale"},
     [MIRCUDA_FORMAT_FP8_DIVIDING] = {read_rows, "weight", "weight_scale_inv"},
@@ -197,16 +219,16 @@ bool mc_module_is_quantized(const struct mc_module *module)
 {
     for (size_t format = 0; format < COUNT_OF(layouts); format++) {
         const struct layout *layout = &layouts[format];
-        const struct mc_entry *codes = find(module, layout->codes);
+        const struct mc_entry *codes = mc_module_find(module, layout->codes);
         if (codes && !is_unquantized(codes->tensor.dtype))
             return true;
         if (!(module->rules->formats >> format & 1))
             continue;
         // AWQ gives an activation a vector of `scales`, which divides its output.
-        const struct mc_entry *scales = find(module, layout->scales);
+        const struct mc_entry *scales = mc_module_find(module, layout->scales);
         if ((scales && (format != MIRCUDA_FORMAT_AWQ || scales->tensor.rank != 1)) ||
-            find(module, layout->other_scales) || find(module, layout->zeros) ||
-            find(module, layout->offsets))
+            mc_module_find(module, layout->other_scales) || mc_module_find(module, layout->zeros) ||
+            mc_module_find(module, layout->offsets))
             return true;
     }
     return false;
@@ -216,13 +238,13 @@ bool mc_module_is_quantized(const struct mc_module *module)
 static mircuda_status require_mlx_names(const struct mc_module *module)
 {
     const struct layout *mlx = &layouts[MIRCUDA_FORMAT_MLX_AFFINE];
-    if (find(module, mlx->codes) && find(module, mlx->scales))
+    if (mc_module_find(module, mlx->codes) && mc_module_find(module, mlx->scales))
         return MIRCUDA_OK;
     for (size_t format = 0; format < COUNT_OF(layouts); format++) {
         const struct layout *other = &layouts[format];
         const char *names[] = {other->codes, other->scales, other->other_scales};
         for (size_t i = 0; i < COUNT_OF(names); i++)
-            REQUIRE(!find(module, names[i]) || !strcmp(names[i], mlx->codes) ||
+            REQUIRE(!mc_module_find(module, names[i]) || !strcmp(names[i], mlx->codes) ||
                         !strcmp(names[i], mlx->scales),
                     "%s: expected a quant_method in the quantization settings; only MLX's have "
                     "none, and MLX has no tensor %s.%s",
@@ -234,7 +256,7 @@ static mircuda_status require_mlx_names(const struct mc_module *module)
 static mircuda_status find_scheme(const struct mc_module *module, struct mc_scheme *scheme)
 {
     if (!mc_module_is_quantized(module)) {
-        REQUIRE(find(module, "weight"), "%s: the checkpoint has no such linear layer",
+        REQUIRE(mc_module_find(module, "weight"), "%s: the checkpoint has no such linear layer",
                 module->path);
         *scheme = MC_UNQUANTIZED;
         return MIRCUDA_OK;
@@ -252,22 +274,23 @@ static mircuda_status find_scheme(const struct mc_module *module, struct mc_sche
     return scheme->format == MIRCUDA_FORMAT_MLX_AFFINE ? require_mlx_names(module) : MIRCUDA_OK;
 }
 
-static mircuda_status take_all(struct layer *layer, const struct layout *layout, const char *bias)
+static mircuda_status take_all(struct layer *layer, const struct layout *layout)
 {
     struct mircuda_matrix *m = &layer->matrix;
     TRY(take(layer, layout->codes, true, &m->codes));
     REQUIRE(m->codes.rank != 3 || layer->module->slice.count,
             "%s: expected a matrix, got rank 3; a stack of matrices is read only as the experts of "
-            "a block, under experts or switch_mlp",
+            "a block",
             m->codes.name);
     REQUIRE(m->codes.rank == 2 && m->codes.bytes,
             "%s: expected a matrix, got rank %d and %zu bytes", m->codes.name, m->codes.rank,
             m->codes.bytes);
 
-    const bool renamed = layout->other_scales && !find(layer->module, layout->scales);
-    REQUIRE(!renamed || find(layer->module, layout->other_scales),
-            "%s.%s: expected this tensor or %s.%s, but both are missing", layer->module->path,
-            layout->scales, layer->module->path, layout->other_scales);
+    const bool renamed = layout->other_scales && !mc_module_find(layer->module, layout->scales);
+    REQUIRE(!renamed || mc_module_find(layer->module, layout->other_scales),
+            "%s: expected this tensor or %s, but both are missing",
+            tensor_name(layer->module, layout->scales).chars,
+            tensor_name(layer->module, layout->other_scales).chars);
     TRY(take(layer, renamed ? layout->other_scales : layout->scales, layout->scales, &m->scales));
     TRY(take(layer, layout->zeros, layout->zeros && !layout->zeros_optional, &m->zeros));
     TRY(take(layer, layout->offsets, layout->offsets, &m->offsets));
@@ -275,21 +298,7 @@ static mircuda_status take_all(struct layer *layer, const struct layout *layout,
     REQUIRE(m->group_index.data || !layer->scheme.shuffled,
             "%s.%s: the settings' desc_act or actorder needs this tensor, but it is missing",
             layer->module->path, layout->group_index ? layout->group_index : "g_idx");
-    return take(layer, bias, false, &m->bias);
-}
-
-static mircuda_status describe(struct layer *layer, const struct layout *layout, const char *bias,
-                               struct mircuda_matrix *matrix)
-{
-    const struct mc_scheme *scheme = &layer->scheme;
-    layer->matrix =
-        *mircuda_matrix(.format = scheme->format, .bits = scheme->bits,
-                        .group_size = scheme->group_size, .block_rows = scheme->block_rows,
-                        .fp8_input = scheme->fp8_input);
-    TRY(take_all(layer, layout, bias));
-    TRY(layout->read(layer));
-    *matrix = layer->matrix;
-    return MIRCUDA_OK;
+    return take(layer, "bias", false, &m->bias);
 }
 
 // An adapter, a smoothing vector or a rotation would otherwise be left out without any sign.
@@ -297,7 +306,7 @@ static mircuda_status refuse_unused(const struct mc_module *module, const struct
 {
     const char *used[] = {m->codes.name,   m->scales.name,      m->zeros.name,
                           m->offsets.name, m->group_index.name, m->bias.name};
-    const struct mc_name prefix = mc_name("%s.", module->path);
+    const struct mc_name prefix = tensor_name(module, "");
     for (const struct mc_entry *entry = NULL;
          (entry = mc_tensors_next(module->tensors, prefix.chars, entry));) {
         const char *name = entry->tensor.name;
@@ -311,18 +320,30 @@ static mircuda_status refuse_unused(const struct mc_module *module, const struct
     return MIRCUDA_OK;
 }
 
+static mircuda_status transpose(const struct mc_module *module, struct mc_scheme *scheme)
+{
+    if (scheme->format != MIRCUDA_FORMAT_PLAIN)
+        return FAIL(
+            MIRCUDA_ERROR_UNSUPPORTED,
+            "%s: %s experts that are stored as [experts, inputs, outputs] are not supported",
+            module->path, mircuda_format_name(scheme->format));
+    scheme->format = MIRCUDA_FORMAT_PLAIN_TRANSPOSED;
+    return MIRCUDA_OK;
+}
+
 mircuda_status mc_module_matrix(const struct mc_module *module, struct mircuda_matrix *matrix)
 {
     struct layer layer = {module};
     TRY(find_scheme(module, &layer.scheme));
-    TRY(describe(&layer, &layouts[layer.scheme.format], "bias", matrix));
+    if (module->transposed)
+        TRY(transpose(module, &layer.scheme));
+    const struct mc_scheme *scheme = &layer.scheme;
+    layer.matrix =
+        *mircuda_matrix(.format = scheme->format, .bits = scheme->bits,
+                        .group_size = scheme->group_size, .block_rows = scheme->block_rows,
+                        .fp8_input = scheme->fp8_input);
+    TRY(take_all(&layer, &layouts[scheme->format]));
+    TRY(layouts[scheme->format].read(&layer));
+    *matrix = layer.matrix;
     return refuse_unused(module, matrix);
-}
-
-mircuda_status mc_module_bare_matrix(const struct mc_module *module, const char *name,
-                                     mircuda_format format, struct mircuda_matrix *matrix)
-{
-    struct layer layer = {module, {format, .group_size = -1}};
-    return describe(&layer, &(struct layout){read_plain, name}, mc_name("%s_bias", name).chars,
-                    matrix);
 }

@@ -15,15 +15,16 @@ struct mc_module {
     const struct mc_rules *rules;
     const char *path;
     struct mc_slice slice;
+    bool bare;       // `path` is the weight itself, beside path_scale_inv, path_bias and the like
+    bool transposed; // the weight is [K, N]
 };
+
+// `suffix` may be NULL, for a tensor that a format does not have.
+const struct mc_entry *mc_module_find(const struct mc_module *module, const char *suffix);
 
 // The tensors decide. One of them is enough, so that an incomplete layer is not overlooked.
 bool mc_module_is_quantized(const struct mc_module *module);
 
 mircuda_status mc_module_matrix(const struct mc_module *module, struct mircuda_matrix *matrix);
-
-// A plain matrix that is the module's tensor `name` itself, with the optional bias `name`_bias.
-mircuda_status mc_module_bare_matrix(const struct mc_module *module, const char *name,
-                                     mircuda_format format, struct mircuda_matrix *matrix);
 
 #endif

@@ -2,6 +2,7 @@ library_sources += files(
   'block.c',
   'checkpoint.c',
   'config.c',
+  'experts.c',
   'file.c',
   'folder.c',
   'json_fields.c',

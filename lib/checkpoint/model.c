@@ -19,6 +19,7 @@ enum { V3_TRAITS = MC_NORM_TOPK_PROB | MC_DEEPSEEK_KEYS };
 
 static const struct mc_family families[] = {
     {"mixtral", "gate", .defaults = {.routing.renormalize = true, SILU}},
+    {"granitemoe", "router.layer", .defaults = {.routing.renormalize = true, SILU}},
     {"qwen2_moe", "gate", QWEN_SHARED, .traits = MC_NORM_TOPK_PROB, .defaults = {SILU}},
     {"qwen3_moe", "gate", .traits = MC_NORM_TOPK_PROB, .defaults = {SILU}},
     {"qwen3_next", "gate", QWEN_SHARED, .traits = MC_NORM_TOPK_PROB,
@@ -30,43 +31,48 @@ static const struct mc_family families[] = {
     {"glm4_moe", V3_NAMES, .traits = V3_TRAITS, .defaults = {.routing = V3_ROUTING(1, 1, 1), SILU}},
     {"nemotron_h", V3_NAMES, .traits = V3_TRAITS,
      .defaults = {.routing = V3_ROUTING(1, 1, 1), .activation = MIRCUDA_ACTIVATION_RELU_SQUARED}},
-    {"llama4_text", "router", .shared = "shared_expert", .fused = MIRCUDA_FORMAT_PLAIN_TRANSPOSED,
+    {"llama4_text", "router", .shared = "shared_expert",
      .defaults = {.routing.scoring = MIRCUDA_SCORING_SIGMOID, SILU, .weight_on_input = true}},
     {"gpt_oss", "router", .traits = MC_BIASED | MC_INTERLEAVED,
-     .fused = MIRCUDA_FORMAT_PLAIN_TRANSPOSED,
      .defaults = {.routing.renormalize = true,
                   .activation = MIRCUDA_ACTIVATION_CLAMPED_SWIGLU,
                   .activation_limit = 7}},
     {"gemma4_text", "router.proj", .expert_scale = "router.per_expert_scale",
-     .router_norm = "router.scale", .traits = MC_WHOLE_LAYER, .fused = MIRCUDA_FORMAT_PLAIN,
+     .router_norm = "router.scale", .traits = MC_WHOLE_LAYER,
      .defaults = {.routing.renormalize = true,
                   .activation = MIRCUDA_ACTIVATION_GELU_TANH,
                   .norm_epsilon = 1e-6f}},
 };
 
-bool mc_same_module(const char *name, const char *other)
+static bool same_module(const char *name, const char *other)
 {
     const size_t length = strcspn(name, ".");
     return other && strcspn(other, ".") == length && !strncmp(name, other, length);
 }
 
-bool mc_is_family_module(const char *name)
+bool mc_is_family_module(const struct mc_family *family, const char *name)
 {
-    for (const struct mc_family *each = families; each < families + COUNT_OF(families); each++)
-        if (mc_same_module(name, each->router) || mc_same_module(name, each->shared) ||
-            mc_same_module(name, each->shared_gate))
-            return true;
-    return false;
+    return family && (same_module(name, family->router) || same_module(name, family->shared) ||
+                      same_module(name, family->shared_gate));
 }
 
-static mircuda_status find_family(json_object *config, const struct mc_family **family)
+const struct mc_family *mc_family_of(json_object *config)
+{
+    json_object *text = json_object_object_get(config, "text_config");
+    json_object *type = json_object_object_get(text ? text : config, "model_type");
+    for (const struct mc_family *each = families; each < families + COUNT_OF(families); each++)
+        if (mc_json_is(type, each->model_type))
+            return each;
+    return NULL;
+}
+
+static mircuda_status refuse_model_type(json_object *config)
 {
     json_object *type = json_object_object_get(config, "model_type");
     TRY(mc_json_expect("model_type", type, json_type_string));
-    for (*family = families; *family < families + COUNT_OF(families); ++*family)
-        if (mc_json_is(type, (*family)->model_type))
-            return MIRCUDA_OK;
-    return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "model_type: the routing of \"%.90s\" is not known",
+    return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
+                "model_type: the routing of \"%.90s\" is not known, so its experts run only from "
+                "the ids of another router",
                 json_object_get_string(type));
 }
 
@@ -190,11 +196,13 @@ static mircuda_status read_shapes(json_object *config, const struct mc_family *f
 mircuda_status mc_model_read(json_object *config, bool may_be_dense, struct mc_model *model)
 {
     *model = (struct mc_model){0};
+    model->family = mc_family_of(config);
     TRY(mc_json_field(config, "text_config", json_type_object, &config));
     int experts = 0;
     if (may_be_dense && !mc_json_int(config, EXPERTS_KEYS, &experts) && !experts)
         return MIRCUDA_OK;
-    TRY(find_family(config, &model->family));
+    if (!model->family)
+        return refuse_model_type(config);
     struct mircuda_block *block = &model->block;
     const __typeof__(model->family->defaults) *own = &model->family->defaults;
     *block = (struct mircuda_block){sizeof *block,         own->routing,      own->activation,

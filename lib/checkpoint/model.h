@@ -10,7 +10,6 @@ struct mc_family {
     const char *model_type;
     const char *router, *choice_bias, *expert_scale, *router_norm, *shared, *shared_gate;
     unsigned traits;
-    mircuda_format fused; // of experts.gate_up_proj; 0 if the model has no such tensor
 
     // The model's own, for what config.json leaves out. They mean what they do in mircuda_block.
     struct {
@@ -37,9 +36,10 @@ struct mc_model {
 // `config` may be NULL. With `may_be_dense`, a model without experts gives zeros.
 mircuda_status mc_model_read(json_object *config, bool may_be_dense, struct mc_model *model);
 
-// Whether `name`, up to its first dot, is `other` (which may be NULL), or what any family calls its
-// router or a shared module.
-bool mc_same_module(const char *name, const char *other);
-bool mc_is_family_module(const char *name);
+// NULL if the model_type is not known.
+const struct mc_family *mc_family_of(json_object *config);
+
+// Whether `name` starts with the family's router or one of its shared modules. It may be NULL.
+bool mc_is_family_module(const struct mc_family *family, const char *name);
 
 #endif

@@ -15,6 +15,14 @@ struct mc_name mc_name(const char *format, ...)
     return name;
 }
 
+const char *mc_below(const char *name, const char *module)
+{
+    const size_t length = module ? strlen(module) : 0;
+    return name && module && !strncmp(name, module, length) && name[length] == '.'
+               ? name + length + 1
+               : NULL;
+}
+
 static int by_name(const void *left, const void *right)
 {
     const struct mircuda_tensor *a = left, *b = right;

@@ -12,6 +12,9 @@ struct mc_name {
 };
 MC_PRINTF(1) struct mc_name mc_name(const char *format, ...);
 
+// What follows `module` and a dot in `name`, or NULL. Either may be NULL.
+const char *mc_below(const char *name, const char *module);
+
 struct mc_entry {
     struct mircuda_tensor tensor;
     char dtype[16]; // as the file spells it, which mircuda may not know

@@ -10,7 +10,17 @@ from torch import Tensor
 
 from . import _structs
 from ._block import LAYER_FIELDS, ROUTING_FIELDS, VECTORS, Block, Expert
-from ._library import ACTIVATIONS, DTYPES, SCORINGS, Handle, decode, function
+from ._library import (
+    ACTIVATIONS,
+    DTYPES,
+    GATE_ROWS,
+    SCORINGS,
+    GateRows,
+    Handle,
+    decode,
+    encode,
+    function,
+)
 from ._matrix import Matrix
 
 
@@ -72,6 +82,20 @@ class Checkpoint:
             shared_gate=self._matrix(block.shared_gate) if block.shared_gate.format else None,
             **fields,
         )
+
+    def experts(self, path: str, *, gate_rows: GateRows | None = None) -> list[Expert]:
+        """A block's routed experts, also where block() does not know the model's routing.
+
+        Args:
+            gate_rows: The gate's rows in a fused gate_up_proj. None goes by the model_type.
+        """
+        count, expert, experts = ctypes.c_int32(), _structs.Expert(), []
+        name, rows = path.encode(), encode("gate_rows", gate_rows, GATE_ROWS)
+        function("checkpoint_expert_count")(self._handle, name, byref(count))
+        for index in range(count.value):
+            function("checkpoint_stored_expert")(self._handle, name, index, rows, byref(expert))
+            experts.append(self._expert(expert))
+        return experts
 
     def tensor(self, name: str, *, meta: bool = False) -> Tensor:
         """A copy on the CPU, or with `meta` only the shape and type."""

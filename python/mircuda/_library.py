@@ -81,8 +81,9 @@ _SIGNATURES = {
     "!sp": "checkpoint_open",
     "ip": "checkpoint_dtype",
     "spl": "checkpoint_layer_name checkpoint_block_name checkpoint_tensor_name",
-    "!psp": "checkpoint_matrix checkpoint_block checkpoint_tensor",
+    "!psp": "checkpoint_matrix checkpoint_block checkpoint_tensor checkpoint_expert_count",
     "!psip": "checkpoint_expert",
+    "!psiip": "checkpoint_stored_expert",
 }
 _library = ctypes.CDLL(_native.__file__)
 
@@ -124,11 +125,13 @@ VERSION: str = function("version")().decode()
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu", "relu_squared"]
 Fp8Input = Literal["never", "scaled", "powers_of_two"]
 Scoring = Literal["softmax", "sigmoid"]
+GateRows = Literal["first", "even"]
 MoeStart = Literal["input", "scores", "ids"]
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_swiglu": 3, "relu_squared": 4}
 FP8_INPUTS = {None: 0, "never": 1, "scaled": 2, "powers_of_two": 3}
 SCORINGS = {"softmax": 0, "sigmoid": 1}
+GATE_ROWS = {None: 0, "first": 1, "even": 2}
 MOE_STARTS = {"input": 0, "scores": 1, "ids": 2}
 _DTYPE_NAMES = """bfloat16 float16 float32 float64 int8 uint8 int16 uint16 int32 uint32 int64 uint64
     bool float8_e4m3fn float8_e5m2 float8_e8m0fnu"""

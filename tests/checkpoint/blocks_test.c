@@ -39,7 +39,7 @@ static const struct good_block {
     const char *config, *tensors, *block, *expert;
 } accepted[] = {
     {MODEL("mixtral"),
-     ROUTER " b.experts.0.w1.weight:F16:2,16 b.experts.7.w1.weight:F16:2,16 "
+     ROUTER " b.experts.0.w3.weight:F16:2,16 b.experts.7.w1.weight:F16:2,16 "
             "b.experts.7.w3.weight:F16:2,16 b.experts.7.w2.weight:F16:16,2",
      " renormalize silu", " experts.7.w1.weight plain 0+0*0 experts.7.w3.weight plain 0+0*0"},
     {MODEL("qwen2_moe") ",'shared_expert_intermediate_size':2", ROUTER EXPERTS QWEN_SHARED,
@@ -117,6 +117,17 @@ static void assert_block_is(const struct mircuda_block *b, const char *expected)
     assert_true(r->struct_size == sizeof *r && r->experts == 8 && r->top_k == 2);
 }
 
+static void assert_expert_is(const struct mircuda_expert *expert, const char *expected)
+{
+    const struct mircuda_matrix pair[] = {expert->gate, expert->up};
+    char text[256] = "";
+    for (const struct mircuda_matrix *m = pair + !pair->format; m < pair + 2; m++)
+        sprintf(text + strlen(text), " %s %s %" PRId64 "+%" PRId64 "*%" PRId64,
+                m->codes.name + strlen("b."), mircuda_format_name(m->format), m->first_row,
+                m->row_count, m->row_step);
+    assert_string_equal(text, expected);
+}
+
 static void describes_each_model(void **state)
 {
     (void)state;
@@ -127,14 +138,8 @@ static void describes_each_model(void **state)
         assert_ok(mircuda_checkpoint_block(checkpoint, "b", &block));
         assert_block_is(&block, row->block);
         assert_ok(mircuda_checkpoint_expert(checkpoint, "b", 7, &expert));
-        const struct mircuda_matrix pair[] = {expert.gate, expert.up};
-        char text[256] = "";
-        for (const struct mircuda_matrix *m = pair + !pair->format; m < pair + 2; m++)
-            sprintf(text + strlen(text), " %s %s %" PRId64 "+%" PRId64 "*%" PRId64,
-                    m->codes.name + strlen("b."), mircuda_format_name(m->format), m->first_row,
-                    m->row_count, m->row_step);
         if (row->expert)
-            assert_string_equal(text, row->expert);
+            assert_expert_is(&expert, row->expert);
         mircuda_checkpoint_close(checkpoint);
     }
 }
@@ -153,7 +158,7 @@ static void slices_stacks_and_keeps_them_from_the_layers(void **state)
         MODEL("qwen3_moe") ",'moe_intermediate_size':8,'quantization':{'bits':4,'group_size':8,"
                            "'b.gate':{'bits':8,'group_size':16}}",
         MLX_BLOCK " a.gate_proj.scales:F16:1 c.gate.scales:F16:1 a.experts.0.w1.scales:F16:1"
-                  " a.shared_experts.up_proj.scales:F16:1 a.router.proj.scales:F16:1");
+                  " a.gate.scales:F16:1");
     assert_int_equal(mircuda_checkpoint_block_count(checkpoint), 2);
     assert_string_equal(mircuda_checkpoint_block_name(checkpoint, 0), "a");
     assert_string_equal(mircuda_checkpoint_block_name(checkpoint, 1), "b");
@@ -188,11 +193,10 @@ static const struct bad_block {
     const char *config, *tensors, *words;
     mircuda_status status; // 0 for MIRCUDA_ERROR_ARGUMENT
 } bad_blocks[] = {
-    {MODEL("olmoe"), EXPERTS, "routing of \"olmoe\"", MIRCUDA_ERROR_UNSUPPORTED},
+    {MODEL("novel"), EXPERTS, "routing of \"novel\"", MIRCUDA_ERROR_UNSUPPORTED},
     {MODEL("gpt_oss") ",'quantization_config':{'quant_method':'mxfp4'}",
      OSS_ROUTER " b.experts.gate_up_proj_blocks:U8:8,4,1,16", "gate_up_proj_blocks: MXFP4",
      MIRCUDA_ERROR_UNSUPPORTED},
-    {QWEN, ROUTER FUSED, "fused experts in qwen3_moe", MIRCUDA_ERROR_UNSUPPORTED},
     {QWEN ",'hidden_act':'relu'", EXPERTS, "hidden_act", MIRCUDA_ERROR_UNSUPPORTED},
     {GLM ",'scoring_func':'softmax'", EXPERTS, "scoring_func", MIRCUDA_ERROR_UNSUPPORTED},
     {GLM ",'topk_method':'greedy'", EXPERTS, "topk_method", MIRCUDA_ERROR_UNSUPPORTED},
@@ -230,14 +234,15 @@ static const struct bad_block {
     {MODEL("qwen3_next"), ROUTER EXPERTS QWEN_SHARED " b.shared_expert.act.scales:F16:2",
      "b.shared_expert.act.scales: a"},
     {MODEL("gpt_oss"), OSS_ROUTER FUSED FUSED_BIASES " b.experts.down_proj_scale:F16:8",
-     "b.experts.down_proj_scale: a"},
+     "b.experts.down_proj_scale: the format"},
     {MODEL("gemma4_text"), GEMMA_ROUTER GATED("experts", "8,", "2") " b.router.shift:F16:8",
      "b.router.shift: a"},
     {GLM, ROUTER EXPERTS, "e_score_correction_bias: expected this tensor"},
     {GLM, ROUTER EXPERTS " b.gate.e_score_correction_bias:F32:7", "F32 [8], got 28 bytes"},
     {MODEL("nemotron_h"), ROUTER CHOICE_BIAS EXPERTS, "b.experts.7.gate_proj.weight: a nemotron_h"},
     {MODEL("gpt_oss"), OSS_ROUTER FUSED, "b.experts.gate_up_proj: expected a bias"},
-    {MODEL("gemma4_text"), GEMMA_ROUTER FUSED, "gate_up_proj: expected 16 inputs and 4 outputs"},
+    {QWEN ",'moe_intermediate_size':3", ROUTER FUSED, "gate_up_proj: expected 16 inputs and 6"},
+    {QWEN, ROUTER " b.switch_mlp.fc1.weight:F16:8,2,16", "fc1: expected experts with a gate"},
 };
 
 static void lists_a_bad_block_and_refuses_it_by_name(void **state)
@@ -278,12 +283,113 @@ static void names_the_expert_that_fits_no_bank(void **state)
         mircuda_layout_destroy(layouts[i]);
 }
 
+#define NOVEL "'model_type':'novel'"
+#define NOVEL_FP8 NOVEL ",'quantization_config':{'quant_method':'fp8'}"
+#define NOVEL_CHANNELS(format, type, bits)                                                         \
+    NOVEL ",'quantization_config':{'quant_method':'compressed-tensors','format':'" format "',"     \
+          "'config_groups':{'g':{'targets':['Linear'],'weights':{'type':'" type "',"               \
+          "'num_bits':" bits ",'symmetric':true,'strategy':'channel'}}}}"
+#define TWO_EXPERTS GATED("experts.0", "", "2") GATED("experts.1", "", "2")
+#define FP8_STACKS(gate_up, down)                                                                  \
+    " b.experts.gate_up_proj:F8_E4M3:2," gate_up " b.experts.gate_up_proj_scale_inv:F32:2,1,1"     \
+    " b.experts.down_proj:F8_E4M3:2," down " b.experts.down_proj_scale_inv:F32:2,1,1"
+
+// Each has two experts. `expert` is as in `accepted`, or else the words of a refusal.
+static const struct stored {
+    const char *config, *tensors, *expert;
+    mircuda_gate_rows gate_rows;
+    mircuda_status status;
+} stored[] = {
+    {NOVEL, TWO_EXPERTS " b.router.odd:F16:3 b.experts.e_score_correction_bias:F32:2",
+     " experts.1.gate_proj.weight plain 0+0*0 experts.1.up_proj.weight plain 0+0*0"},
+    {"", UNGATED("experts.0", "", "2") UNGATED("experts.1", "", "2"),
+     " experts.1.up_proj.weight plain 0+0*0"},
+    {NOVEL, " b.switch_mlp.fc1.weight:F16:2,2,16 b.switch_mlp.fc2.weight:F16:2,16,2",
+     " switch_mlp.fc1.weight plain 0+0*0"},
+    {NOVEL, " b.experts.up_proj:F16:2,2,16 b.experts.down_proj:F16:2,16,2",
+     " experts.up_proj plain 0+0*0"},
+    {NOVEL,
+     " b.gate_proj.weight:F16:2,2,16 b.up_proj.weight:F16:2,2,16"
+     " b.down_proj.weight:F16:2,16,2 b.gate.weight:F16:2,16",
+     " gate_proj.weight plain 0+0*0 up_proj.weight plain 0+0*0"},
+    {NOVEL, " b.experts.w13_weight:F16:2,4,16 b.experts.w2_weight:F16:2,16,2",
+     " experts.w13_weight plain 0+2*2 experts.w13_weight plain 1+2*2", MIRCUDA_GATE_ROWS_FIRST},
+    {NOVEL_FP8, FP8_STACKS("4,16", "16,2") " b.experts.down_proj_activation_scale:F32:2",
+     " experts.gate_up_proj fp8 0+2*2 experts.gate_up_proj fp8 1+2*2", MIRCUDA_GATE_ROWS_EVEN},
+    {NOVEL_CHANNELS("float-quantized", "float", "8"),
+     " b.input_linear.weight:F8_E4M3:2,4,16 b.input_linear.weight_scale:BF16:2,4,1"
+     " b.output_linear.weight:F8_E4M3:2,16,2 b.output_linear.weight_scale:BF16:2,16,1",
+     " input_linear.weight fp8 0+2*1 input_linear.weight fp8 2+2*1"},
+    {NOVEL_CHANNELS("pack-quantized", "int", "4"),
+     " b.input_linear.weight_packed:I32:2,16,2 b.input_linear.weight_scale:BF16:2,16,1"
+     " b.input_linear.weight_shape:I32:3=2,10,10 b.output_linear.weight_packed:I32:2,16,1"
+     " b.output_linear.weight_scale:BF16:2,16,1 b.output_linear.weight_shape:I32:2,2=10,8",
+     " input_linear.weight_packed compressed-tensors 0+8*1"
+     " input_linear.weight_packed compressed-tensors 8+8*1"},
+    {MODEL("nemotron_h") ",'moe_latent_size':4",
+     " b.experts.gate_up_proj:F16:2,16,4 b.experts.down_proj:F16:2,2,16",
+     " experts.gate_up_proj plain_transposed 0+2*1 experts.gate_up_proj plain_transposed 2+2*1"},
+
+    {NOVEL_FP8, FP8_STACKS("4,16", "16,2"), "which of its rows", 0, MIRCUDA_ERROR_UNSUPPORTED},
+    {NOVEL, " b.experts.mlp.w1:F16:4,16", "names of its experts", 0, MIRCUDA_ERROR_UNSUPPORTED},
+    {NOVEL_FP8, FP8_STACKS("6,16", "16,2"), "expected 4 outputs, twice", MIRCUDA_GATE_ROWS_FIRST,
+     MIRCUDA_ERROR_ARGUMENT},
+    {NOVEL, FP8_STACKS("4,16", "16,2"), "no quantization settings", MIRCUDA_GATE_ROWS_FIRST,
+     MIRCUDA_ERROR_ARGUMENT},
+    {NOVEL, TWO_EXPERTS, "gate_rows: expected", 3, MIRCUDA_ERROR_ARGUMENT},
+    {NOVEL, TWO_EXPERTS " b.experts.1.act.scales:F16:2", "b.experts.1.act.scales: this is part", 0,
+     MIRCUDA_ERROR_ARGUMENT},
+    {NOVEL, TWO_EXPERTS " b.experts.1.up_proj_scale:F16:2", "up_proj_scale: this is part", 0,
+     MIRCUDA_ERROR_ARGUMENT},
+    {NOVEL, TWO_EXPERTS GATED("experts.3", "", "2"), "b.experts.3.down_proj.weight: this is", 0,
+     MIRCUDA_ERROR_ARGUMENT},
+};
+
+static void gives_the_experts_whatever_the_routing(void **state)
+{
+    (void)state;
+    for (const struct stored *row = stored; row < stored + COUNT_OF(stored); row++) {
+        mircuda_checkpoint *checkpoint = open_model(row->config, row->tensors);
+        struct mircuda_expert expert;
+        int32_t count = 0;
+        assert_int_equal(mircuda_checkpoint_block_count(checkpoint), 1);
+        assert_int_equal(mircuda_checkpoint_layer_count(checkpoint), 0);
+        mircuda_status status = mircuda_checkpoint_expert_count(checkpoint, "b", &count);
+        if (!status)
+            status = mircuda_checkpoint_stored_expert(checkpoint, "b", 1, row->gate_rows, &expert);
+        if (row->status) {
+            assert_refused(status, row->status, row->expert);
+        } else {
+            assert_ok(status);
+            assert_int_equal(count, 2);
+            assert_expert_is(&expert, row->expert);
+        }
+        mircuda_checkpoint_close(checkpoint);
+    }
+}
+
+static void lists_the_rest_of_an_unknown_block_as_layers(void **state)
+{
+    (void)state;
+    mircuda_checkpoint *checkpoint =
+        open_model(NOVEL ",'quantization':{'bits':4,'group_size':8}",
+                   MLX_BLOCK MLX("b.shared_experts.up_proj", "8,2", "8,2")
+                       MLX("c.input_linear", "8,2", "8,2"));
+    assert_int_equal(mircuda_checkpoint_block_count(checkpoint), 1);
+    assert_int_equal(mircuda_checkpoint_layer_count(checkpoint), 3);
+    assert_string_equal(mircuda_checkpoint_layer_name(checkpoint, 0), "b.gate");
+    assert_string_equal(mircuda_checkpoint_layer_name(checkpoint, 1), "b.shared_experts.up_proj");
+    mircuda_checkpoint_close(checkpoint);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         folder_test(describes_each_model),
         folder_test(slices_stacks_and_keeps_them_from_the_layers),
         folder_test(lists_a_bad_block_and_refuses_it_by_name),
+        folder_test(gives_the_experts_whatever_the_routing),
+        folder_test(lists_the_rest_of_an_unknown_block_as_layers),
         folder_test(names_the_expert_that_fits_no_bank),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -24,7 +24,6 @@ from quantizer import MAX_TOKENS, dequantize, error, random_matrix
 
 ATTENTION, MLP = "model.layers.1.self_attn", "model.layers.1.mlp"
 LINEAR_ATTENTION = "model.layers.1.linear_attn"
-GRANITE = "model.layers.1.block_sparse_moe.input_linear"
 
 
 @pytest.fixture(scope="module")
@@ -314,18 +313,12 @@ def to_fp8(weight):
 
 MODELS = {
     "llama": {},
-    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": QWEN_EXPERTS,
     "qwen3_next": QWEN_EXPERTS | {"layer_types": ["linear_attention"] * 2},
     "hrm_text": {},
 }
 MISREAD = {
-    "input_linear.weight: .* a stack of": ("granitemoe", change(f"{GRANITE}.weight", to_fp8)),
     "A_log: holds quantized codes": ("qwen3_next", change(f"{LINEAR_ATTENTION}.A_log", to_fp8)),
-    "input_linear.weight_scale: .* what this tensor does to GraniteMoeExperts": (
-        "granitemoe",
-        add(f"{GRANITE}.weight_scale", 4, 256, 1),
-    ),
     "lm_head.pre_quant_scale: ": ("llama", add("lm_head.pre_quant_scale", 128)),
     "lm_head.lora_A.weight: ": ("llama", add("lm_head.lora_A.weight", 8, 128)),
     "both stand for the model's model.norm.weight": ("llama", add("norm.weight", 128)),
