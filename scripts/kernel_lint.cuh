@@ -18,7 +18,7 @@ struct Config {
     static constexpr int code_type = TYPE_U4, group = 128, scale_type = TYPE_BF16, zero_bits = 4,
                          fixed_zero = 0, offset_type = TYPE_BF16, input_type = TYPE_BF16,
                          operand_type = TYPE_BF16, factor_group = 128, output_type = TYPE_BF16,
-                         gating = 1, activation = 1, tokens = 8, tiles = 2,
+                         gating = 1, activation = 1, scoring = 2, tokens = 8, tiles = 2,
                          row_warps = LINT_ROW_WARPS, k_slices = 2, input_stages = 2, blocks = 1,
                          batch = 4, widths = 1, head_size = 128, query_heads = 4, rotary_size = 64,
                          angle_type = TYPE_F32, sink_type = TYPE_F32, slots = 8,
@@ -28,7 +28,7 @@ struct Config {
                           residual = true, rounds_inner = true, scale_sums = true, grouped = false,
                           fused = true, alternates = false, is_split_k = true,
                           swapped = LINT_SWAPPED, staged_store = true, rotary_pairs = false,
-                          soft_cap = true, sigmoid = true, renormalize = true, best_two = true,
+                          soft_cap = true, renormalize = true, best_two = true,
                           rounds_scores = true, weighs_input = true, sorts = true;
 };
 #define WGMMA_FUNCTIONS                                                                            \
@@ -66,7 +66,7 @@ unsigned __byte_perm(unsigned, unsigned, unsigned);
 unsigned __funnelshift_r(unsigned, unsigned, unsigned);
 unsigned __float_as_uint(float);
 float __uint_as_float(unsigned);
-float __expf(float), rsqrtf(float);
+float __expf(float), rsqrtf(float), log1pf(float);
 float __fdividef(float, float), __fmul_rn(float, float);
 float fmaf(float, float, float);
 template <class T>

@@ -6,7 +6,7 @@
 
 typedef struct mircuda_linear mircuda_linear;
 
-// All but the last need a gated pair, which in turn needs one of them.
+// All but RELU_SQUARED need a gated pair, which in turn needs one of them.
 typedef int32_t mircuda_activation;
 enum {
     MIRCUDA_ACTIVATION_NONE = 0,
@@ -15,6 +15,8 @@ enum {
     // gpt-oss: g * sigmoid(1.702 * g) * (clamp(up, -limit, limit) + 1), with g = min(gate, limit)
     MIRCUDA_ACTIVATION_CLAMPED_SWIGLU = 3,
     MIRCUDA_ACTIVATION_RELU_SQUARED = 4, // max(x, 0)^2
+    // DeepSeek-V4: silu(min(gate, limit)) * clamp(up, -limit, limit)
+    MIRCUDA_ACTIVATION_CLAMPED_SILU = 5,
 };
 
 struct mircuda_linear_params {
@@ -25,7 +27,7 @@ struct mircuda_linear_params {
     int64_t max_tokens;           // per call; at most 2^30, and 0 means 8,192
 
     mircuda_activation activation; // refused on a column shard
-    float activation_limit;        // positive, for CLAMPED_SWIGLU
+    float activation_limit;        // positive, for the clamped ones
     bool residual;                 // calls add a residual, last of all
 
     // Calls first replace each token x by x / sqrt(mean(x^2) + norm_epsilon) * norm_weight, rounded

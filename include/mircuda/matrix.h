@@ -63,6 +63,9 @@ enum {
 
     // GPTQModel's FP8: the tensors of FP8, with w = code / scale.
     MIRCUDA_FORMAT_FP8_DIVIDING = 14,
+
+    // FP8 with codes [K, N] and scales [G, ceil(N / block_rows)], as in Qwen3-VL's experts.
+    MIRCUDA_FORMAT_FP8_TRANSPOSED = 15,
 };
 
 // Whether calls of more than 64 tokens round their activations to E4M3, with a scale for each token

@@ -28,6 +28,10 @@ struct mircuda_block {
     struct mircuda_matrix shared_gate; // one row; may be absent
 
     int64_t width; // of a routed expert, for choosing a shard; a layer goes by the matrices
+
+    // I32 or I64 [vocabulary, top_k]; only in DeepSeek-V4's hashed layers, which start from ids. A
+    // token's ids are its row, and their weights follow from the router by steps 1 and 4 to 6.
+    struct mircuda_tensor token_experts;
 };
 
 typedef struct mircuda_moe_layer mircuda_moe_layer;

@@ -8,15 +8,19 @@
 enum { MIRCUDA_MAX_EXPERTS = 1024, MIRCUDA_MAX_EXPERT_GROUPS = 32 };
 
 typedef int32_t mircuda_scoring;
-enum { MIRCUDA_SCORING_SOFTMAX = 0, MIRCUDA_SCORING_SIGMOID = 1 };
+enum {
+    MIRCUDA_SCORING_SOFTMAX = 0,
+    MIRCUDA_SCORING_SIGMOID = 1,
+    MIRCUDA_SCORING_SQRT_SOFTPLUS = 2, // sqrt(log(1 + e^x)), and at most 2^63
+};
 
 // From a token's scores (logits) to its experts and their weights:
-//   1. p = softmax or sigmoid of score * score_scale.
+//   1. p = the scoring of score * score_scale.
 //   2. Experts rank by p + choice_bias; on a tie the lower index comes first. NaN counts as
 //      -infinity, which gets the weight 0. Under softmax, scores of +infinity share all weight.
 //   3. With groups, only the experts of the best `top_groups` compete.
 //   4. Slot j gets the expert of rank j, and its p.
-//   5. Renormalizing divides by the slots' sum (plus 1e-20 for sigmoid).
+//   5. Renormalizing divides by the slots' sum (plus 1e-20, except for softmax).
 //   6. Each weight is multiplied by weight_scale and by its expert's expert_scale.
 // The ids of a token are always distinct and in range.
 struct mircuda_routing {

@@ -35,7 +35,7 @@
     /* Routing: the fields of an mc_selection. */ \
     X(int, slots) X(int, weight_type) X(int, experts) X(int, expert_groups) X(int, top_groups) \
     X(int, choice_bias_type) X(int, expert_scale_type) \
-    X(bool, sigmoid) X(bool, renormalize) X(bool, best_two) X(bool, rounds_scores) \
+    X(int, scoring) X(bool, renormalize) X(bool, best_two) X(bool, rounds_scores) \
     X(bool, weighs_input) /* a slot's weight scales its expert's input */ \
     X(bool, sorts)        /* route.cu sorts the pairs by expert */ \
     \

@@ -23,7 +23,8 @@ enum {
     ACTIVATION_SILU,
     ACTIVATION_GELU_TANH,
     ACTIVATION_CLAMPED_SWIGLU,
-    ACTIVATION_RELU_SQUARED
+    ACTIVATION_RELU_SQUARED,
+    ACTIVATION_CLAMPED_SILU,
 };
 
 // Packed column c multiplies column columns[c] of the input, or c - lead without that map. Columns

@@ -53,16 +53,19 @@ DEVICE float activate(float gate, float up, float limit)
     gate = inner(gate), up = inner(up);
     if constexpr (Config::activation == ACTIVATION_RELU_SQUARED)
         return gate < 0 ? 0 : __fmul_rn(gate, gate);
-    if constexpr (Config::activation == ACTIVATION_CLAMPED_SWIGLU) {
+    constexpr bool SWIGLU = Config::activation == ACTIVATION_CLAMPED_SWIGLU;
+    if constexpr (SWIGLU || Config::activation == ACTIVATION_CLAMPED_SILU) {
         gate = gate > limit ? limit : gate;
-        up = (up > limit ? limit : up < -limit ? -limit : up) + 1;
+        up = up > limit ? limit : up < -limit ? -limit : up;
     }
+    if constexpr (SWIGLU)
+        up += 1;
     // The tanh form of GELU is also gate * sigmoid(something).
     constexpr float GELU = 2 * 0.7978845608f;
     const float slope = Config::activation == ACTIVATION_GELU_TANH
                             ? fmaf(gate * gate, GELU * 0.044715f, GELU)
-                        : Config::activation == ACTIVATION_SILU ? 1
-                                                                : 1.702f;
+                        : SWIGLU ? 1.702f
+                                 : 1;
     return __fmul_rn(__fdividef(gate, 1 + __expf(-gate * slope)), up);
 }
 

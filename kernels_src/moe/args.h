@@ -14,6 +14,8 @@ enum {
     COMBINE_THREADS = 128,
 };
 
+enum { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_SQRT_SOFTPLUS };
+
 // Of a block of route.cu. Selecting takes many registers, and a warp for each token.
 SHARED_FUNCTION int route_warps(int selects, int sorts)
 {

@@ -14,6 +14,20 @@ DEVICE float sigmoid(float value)
     return __frcp_rn(1 + __expf(-value));
 }
 
+// Far below 0, the softplus is e^x to the last bit, and would underflow long before its root does.
+// Infinity is capped so that weights can be renormalized.
+DEVICE float sqrt_softplus(float value)
+{
+    const float softplus = fminf(fmaxf(value, 0), 0x1p126f) + log1pf(__expf(-fabsf(value)));
+    return value < -20 ? __expf(0.5f * value) : __fmul_rn(softplus, rsqrtf(softplus));
+}
+
+// Of the scorings that take each expert alone.
+DEVICE float own_share(float score)
+{
+    return Config::scoring == SCORING_SQRT_SOFTPLUS ? sqrt_softplus(score) : sigmoid(score);
+}
+
 // The expert's number within the bank, or -1.
 DEVICE int in_bank(const route &route, int id)
 {
@@ -29,6 +43,7 @@ class Selection {
                          BIAS_TYPE = Config::choice_bias_type;
     // Otherwise the scores rank the experts just as well, and without rounding.
     static constexpr bool RANKS_BY_SHARE = BIAS_TYPE != TYPE_NONE || Config::best_two;
+    static constexpr bool SOFTMAX = Config::scoring == SCORING_SOFTMAX;
     // Keys order as the floats do. These two lie below -infinity.
     static constexpr u32 TAKEN = 0, EXCLUDED = 1;
 
@@ -180,8 +195,8 @@ class Selection {
         float ranked[EACH];
         UNROLL
         for (int i = 0; i < EACH; i++)
-            ranked[i] = RANKS_BY_SHARE && Config::sigmoid ? sigmoid(scores[i]) : scores[i];
-        if constexpr (RANKS_BY_SHARE && !Config::sigmoid) {
+            ranked[i] = RANKS_BY_SHARE && !SOFTMAX ? own_share(scores[i]) : scores[i];
+        if constexpr (RANKS_BY_SHARE && SOFTMAX) {
             const Softmax all(scores);
             UNROLL
             for (int i = 0; i < EACH; i++)
@@ -210,16 +225,16 @@ class Selection {
         for (int i = 0; i < LANE_SLOTS; i++) {
             const float score = score_of(ids[i]);
             chosen[i] = 32 * i + lane < SLOTS ? score : -infinity();
-            weights[i] = sigmoid(chosen[i]);
+            weights[i] = own_share(chosen[i]);
             sum += weights[i];
         }
-        if constexpr (!Config::sigmoid) {
+        if constexpr (SOFTMAX) {
             const Softmax softmax = Config::renormalize ? Softmax(chosen) : Softmax(scores);
             UNROLL
             for (int i = 0; i < LANE_SLOTS; i++)
                 weights[i] = softmax.share(chosen[i]);
         }
-        const float divisor = Config::sigmoid && Config::renormalize ? warp_sum(sum) + 1e-20f : 1;
+        const float divisor = !SOFTMAX && Config::renormalize ? warp_sum(sum) + 1e-20f : 1;
         UNROLL
         for (int i = 0; i < LANE_SLOTS; i++) {
             weights[i] = weights[i] / divisor * from.weight_scale;

@@ -8,6 +8,7 @@ struct reader {
     const struct mc_module *block;
     struct mc_model model;
     struct mc_experts routed, shared; // the second has no block if there is no shared expert
+    const char *router, *choice_bias, *token_experts; // this block's own of the family's names
 };
 
 bool mc_module_in_block(const struct mc_module *module, const struct mc_family *family)
@@ -28,12 +29,13 @@ bool mc_module_in_block(const struct mc_module *module, const struct mc_family *
 static bool has_place(const struct reader *reader, const char *name)
 {
     const struct mc_family *family = reader->model.family;
-    const char *vectors[] = {family->choice_bias, family->expert_scale, family->router_norm};
+    const char *vectors[] = {reader->choice_bias, reader->token_experts, family->expert_scale,
+                             family->router_norm};
     for (size_t i = 0; i < COUNT_OF(vectors); i++)
         if (vectors[i] && !strcmp(name, vectors[i]))
             return true;
-    if (mc_below(name, family->router))
-        return strcmp(mc_below(name, family->router), "e_score_correction_bias") != 0;
+    if (mc_below(name, reader->router))
+        return !mc_listed(MC_ROUTER_TENSORS, mc_below(name, reader->router));
     if (reader->shared.block &&
         (mc_below(name, family->shared_gate) || mc_experts_use(&reader->shared, name)))
         return true;
@@ -51,7 +53,7 @@ static mircuda_status refuse_unused(const struct reader *reader, const char *sta
          (entry = mc_tensors_next(block->tensors, prefix.chars, entry));)
         REQUIRE(has_place(reader, entry->tensor.name + strlen(block->path) + 1),
                 "%s: a %s block with the settings in config.json has no such tensor",
-                entry->tensor.name, reader->model.family->model_type);
+                entry->tensor.name, reader->model.type);
     return MIRCUDA_OK;
 }
 
@@ -64,7 +66,7 @@ static mircuda_status expect_matrix(const struct reader *reader, const struct mi
             m->codes.name, inputs, outputs, m->inputs, m->outputs);
     REQUIRE(m->bias.data || !(reader->model.family->traits & MC_BIASED),
             "%s: expected a bias beside it in a %s block, but there is none", m->codes.name,
-            reader->model.family->model_type);
+            reader->model.type);
     return MIRCUDA_OK;
 }
 
@@ -77,16 +79,28 @@ static mircuda_status read_matrix(const struct reader *reader, const char *part,
     return expect_matrix(reader, matrix, reader->model.block.router.inputs, outputs);
 }
 
+static const struct mc_entry *find(const struct reader *reader, const char *part)
+{
+    const struct mc_module *block = reader->block;
+    return part ? mc_tensors_find(block->tensors, mc_name("%s.%s", block->path, part).chars) : NULL;
+}
+
 static mircuda_status read_vector(const struct reader *reader, const char *part, int length,
                                   struct mircuda_tensor *vector)
 {
+    *vector = (struct mircuda_tensor){0};
     if (!part)
         return MIRCUDA_OK;
     const struct mc_name name = mc_name("%s.%s", reader->block->path, part);
-    const struct mc_entry *entry = mc_tensors_find(reader->block->tensors, name.chars);
+    const struct mc_entry *entry = find(reader, part);
     REQUIRE(entry, "%s: expected this tensor in a %s block, but it is missing", name.chars,
-            reader->model.family->model_type);
+            reader->model.type);
     *vector = entry->tensor;
+    if (vector->rank == 2 && vector->shape[0] == 1) { // as ERNIE's choice bias is
+        vector->rank = 1;
+        vector->shape[0] = vector->shape[1];
+        vector->shape[1] = 0;
+    }
     REQUIRE(vector->dtype >= MIRCUDA_BF16 && vector->dtype <= MIRCUDA_F32 && vector->rank == 1 &&
                 vector->shape[0] == length,
             "%s: expected BF16 or F16 or F32 [%d], got %zu bytes of %s with rank %d", name.chars,
@@ -131,11 +145,29 @@ static mircuda_status apply_family(const struct mc_model *model, struct mc_exper
 {
     experts->gated = model->block.activation != MIRCUDA_ACTIVATION_RELU_SQUARED;
     REQUIRE(experts->gate || !experts->gated, "%s.%s%s: expected experts with a gate in a %s block",
-            experts->block->path, mc_expert_prefix(experts, 0).chars, experts->up,
-            model->family->model_type);
+            experts->block->path, mc_expert_prefix(experts, 0).chars, experts->up, model->type);
     if (!experts->gate_rows)
         experts->gate_rows = gate_rows_of(model->family);
     return MIRCUDA_OK;
+}
+
+static void choose_names(struct reader *reader)
+{
+    const struct mc_module *block = reader->block;
+    const struct mc_family *family = reader->model.family;
+    const bool from_mlx = block->rules->formats & 1u << MIRCUDA_FORMAT_MLX_AFFINE;
+    reader->token_experts = find(reader, family->token_experts) ? family->token_experts : NULL;
+    const bool unbiased = reader->token_experts || (from_mlx && family->traits & MC_MLX_UNBIASED);
+    reader->router = *family->router;
+    reader->choice_bias = unbiased ? NULL : *family->choice_bias;
+    for (int i = MC_SPELLINGS; i--;) {
+        const char *router = family->router[i];
+        if (router &&
+            mc_tensors_next(block->tensors, mc_name("%s.%s.", block->path, router).chars, NULL))
+            reader->router = router;
+        if (find(reader, family->choice_bias[i]))
+            reader->choice_bias = family->choice_bias[i];
+    }
 }
 
 static mircuda_status start_reading(struct reader *reader, json_object *config)
@@ -144,6 +176,7 @@ static mircuda_status start_reading(struct reader *reader, json_object *config)
     TRY(find_routed(reader->block, &reader->routed));
     TRY_IN(mc_name("%s: config.json", reader->block->path).chars,
            mc_model_read(config, false, &reader->model));
+    choose_names(reader);
     reader->routed.count = model->block.routing.experts;
     TRY(apply_family(model, &reader->routed));
     if (!model->block.shared.down.inputs)
@@ -160,17 +193,33 @@ mircuda_status mc_block_expert(const struct mc_module *module, json_object *conf
     return read_routed(&reader, index, expert);
 }
 
+static mircuda_status read_token_experts(const struct reader *reader, struct mircuda_block *block)
+{
+    const struct mc_entry *entry = find(reader, reader->token_experts);
+    if (!entry)
+        return MIRCUDA_OK;
+    const struct mircuda_tensor *table = &entry->tensor;
+    REQUIRE((table->dtype == MIRCUDA_I32 || table->dtype == MIRCUDA_I64) && table->rank == 2 &&
+                table->bytes && table->shape[1] == block->routing.top_k,
+            "%s: expected I32 or I64 [vocabulary, %d], got %zu bytes of %s with rank %d",
+            table->name, block->routing.top_k, table->bytes, entry->dtype, table->rank);
+    block->token_experts = *table;
+    return MIRCUDA_OK;
+}
+
 static mircuda_status read_router(const struct reader *reader, struct mircuda_block *block)
 {
     const struct mc_family *family = reader->model.family;
     const int hidden = (int)block->router.inputs, experts = block->routing.experts;
-    TRY(read_matrix(reader, family->router, experts, &block->router));
-    TRY(read_vector(reader, family->choice_bias, experts, &block->choice_bias));
+    TRY(read_matrix(reader, reader->router, experts, &block->router));
+    TRY(read_vector(reader, reader->choice_bias, experts, &block->choice_bias));
+    if (block->router.bias.name == block->choice_bias.name) // DeepSeek-V4's gate.bias
+        block->router.bias = (struct mircuda_tensor){0};
     TRY(read_vector(reader, family->expert_scale, experts, &block->expert_scale));
     TRY(read_vector(reader, family->router_norm, hidden, &block->router_norm_weight));
     block->routing.choice_bias_dtype = block->choice_bias.dtype;
     block->routing.expert_scale_dtype = block->expert_scale.dtype;
-    return MIRCUDA_OK;
+    return read_token_experts(reader, block);
 }
 
 static mircuda_status read_shared(const struct reader *reader, struct mircuda_block *block)

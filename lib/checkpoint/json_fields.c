@@ -181,15 +181,21 @@ mircuda_status mc_json_choice(json_object *object, const char *keys, const char 
     TRY(mc_json_field(object, keys, json_type_string, &field));
     if (!field)
         return MIRCUDA_OK;
-    const char *rest = choices;
-    for (int place = 0; *rest; place++)
-        if (mc_json_is(field, next_word(&rest).chars)) {
-            if (value)
-                *value = place;
-            return MIRCUDA_OK;
-        }
-    return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: %s is not supported; expected %s", keys,
-                show(field).chars, choices);
+    const int place = mc_json_place(field, choices);
+    if (place < 0)
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: %s is not supported; expected %s", keys,
+                    show(field).chars, choices);
+    if (value)
+        *value = place;
+    return MIRCUDA_OK;
+}
+
+int mc_json_place(json_object *value, const char *list)
+{
+    for (int place = 0; *list; place++)
+        if (mc_json_is(value, next_word(&list).chars))
+            return place;
+    return -1;
 }
 
 bool mc_json_is(json_object *value, const char *word)

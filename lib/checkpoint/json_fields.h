@@ -34,6 +34,9 @@ mircuda_status mc_json_pair(json_object *object, const char *keys, int *first, i
 mircuda_status mc_json_choice(json_object *object, const char *keys, const char *choices,
                               int *value);
 
+// The same place for a value at hand, or -1.
+int mc_json_place(json_object *value, const char *list);
+
 // Whether `list` ("a|b") has `word`, in the same case.
 bool mc_listed(const char *list, const char *word);
 

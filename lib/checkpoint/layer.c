@@ -72,18 +72,26 @@ static int32_t word_at(const struct mircuda_tensor *tensor, int64_t index)
     return word;
 }
 
-static mircuda_status read_rows(struct layer *layer)
+static mircuda_status read_array(struct layer *layer)
 {
     const struct mircuda_tensor *codes = &layer->matrix.codes;
-    return check(layer, codes, codes->shape[1], codes->shape[0]);
+    const bool transposed = layer->module->transposed;
+    return check(layer, codes, codes->shape[!transposed], codes->shape[transposed]);
 }
 
 static mircuda_status read_plain(struct layer *layer)
 {
-    const struct mircuda_tensor *codes = &layer->matrix.codes;
-    const bool transposed = layer->matrix.format == MIRCUDA_FORMAT_PLAIN_TRANSPOSED;
-    layer->matrix.bits = 8 * (int)mircuda_dtype_size(codes->dtype);
-    return check(layer, codes, codes->shape[!transposed], codes->shape[transposed]);
+    layer->matrix.bits = 8 * (int)mircuda_dtype_size(layer->matrix.codes.dtype);
+    return read_array(layer);
+}
+
+static mircuda_status read_fp8(struct layer *layer)
+{
+    const struct mircuda_matrix *m = &layer->matrix;
+    if (m->codes.dtype == MIRCUDA_I8 && m->scales.dtype == MIRCUDA_F8_E8M0)
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: MXFP4 weights are not supported",
+                    m->codes.name);
+    return read_array(layer);
 }
 
 static mircuda_status read_awq(struct layer *layer)
@@ -177,6 +185,7 @@ static mircuda_status read_pack_quantized(struct layer *layer)
 }
 
 #define GPTQ_NAMES "qweight", "scales", "qzeros", NULL, "g_idx"
+#define FP8_NAMES "weight", "weight_scale_inv", .other_scales = "weight_scale"
 
 static const struct layout {
     mircuda_status (*read)(struct layer *layer);
@@ -194,9 +203,9 @@ static const struct layout {
     [MIRCUDA_FORMAT_MLX_AFFINE] = {read_mlx, "weight", "scales", NULL, "biases"},
     [MIRCUDA_FORMAT_PLAIN] = {read_plain, "weight"},
     [MIRCUDA_FORMAT_PLAIN_TRANSPOSED] = {read_plain, "weight"},
-    [MIRCUDA_FORMAT_FP8] = {read_rows, "weight", "weight_scale_inv",
-                            .other_scales = "weight_scale"},
-    [MIRCUDA_FORMAT_FP8_DIVIDING] = {read_rows, "weight", "weight_scale_inv"},
+    [MIRCUDA_FORMAT_FP8] = {read_fp8, FP8_NAMES},
+    [MIRCUDA_FORMAT_FP8_DIVIDING] = {read_fp8, "weight", "weight_scale_inv"},
+    [MIRCUDA_FORMAT_FP8_TRANSPOSED] = {read_fp8, FP8_NAMES},
 };
 
 // What a layer may hold besides: none of it changes the product of the weights and an input.
@@ -207,7 +216,7 @@ static const char harmless[] =
     // For the attention that follows.
     "q_scale|k_scale|v_scale|kv_scale|q_zero_point|k_zero_point|v_zero_point|"
     // Marlin's locks, and what is read elsewhere.
-    "workspace|weight_shape|e_score_correction_bias";
+    "workspace|weight_shape|" MC_ROUTER_TENSORS;
 
 static bool is_unquantized(mircuda_dtype dtype)
 {
@@ -274,6 +283,14 @@ static mircuda_status find_scheme(const struct mc_module *module, struct mc_sche
     return scheme->format == MIRCUDA_FORMAT_MLX_AFFINE ? require_mlx_names(module) : MIRCUDA_OK;
 }
 
+// DeepSeek-V4's "scale" is too common a name to mark a layer as quantized, so is in no layout.
+static const char *scales_name(const struct mc_module *module, const struct layout *layout)
+{
+    if (!layout->other_scales || mc_module_find(module, layout->scales))
+        return layout->scales;
+    return mc_module_find(module, layout->other_scales) ? layout->other_scales : "scale";
+}
+
 static mircuda_status take_all(struct layer *layer, const struct layout *layout)
 {
     struct mircuda_matrix *m = &layer->matrix;
@@ -286,12 +303,12 @@ static mircuda_status take_all(struct layer *layer, const struct layout *layout)
             "%s: expected a matrix, got rank %d and %zu bytes", m->codes.name, m->codes.rank,
             m->codes.bytes);
 
-    const bool renamed = layout->other_scales && !mc_module_find(layer->module, layout->scales);
-    REQUIRE(!renamed || mc_module_find(layer->module, layout->other_scales),
+    const char *scales = scales_name(layer->module, layout);
+    REQUIRE(!layout->other_scales || mc_module_find(layer->module, scales),
             "%s: expected this tensor or %s, but both are missing",
             tensor_name(layer->module, layout->scales).chars,
             tensor_name(layer->module, layout->other_scales).chars);
-    TRY(take(layer, renamed ? layout->other_scales : layout->scales, layout->scales, &m->scales));
+    TRY(take(layer, scales, layout->scales, &m->scales));
     TRY(take(layer, layout->zeros, layout->zeros && !layout->zeros_optional, &m->zeros));
     TRY(take(layer, layout->offsets, layout->offsets, &m->offsets));
     TRY(take(layer, layout->group_index, false, &m->group_index));
@@ -322,12 +339,13 @@ static mircuda_status refuse_unused(const struct mc_module *module, const struct
 
 static mircuda_status transpose(const struct mc_module *module, struct mc_scheme *scheme)
 {
-    if (scheme->format != MIRCUDA_FORMAT_PLAIN)
+    const bool plain = scheme->format == MIRCUDA_FORMAT_PLAIN;
+    if (!plain && scheme->format != MIRCUDA_FORMAT_FP8)
         return FAIL(
             MIRCUDA_ERROR_UNSUPPORTED,
             "%s: %s experts that are stored as [experts, inputs, outputs] are not supported",
             module->path, mircuda_format_name(scheme->format));
-    scheme->format = MIRCUDA_FORMAT_PLAIN_TRANSPOSED;
+    scheme->format = plain ? MIRCUDA_FORMAT_PLAIN_TRANSPOSED : MIRCUDA_FORMAT_FP8_TRANSPOSED;
     return MIRCUDA_OK;
 }
 

@@ -5,6 +5,9 @@
 #include "checkpoint/settings/rules.h"
 #include "checkpoint/tensors.h"
 
+// What a router may hold beside its matrix. Reading the block uses or refuses them.
+#define MC_ROUTER_TENSORS "e_score_correction_bias|moe_statics.e_score_correction_bias|tid2eid"
+
 // One of `count` experts whose tensors are stacked along a leading dimension.
 struct mc_slice {
     int32_t count, index; // a count of 0 means that the tensors are not stacked

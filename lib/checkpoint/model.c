@@ -5,43 +5,69 @@
 
 #include "runtime/numbers.h"
 
-#define EXPERTS_KEYS "num_local_experts|num_experts|n_routed_experts"
+#define EXPERTS_KEYS "num_local_experts|num_experts|n_routed_experts|moe_num_experts"
+#define NORM_KEYS "norm_topk_prob|moe_renormalize"
+
 #define SILU .activation = MIRCUDA_ACTIVATION_SILU
+#define CLAMPED(kind, limit)                                                                       \
+    .activation = MIRCUDA_ACTIVATION_CLAMPED_##kind, .activation_limit = (limit)
+#define RENORMALIZED .routing.renormalize = true
+#define SCORED(kind, scale)                                                                        \
+    .routing.scoring = MIRCUDA_SCORING_##kind, .routing.weight_scale = (scale)
+#define BEST_TWO(all, top)                                                                         \
+    .routing.groups = (all), .routing.top_groups = (top), .routing.groups_by_best_two = true
+#define V3_ROUTING(all, top, scale) SCORED(SIGMOID, scale), BEST_TWO(all, top), RENORMALIZED
+
+#define GATE .router = {"gate"}
+#define SHARED .shared = "shared_experts"
 #define QWEN_SHARED .shared = "shared_expert", .shared_gate = "shared_expert_gate"
-#define V3_NAMES                                                                                   \
-    .router = "gate", .choice_bias = "gate.e_score_correction_bias", .shared = "shared_experts"
-#define V3_ROUTING(all, top, scale)                                                                \
-    {                                                                                              \
-        .scoring = MIRCUDA_SCORING_SIGMOID, .groups = (all), .top_groups = (top),                  \
-        .weight_scale = (scale), .renormalize = true, .groups_by_best_two = true                   \
-    }
-enum { V3_TRAITS = MC_NORM_TOPK_PROB | MC_DEEPSEEK_KEYS };
+#define CHOICE_BIAS .choice_bias = {"gate.e_score_correction_bias", "e_score_correction_bias"}
+#define V3_BLOCK GATE, CHOICE_BIAS, SHARED, .traits = MC_NORM_TOPK_PROB | DEEPSEEK_KEYS
+enum { DEEPSEEK_KEYS = MC_SCALED | MC_GROUPS | MC_SHARED_COUNT };
 
 static const struct mc_family families[] = {
-    {"mixtral", "gate", .defaults = {.routing.renormalize = true, SILU}},
-    {"granitemoe", "router.layer", .defaults = {.routing.renormalize = true, SILU}},
-    {"qwen2_moe", "gate", QWEN_SHARED, .traits = MC_NORM_TOPK_PROB, .defaults = {SILU}},
-    {"qwen3_moe", "gate", .traits = MC_NORM_TOPK_PROB, .defaults = {SILU}},
-    {"qwen3_next", "gate", QWEN_SHARED, .traits = MC_NORM_TOPK_PROB,
-     .defaults = {.routing.renormalize = true, SILU}},
-    {"deepseek_v2", "gate", .shared = "shared_experts", .traits = MC_DEEPSEEK_KEYS,
-     .defaults = {SILU}},
-    {"deepseek_v3", V3_NAMES, .traits = V3_TRAITS,
-     .defaults = {.routing = V3_ROUTING(8, 4, 2.5f), SILU}},
-    {"glm4_moe", V3_NAMES, .traits = V3_TRAITS, .defaults = {.routing = V3_ROUTING(1, 1, 1), SILU}},
-    {"nemotron_h", V3_NAMES, .traits = V3_TRAITS,
-     .defaults = {.routing = V3_ROUTING(1, 1, 1), .activation = MIRCUDA_ACTIVATION_RELU_SQUARED}},
-    {"llama4_text", "router", .shared = "shared_expert",
+    {"mixtral|minimax", GATE, .defaults = {RENORMALIZED, SILU}},
+    {"granitemoe|granitemoeshared|granitemoehybrid|granitemoe_swa",
+     .router = {"router.layer", "router"}, .defaults = {RENORMALIZED, SILU}},
+    {"qwen3_moe|olmoe|flex_olmo", GATE, .traits = MC_NORM_TOPK_PROB, .defaults = {SILU}},
+    {"mellum", GATE, .traits = MC_NORM_TOPK_PROB, .defaults = {RENORMALIZED, SILU}},
+    {"qwen3_vl_moe|qwen3_vl_moe_text", GATE, .traits = MC_FIXED_NORM,
+     .defaults = {RENORMALIZED, SILU}},
+    {"qwen2_moe", GATE, QWEN_SHARED, .traits = MC_NORM_TOPK_PROB, .defaults = {SILU}},
+    {"qwen3_next|qwen4_exp|qwen4_exp_text", GATE, QWEN_SHARED, .traits = MC_NORM_TOPK_PROB,
+     .defaults = {RENORMALIZED, SILU}},
+    {"qwen3_5_moe|qwen3_5_moe_text", GATE, QWEN_SHARED, .traits = MC_FIXED_NORM,
+     .defaults = {RENORMALIZED, SILU}},
+    {"ernie4_5_moe", GATE,
+     .choice_bias = {"moe_statics.e_score_correction_bias",
+                     "gate.moe_statics.e_score_correction_bias"},
+     SHARED, .traits = MC_SHARED_COUNT | MC_MLX_UNBIASED, .defaults = {RENORMALIZED, SILU}},
+    {"mistral4", GATE, SHARED, .traits = MC_NORM_TOPK_PROB | DEEPSEEK_KEYS,
+     .defaults = {BEST_TWO(1, 1), RENORMALIZED, SILU}},
+    {"deepseek_v2", GATE, SHARED, .traits = MC_FIXED_NORM | DEEPSEEK_KEYS, .defaults = {SILU}},
+    {"deepseek_v3|deepseek_v32|kimi_k2", V3_BLOCK, .defaults = {V3_ROUTING(8, 4, 2.5f), SILU}},
+    {"deepseek_v4", GATE, .choice_bias = {"gate.e_score_correction_bias", "gate.bias"},
+     .token_experts = "gate.tid2eid", SHARED, .traits = MC_FIXED_NORM | MC_SCALED,
+     .defaults = {SCORED(SQRT_SOFTPLUS, 1.5f), RENORMALIZED, CLAMPED(SILU, 10)}},
+    {"kimi_linear", V3_BLOCK, .defaults = {V3_ROUTING(1, 1, 2.446f), SILU}},
+    {"glm4_moe|glm4v_moe|glm4v_moe_text|solar_open", V3_BLOCK,
+     .defaults = {V3_ROUTING(1, 1, 1), SILU}},
+    {"glm4_moe_lite", V3_BLOCK, .defaults = {V3_ROUTING(1, 1, 1.8f), SILU}},
+    {"glm_moe_dsa|exaone_moe", V3_BLOCK, .defaults = {V3_ROUTING(1, 1, 2.5f), SILU}},
+    {"glm5_next|glm5_next_text", V3_BLOCK, .defaults = {V3_ROUTING(1, 1, 2.5f), CLAMPED(SILU, 10)}},
+    {"dots1", V3_BLOCK, .defaults = {SCORED(SIGMOID, 1), BEST_TWO(1, 1), SILU}},
+    {"nemotron_h", V3_BLOCK,
+     .defaults = {V3_ROUTING(1, 1, 1), .activation = MIRCUDA_ACTIVATION_RELU_SQUARED}},
+    {"minimax_m2", GATE, CHOICE_BIAS, .defaults = {SCORED(SIGMOID, 1), RENORMALIZED, SILU}},
+    {"minimax_m3_vl|minimax_m3_vl_text", GATE, CHOICE_BIAS, SHARED, .traits = MC_SCALED,
+     .defaults = {SCORED(SIGMOID, 2), RENORMALIZED, CLAMPED(SWIGLU, 7)}},
+    {"llama4_text", .router = {"router"}, .shared = "shared_expert",
      .defaults = {.routing.scoring = MIRCUDA_SCORING_SIGMOID, SILU, .weight_on_input = true}},
-    {"gpt_oss", "router", .traits = MC_BIASED | MC_INTERLEAVED,
-     .defaults = {.routing.renormalize = true,
-                  .activation = MIRCUDA_ACTIVATION_CLAMPED_SWIGLU,
-                  .activation_limit = 7}},
-    {"gemma4_text", "router.proj", .expert_scale = "router.per_expert_scale",
+    {"gpt_oss", .router = {"router"}, .traits = MC_BIASED | MC_INTERLEAVED,
+     .defaults = {RENORMALIZED, CLAMPED(SWIGLU, 7)}},
+    {"gemma4_text", .router = {"router.proj"}, .expert_scale = "router.per_expert_scale",
      .router_norm = "router.scale", .traits = MC_WHOLE_LAYER,
-     .defaults = {.routing.renormalize = true,
-                  .activation = MIRCUDA_ACTIVATION_GELU_TANH,
-                  .norm_epsilon = 1e-6f}},
+     .defaults = {RENORMALIZED, .activation = MIRCUDA_ACTIVATION_GELU_TANH, .norm_epsilon = 1e-6f}},
 };
 
 static bool same_module(const char *name, const char *other)
@@ -52,18 +78,26 @@ static bool same_module(const char *name, const char *other)
 
 bool mc_is_family_module(const struct mc_family *family, const char *name)
 {
-    return family && (same_module(name, family->router) || same_module(name, family->shared) ||
+    return family && (same_module(name, *family->router) || same_module(name, family->shared) ||
                       same_module(name, family->shared_gate));
+}
+
+// A multimodal model's own type comes first, as it decides the class of its text model.
+static struct mc_model identify(json_object *config)
+{
+    json_object *levels[] = {config, json_object_object_get(config, "text_config")};
+    for (size_t i = 0; i < COUNT_OF(levels); i++) {
+        json_object *type = json_object_object_get(levels[i], "model_type");
+        for (const struct mc_family *each = families; each < families + COUNT_OF(families); each++)
+            if (mc_json_place(type, each->model_types) >= 0)
+                return (struct mc_model){each, json_object_get_string(type)};
+    }
+    return (struct mc_model){0};
 }
 
 const struct mc_family *mc_family_of(json_object *config)
 {
-    json_object *text = json_object_object_get(config, "text_config");
-    json_object *type = json_object_object_get(text ? text : config, "model_type");
-    for (const struct mc_family *each = families; each < families + COUNT_OF(families); each++)
-        if (mc_json_is(type, each->model_type))
-            return each;
-    return NULL;
+    return identify(config).family;
 }
 
 static mircuda_status refuse_model_type(json_object *config)
@@ -88,7 +122,7 @@ static mircuda_status read_groups(json_object *config, struct mircuda_routing *r
 
     int groups = routing->groups ? routing->groups : MC_REQUIRED;
     int top = routing->groups ? routing->top_groups : MC_REQUIRED;
-    TRY(mc_json_count(config, "n_group", 1, MIRCUDA_MAX_EXPERT_GROUPS, &groups));
+    TRY(mc_json_count(config, "n_group|num_expert_group", 1, MIRCUDA_MAX_EXPERT_GROUPS, &groups));
     TRY(mc_json_count(config, "topk_group", 1, groups, &top));
     const int each = routing->experts / groups;
     REQUIRE(routing->experts % groups == 0 && top * each >= routing->top_k,
@@ -104,25 +138,43 @@ static mircuda_status read_groups(json_object *config, struct mircuda_routing *r
     return MIRCUDA_OK;
 }
 
+static mircuda_status read_renormalizing(json_object *config, unsigned traits,
+                                         struct mircuda_routing *routing)
+{
+    const bool usual = routing->renormalize;
+    if (traits & (MC_NORM_TOPK_PROB | MC_FIXED_NORM))
+        TRY(mc_json_bool(config, NORM_KEYS, &routing->renormalize));
+    if (traits & MC_FIXED_NORM && routing->renormalize != usual)
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
+                    "norm_topk_prob: %s is not supported; this model's implementations disagree "
+                    "on its meaning",
+                    usual ? "false" : "true");
+    // ERNIE's floor under the sum, which at its usual size only keeps 0 from being a divisor.
+    const float usual_floor = 1e-12f;
+    float least_sum = usual_floor;
+    TRY(mc_json_positive(config, "moe_norm_min", &least_sum));
+    if (least_sum > usual_floor)
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
+                    "moe_norm_min: %g is not supported; expected at most %g", least_sum,
+                    usual_floor);
+    return MIRCUDA_OK;
+}
+
 static mircuda_status read_routing(json_object *config, unsigned traits,
                                    struct mircuda_routing *routing)
 {
+    static const char *const scorings[] = {"softmax", "sigmoid", "sqrtsoftplus"};
     routing->struct_size = sizeof *routing;
     routing->experts = routing->top_k = MC_REQUIRED;
     TRY(mc_json_count(config, EXPERTS_KEYS, 1, MIRCUDA_MAX_EXPERTS, &routing->experts));
-    TRY(mc_json_count(config, "num_experts_per_tok|top_k_experts", 1, routing->experts,
-                      &routing->top_k));
-    TRY(mc_json_choice(config, "scoring_func", routing->scoring ? "sigmoid" : "softmax", NULL));
-    if (traits & (MC_NORM_TOPK_PROB | MC_DEEPSEEK_KEYS))
-        TRY(mc_json_bool(config, "norm_topk_prob", &routing->renormalize));
-    if (!(traits & MC_DEEPSEEK_KEYS))
-        return MIRCUDA_OK;
-    if (routing->renormalize && !(traits & MC_NORM_TOPK_PROB))
-        return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
-                    "norm_topk_prob: true is not supported; this model's implementations disagree "
-                    "on its meaning");
-    TRY(mc_json_positive(config, "routed_scaling_factor", &routing->weight_scale));
-    return read_groups(config, routing);
+    TRY(mc_json_count(config, "num_experts_per_tok|top_k_experts|num_experts_per_token|moe_k", 1,
+                      routing->experts, &routing->top_k));
+    TRY(mc_json_choice(config, "scoring_func|moe_router_activation_func|moe_gate_act",
+                       scorings[routing->scoring], NULL));
+    TRY(read_renormalizing(config, traits, routing));
+    if (traits & MC_SCALED)
+        TRY(mc_json_positive(config, "routed_scaling_factor", &routing->weight_scale));
+    return traits & MC_GROUPS ? read_groups(config, routing) : MIRCUDA_OK;
 }
 
 static mircuda_status read_activation(json_object *config, struct mircuda_block *block)
@@ -131,7 +183,9 @@ static mircuda_status read_activation(json_object *config, struct mircuda_block 
         return mc_json_choice(config, "hidden_activation", "gelu_pytorch_tanh", NULL);
     if (block->activation == MIRCUDA_ACTIVATION_RELU_SQUARED)
         return mc_json_choice(config, "mlp_hidden_act", "relu2", NULL);
-    if (block->activation == MIRCUDA_ACTIVATION_SILU)
+    if (block->activation_limit > 0)
+        TRY(mc_json_positive(config, "swiglu_limit", &block->activation_limit));
+    if (block->activation != MIRCUDA_ACTIVATION_CLAMPED_SWIGLU)
         return mc_json_choice(config, "hidden_act", "silu|swish", NULL);
     const float usual_alpha = 1.702f;
     float alpha = usual_alpha;
@@ -139,7 +193,7 @@ static mircuda_status read_activation(json_object *config, struct mircuda_block 
     if (alpha != usual_alpha)
         return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "swiglu_alpha: %g is not supported; expected %g",
                     alpha, usual_alpha);
-    return mc_json_positive(config, "swiglu_limit", &block->activation_limit);
+    return MIRCUDA_OK;
 }
 
 static struct mircuda_matrix matrix_of(int64_t inputs, int64_t outputs)
@@ -155,9 +209,12 @@ static struct mircuda_tensor vector_if(bool present, int64_t length)
 static mircuda_status read_shared(json_object *config, const struct mc_family *family,
                                   struct mircuda_block *block)
 {
-    int count = !(family->traits & MC_DEEPSEEK_KEYS), stated = -1;
-    TRY(mc_json_count(config, "n_shared_experts", 0, INT_MAX, &count));
-    TRY(mc_json_int(config, "shared_expert_intermediate_size|moe_shared_expert_intermediate_size",
+    int count = !(family->traits & MC_SHARED_COUNT), stated = -1;
+    TRY(mc_json_count(config, "n_shared_experts|num_shared_experts|moe_num_shared_experts", 0,
+                      INT_MAX, &count));
+    TRY(mc_json_int(config,
+                    "shared_expert_intermediate_size|moe_shared_expert_intermediate_size|"
+                    "shared_intermediate_size",
                     &stated));
     const int64_t hidden = block->router.inputs,
                   width = stated == -1 ? count * block->width : stated;
@@ -187,7 +244,7 @@ static mircuda_status read_shapes(json_object *config, const struct mc_family *f
     block->width = width;
     block->router = matrix_of(hidden, experts);
     block->router.bias = vector_if(family->traits & MC_BIASED, experts);
-    block->choice_bias = vector_if(family->choice_bias, experts);
+    block->choice_bias = vector_if(*family->choice_bias, experts);
     block->expert_scale = vector_if(family->expert_scale, experts);
     block->router_norm_weight = vector_if(family->router_norm, hidden);
     return family->shared ? read_shared(config, family, block) : MIRCUDA_OK;
@@ -195,8 +252,7 @@ static mircuda_status read_shapes(json_object *config, const struct mc_family *f
 
 mircuda_status mc_model_read(json_object *config, bool may_be_dense, struct mc_model *model)
 {
-    *model = (struct mc_model){0};
-    model->family = mc_family_of(config);
+    *model = identify(config);
     TRY(mc_json_field(config, "text_config", json_type_object, &config));
     int experts = 0;
     if (may_be_dense && !mc_json_int(config, EXPERTS_KEYS, &experts) && !experts)

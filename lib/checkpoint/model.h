@@ -5,10 +5,14 @@
 #include "checkpoint/json_fields.h"
 #include "mircuda/checkpoint.h"
 
-// What a model_type fixes. Names follow the block's path, and are NULL for what it lacks.
+enum { MC_SPELLINGS = 2 };
+
+// What a model_type fixes. Names follow the block's path, and are NULL for what it lacks. Where
+// writers differ on one, the first that a checkpoint has applies.
 struct mc_family {
-    const char *model_type;
-    const char *router, *choice_bias, *expert_scale, *router_norm, *shared, *shared_gate;
+    const char *model_types; // a list, "a|b"
+    const char *router[MC_SPELLINGS], *choice_bias[MC_SPELLINGS];
+    const char *expert_scale, *router_norm, *token_experts, *shared, *shared_gate;
     unsigned traits;
 
     // The model's own, for what config.json leaves out. They mean what they do in mircuda_block.
@@ -21,15 +25,21 @@ struct mc_family {
 };
 
 enum {
-    MC_NORM_TOPK_PROB = 1, // that setting says whether weights are renormalized
-    MC_DEEPSEEK_KEYS = 2,  // groups, routed_scaling_factor and n_shared_experts are settings
-    MC_BIASED = 4,         // every matrix has a bias
-    MC_INTERLEAVED = 8,    // fused gate and up rows alternate
-    MC_WHOLE_LAYER = 16,   // the block's path is the decoder layer's, with its attention and norms
+    MC_NORM_TOPK_PROB = 1 << 0, // that setting says whether weights are renormalized
+    MC_FIXED_NORM = 1 << 1,     // implementations disagree unless it is the default
+    MC_SCALED = 1 << 2,         // routed_scaling_factor is a setting
+    MC_GROUPS = 1 << 3,         // and so are groups
+    MC_SHARED_COUNT = 1 << 4,   // without a setting for it, there is no shared expert
+    MC_BIASED = 1 << 5,         // every matrix has a bias
+    MC_INTERLEAVED = 1 << 6,    // fused gate and up rows alternate
+    MC_WHOLE_LAYER =
+        1 << 7, // the block's path is the decoder layer's, with its attention and norms
+    MC_MLX_UNBIASED = 1 << 8, // mlx-lm drops the choice bias, and routes without it
 };
 
 struct mc_model {
     const struct mc_family *family;
+    const char *type;           // borrowed from the config
     struct mircuda_block block; // as mircuda_config_block() gives it
 };
 

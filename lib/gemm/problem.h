@@ -13,7 +13,8 @@ struct mc_selection {
     int slots, weight_type;
     int experts; // 0 where the kernel is given the ids
     int groups, top_groups, choice_bias_type, expert_scale_type;
-    bool sigmoid, renormalize, best_two, rounds_scores;
+    int scoring;
+    bool renormalize, best_two, rounds_scores;
 };
 
 enum mc_kind {

@@ -41,7 +41,7 @@ void mc_configure_selection(struct mc_config *config, const struct mc_selection 
     config->top_groups = selection->top_groups;
     config->choice_bias_type = selection->choice_bias_type;
     config->expert_scale_type = selection->expert_scale_type;
-    config->sigmoid = selection->sigmoid;
+    config->scoring = selection->scoring;
     config->renormalize = selection->renormalize;
     config->best_two = selection->best_two;
     config->rounds_scores = selection->rounds_scores;

@@ -172,6 +172,9 @@ static mircuda_status plan(mircuda_moe_layer *layer, const struct mircuda_block 
     struct mircuda_moe_layer_params *asked = &layer->asked;
     if (asked->options || layer->device)
         TRY(mc_read_params(&layer->params, sizeof layer->params, asked->options, "options"));
+    if (block->token_experts.data && layer->params.start != MIRCUDA_MOE_FROM_IDS)
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
+                    "start: this block looks its experts up by token, so it must start from ids");
     layer->routing = block->routing;
     layer->routing.struct_size = sizeof layer->routing;
     TRY(CHECK_RESERVED(layer->routing, "routing"));

@@ -5,6 +5,10 @@
 #include "runtime/numbers.h"
 
 _Static_assert((int)MAX_EXPERTS == MIRCUDA_MAX_EXPERTS, "the sort has room for every expert");
+_Static_assert((int)SCORING_SOFTMAX == MIRCUDA_SCORING_SOFTMAX &&
+                   (int)SCORING_SIGMOID == MIRCUDA_SCORING_SIGMOID &&
+                   (int)SCORING_SQRT_SOFTPLUS == MIRCUDA_SCORING_SQRT_SOFTPLUS,
+               "kernels take these public values as they are");
 
 static mircuda_status check_groups(struct mircuda_routing *routing)
 {
@@ -31,9 +35,9 @@ mircuda_status mc_read_routing(struct mircuda_routing *routing, const struct mir
             "experts: expected 1 to %d, got %d", MIRCUDA_MAX_EXPERTS, routing->experts);
     REQUIRE(routing->top_k >= 1 && routing->top_k <= routing->experts,
             "top_k: expected 1 to %d, got %d", routing->experts, routing->top_k);
-    REQUIRE(routing->scoring == MIRCUDA_SCORING_SOFTMAX ||
-                routing->scoring == MIRCUDA_SCORING_SIGMOID,
-            "scoring: expected SOFTMAX or SIGMOID, got %d", routing->scoring);
+    REQUIRE(routing->scoring >= MIRCUDA_SCORING_SOFTMAX &&
+                routing->scoring <= MIRCUDA_SCORING_SQRT_SOFTPLUS,
+            "scoring: expected SOFTMAX, SIGMOID or SQRT_SOFTPLUS, got %d", routing->scoring);
     REQUIRE(isfinite(routing->score_scale) && routing->score_scale >= 0,
             "score_scale: expected a finite positive number, got %g", routing->score_scale);
     REQUIRE(isfinite(routing->weight_scale), "weight_scale: expected a finite number, got %g",
@@ -57,7 +61,7 @@ struct mc_selection mc_selection_of(const struct mircuda_routing *routing, int w
         .top_groups = routing->groups ? routing->top_groups : 0,
         .choice_bias_type = routing->choice_bias_dtype,
         .expert_scale_type = routing->expert_scale_dtype,
-        .sigmoid = routing->scoring == MIRCUDA_SCORING_SIGMOID,
+        .scoring = routing->scoring,
         .renormalize = routing->renormalize,
         .best_two = routing->groups && routing->groups_by_best_two,
     };

@@ -120,6 +120,7 @@ _Static_assert((int)ACTIVATION_SILU == MIRCUDA_ACTIVATION_SILU &&
                    (int)ACTIVATION_GELU_TANH == MIRCUDA_ACTIVATION_GELU_TANH &&
                    (int)ACTIVATION_CLAMPED_SWIGLU == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU &&
                    (int)ACTIVATION_RELU_SQUARED == MIRCUDA_ACTIVATION_RELU_SQUARED &&
+                   (int)ACTIVATION_CLAMPED_SILU == MIRCUDA_ACTIVATION_CLAMPED_SILU &&
                    (int)TYPE_BF16 == MIRCUDA_BF16 && (int)TYPE_F16 == MIRCUDA_F16 &&
                    (int)TYPE_F32 == MIRCUDA_F32,
                "kernels take these public values as they are");
@@ -127,10 +128,13 @@ _Static_assert((int)ACTIVATION_SILU == MIRCUDA_ACTIVATION_SILU &&
 mircuda_status mc_check_activation(const mircuda_layout *layout, mircuda_activation activation,
                                    float limit)
 {
+    const bool clamped = activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU ||
+                         activation == MIRCUDA_ACTIVATION_CLAMPED_SILU;
     if (layout->gated)
-        REQUIRE(activation >= MIRCUDA_ACTIVATION_SILU &&
-                    activation <= MIRCUDA_ACTIVATION_CLAMPED_SWIGLU,
-                "activation: expected SILU, GELU_TANH or CLAMPED_SWIGLU for gated weights, got %d",
+        REQUIRE(clamped || activation == MIRCUDA_ACTIVATION_SILU ||
+                    activation == MIRCUDA_ACTIVATION_GELU_TANH,
+                "activation: expected SILU, GELU_TANH, CLAMPED_SWIGLU or CLAMPED_SILU for gated "
+                "weights, got %d",
                 activation);
     else
         REQUIRE(!activation || activation == MIRCUDA_ACTIVATION_RELU_SQUARED,
@@ -138,7 +142,7 @@ mircuda_status mc_check_activation(const mircuda_layout *layout, mircuda_activat
                 activation);
     REQUIRE(!activation || !layout->column_shard,
             "activation needs whole rows, and the weights are a column shard");
-    REQUIRE(activation != MIRCUDA_ACTIVATION_CLAMPED_SWIGLU || (isfinite(limit) && limit > 0),
+    REQUIRE(!clamped || (isfinite(limit) && limit > 0),
             "activation_limit: expected a finite positive number, got %g", limit);
     return MIRCUDA_OK;
 }

@@ -239,19 +239,20 @@ static mircuda_status read_plain(struct mc_source *source)
 static mircuda_status read_fp8(struct mc_source *source)
 {
     struct mircuda_matrix *m = &source->matrix;
+    const enum order order = m->format == MIRCUDA_FORMAT_FP8_TRANSPOSED ? ROWS_LAST : ROWS_FIRST;
     TRY(take(source, MC_CODES, (struct elements){BIT(MIRCUDA_F8_E4M3) | BIT(MIRCUDA_U8), TYPE_E4M3},
-             ARRAY, ROWS_FIRST, m->outputs, m->inputs));
+             ARRAY, order, m->outputs, m->inputs));
     source->where.scale_rows = (int)m->block_rows;
     const int64_t rows = ceil_div(m->outputs, m->block_rows);
     // Trailing dimensions of 1 are often left out.
     if (source->groups == 1 &&
         (m->scales.rank == 0 ? rows == 1 : m->scales.rank == 1 && m->scales.shape[0] == rows)) {
         m->scales.rank = 2;
-        m->scales.shape[0] = rows;
-        m->scales.shape[1] = 1;
+        m->scales.shape[order == ROWS_LAST] = rows;
+        m->scales.shape[order == ROWS_FIRST] = 1;
     }
     return take(source, MC_SCALES, (struct elements){FLOATS | EXPONENTS, TYPE_E8M0},
-                m->format == MIRCUDA_FORMAT_FP8 ? ARRAY : DIVISORS, ROWS_FIRST, rows,
+                m->format == MIRCUDA_FORMAT_FP8_DIVIDING ? DIVISORS : ARRAY, order, rows,
                 source->groups);
 }
 
@@ -276,6 +277,7 @@ static const struct format {
     [MIRCUDA_FORMAT_BOOSTR_GPTQ_UNWRAPPED_ZEROS] = {"boostr_gptq", read_gptq, BIT(4), false, true},
     [MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS] = {"boostr_sequential", read_affine, BIT(4), true},
     [MIRCUDA_FORMAT_FP8_DIVIDING] = {"fp8_dividing", read_fp8},
+    [MIRCUDA_FORMAT_FP8_TRANSPOSED] = {"fp8_transposed", read_fp8},
 };
 
 static const struct format *find_format(mircuda_format format)

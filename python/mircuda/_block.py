@@ -41,6 +41,7 @@ class Block:
     weight_on_input: bool = False
     shared: Expert | None = None
     shared_gate: Matrix | None = None
+    token_experts: Tensor | None = None  # with these, a layer must start from ids
 
 
 # The settings that have the same name and type in the C structs.
@@ -50,3 +51,4 @@ ROUTING_FIELDS = (
 )
 LAYER_FIELDS = ("norm_epsilon", "activation_limit", "weight_on_input")
 VECTORS = ("choice_bias", "expert_scale", "router_norm_weight")
+TENSORS = (*VECTORS, "token_experts")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _structs
-from ._block import LAYER_FIELDS, ROUTING_FIELDS, VECTORS, Block, Expert
+from ._block import LAYER_FIELDS, ROUTING_FIELDS, TENSORS, Block, Expert
 from ._library import (
     ACTIVATIONS,
     DTYPES,
@@ -72,7 +72,7 @@ class Checkpoint:
             experts.append(self._expert(expert))
         fields = {name: getattr(block.routing, name) for name in ROUTING_FIELDS}
         fields |= {name: getattr(block, name) for name in LAYER_FIELDS}
-        fields |= {name: _copy(x) for name in VECTORS if (x := getattr(block, name)).data}
+        fields |= {name: _copy(x) for name in TENSORS if (x := getattr(block, name)).data}
         return Block(
             router=self._matrix(block.router),
             experts=experts,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from ctypes import byref
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import torch
 
@@ -19,6 +19,7 @@ class Gpu:
     device: torch.device
     handle: Handle
     current_stream: Callable[[], int]
+    is_described: ClassVar[bool] = False
 
     def allocator(self, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
         """Takes a shape. This is quicker than torch.empty with its keywords."""
@@ -35,6 +36,36 @@ class Gpu:
         function("pool_trim")(self.handle, 0)
 
 
+class _DescribedGpu(Gpu):
+    """Layers compile their kernels for it, but pack nothing, and their results are zeros."""
+
+    is_described = True
+
+    def allocator(self, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
+        if dtype != torch.uint8:
+            return super().allocator(dtype)
+        return torch.empty(
+            (), dtype=dtype, device=self.device
+        ).expand  # packed weights take no room
+
+    def wait(self) -> None:
+        pass
+
+    def release_staging(self) -> None:
+        pass
+
+
+_described: Gpu | None = None
+
+
+def describe(architecture: int) -> Gpu:
+    """From now on, any card of this architecture stands for every device. Tensors are the CPU's."""
+    global _described
+    handle = Handle("device", byref(_structs.DeviceParams(architecture=architecture)))
+    _described = _DescribedGpu(torch.device("cpu"), handle, lambda: 0)
+    return _described
+
+
 @cache
 def _open_handle(ordinal: int) -> Handle:
     """Never closed, since a captured graph may outlive the layers whose kernels it runs."""
@@ -42,6 +73,8 @@ def _open_handle(ordinal: int) -> Handle:
 
 
 def open_gpu(device: Device) -> Gpu:
+    if _described:
+        return _described
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if device.type != "cuda":
         raise ArgumentError(f"device: expected a CUDA device, got {device}")

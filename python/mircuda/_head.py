@@ -56,11 +56,11 @@ class Head(PackedModule):
         packed = gpu.allocator(torch.uint8)(sum(sizes))
         memory, error_norms = packed.split(sizes)
         first_pass = layout.pack(gpu, memory)
-        assert first_pass.handle
-        weights = _structs.HeadWeights(
-            first_pass.handle.address, weight.data_ptr(), error_norms.data_ptr()
-        )
-        function("head_measure")(prepared, byref(weights), gpu.current_stream())
+        if first_pass.handle:  # a described GPU packs nothing
+            weights = _structs.HeadWeights(
+                first_pass.handle.address, weight.data_ptr(), error_norms.data_ptr()
+            )
+            function("head_measure")(prepared, byref(weights), gpu.current_stream())
         # Like packed weights, the norms are then ready for a call on any stream.
         gpu.wait()
         parts = {"quantized": first_pass, "error_norms": Part(error_norms)}

@@ -66,7 +66,7 @@ _SIGNATURES = {
         linear_destroy moe_destroy dequantize_destroy head_destroy fp8_destroy attention_destroy""",
     "!p": "matrix_check",
     "!pp": """device_open fp8_quantize stream_synchronize moe_layer_get_params moe_layer_get_call
-        weights_repack attention_run""",
+        weights_repack attention_run compiler_query layout_warm jit_get_counters""",
     "!ppp": """layout_create weights_create linear_create dequantize_create head_create fp8_create
         head_measure moe_create attention_create kernel_launch""",
     "!pppp": "kernel_load",
@@ -122,15 +122,22 @@ class Borrowed(NamedTuple):
 
 VERSION: str = function("version")().decode()
 
-Activation = Literal["silu", "gelu_tanh", "clamped_swiglu", "relu_squared"]
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu", "relu_squared", "clamped_silu"]
 Fp8Input = Literal["never", "scaled", "powers_of_two"]
-Scoring = Literal["softmax", "sigmoid"]
+Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
 GateRows = Literal["first", "even"]
 MoeStart = Literal["input", "scores", "ids"]
 
-ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_swiglu": 3, "relu_squared": 4}
+ACTIVATIONS = {
+    None: 0,
+    "silu": 1,
+    "gelu_tanh": 2,
+    "clamped_swiglu": 3,
+    "relu_squared": 4,
+    "clamped_silu": 5,
+}
 FP8_INPUTS = {None: 0, "never": 1, "scaled": 2, "powers_of_two": 3}
-SCORINGS = {"softmax": 0, "sigmoid": 1}
+SCORINGS = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2}
 GATE_ROWS = {None: 0, "first": 1, "even": 2}
 MOE_STARTS = {"input": 0, "scores": 1, "ids": 2}
 _DTYPE_NAMES = """bfloat16 float16 float32 float64 int8 uint8 int16 uint16 int32 uint32 int64 uint64

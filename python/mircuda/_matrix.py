@@ -122,7 +122,8 @@ class Matrix:
             scales=scales.data_ptr(),
             stream=gpu.current_stream(),
         )
-        function("fp8_quantize")(quantizer, byref(call))
+        if not gpu.is_described:
+            function("fp8_quantize")(quantizer, byref(call))
         return cls(
             "fp8",
             inputs=inputs,

@@ -70,6 +70,8 @@ class _Shard:
         self.width = check_range("width", width, self._routed[self.experts.start].down.inputs)
         given = ((name, getattr(block, name)) for name in VECTORS)
         self._vectors = {name: x.float().cpu().contiguous() for name, x in given if x is not None}
+        if block.token_experts is not None:
+            self._vectors["token_experts"] = block.token_experts.cpu().contiguous()
         self._common = _structs.Block(
             routing=_structs.Routing(
                 experts=len(block.experts),

@@ -6,6 +6,7 @@ nothing else. All memory comes as tensors, and every setting is in the string `d
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
+from torch.utils._pytree import tree_map
 
 from . import _native, _structs
 from ._gpu import Gpu
@@ -86,6 +88,8 @@ def register(
         )
 
     def bind() -> Operation:
+        if gpu.is_described:
+            return Operation(partial(_zeros, description), inputs, outputs)
         run = _native.bind(
             prepared.kind,
             prepared.address,
@@ -155,6 +159,10 @@ def _predict(description: str, input: Tensor, *_: Tensor | None) -> Any:
     batch = input.shape[:-1] if input.is_floating_point() else input.shape
     outputs = [input.new_empty((*batch, x.width), dtype=x.dtype) for x in find(description).outputs]
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _zeros(description: str, *tensors: Tensor | None) -> Any:
+    return tree_map(Tensor.zero_, _predict(description, *tensors))  # type: ignore[arg-type]
 
 
 # An op, so that it raises when a backward pass runs and not when torch.compile traces one.

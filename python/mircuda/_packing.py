@@ -52,6 +52,9 @@ class Layout:
         def create(**to: int) -> Handle:
             return Handle("weights", gpu.handle, self._params(**to))
 
+        if gpu.is_described:
+            function("layout_warm")(gpu.handle, self.handle)
+            return Part(memory)
         return Part(memory, pack_into(memory, gpu, self.matrices, create))
 
     def repack(self, gpu: Gpu, part: Part) -> None:

@@ -179,6 +179,7 @@ class Block(Params):
         (Expert, "shared"),
         (Matrix, "shared_gate"),
         (c_int64, "width"),
+        (Tensor, "token_experts"),
     )
 
 
@@ -260,6 +261,12 @@ class AttentionCall(Params):
         (c_int32, "angle_id_dtype"),
         (c_void_p, "query_norm_weight key_norm_weight sinks"),
         *_CALL_END,
+    )
+
+
+class JitCounters(ctypes.Structure):
+    _fields_ = _fields(
+        (c_int64, "hits disk_hits misses disk_errors entries"), (c_int64 * 11, "reserved")
     )
 
 

@@ -14,6 +14,7 @@ package_sources = [
   '_attention.py',
   '_block.py',
   '_checkpoint.py',
+  '_command.py',
   '_gpu.py',
   '_head.py',
   '_library.py',
@@ -25,6 +26,7 @@ package_sources = [
   '_ops.py',
   '_packing.py',
   '_structs.py',
+  '_warm.py',
   'py.typed',
 ]
 installs_package = get_option('python').enabled()
@@ -57,4 +59,15 @@ python_extension = shared_module(
   name_prefix: '',
   name_suffix: 'abi3.so',
 )
-alias_target('python-package', python_extension)
+
+# The command, likewise with the library inside.
+python_program = executable(
+  '_program',
+  dependencies: [trial_code_dep, linked_libraries],
+  install: installs_package,
+  install_dir: package_dir,
+  install_tag: 'python-runtime',
+  link_with: [command_library, libmircuda.get_static_lib()],
+  objects: mircuda_command.extract_all_objects(recursive: false),
+)
+alias_target('python-package', python_extension, python_program)

@@ -23,6 +23,12 @@
 #define OSS_ROUTER " b.router.weight:F16:8,16 b.router.bias:F16:8"
 #define FUSED " b.experts.gate_up_proj:F16:8,16,4 b.experts.down_proj:F16:8,2,16"
 #define FUSED_BIASES " b.experts.gate_up_proj_bias:F16:8,4 b.experts.down_proj_bias:F16:8,16"
+#define ERNIE MODEL("ernie4_5_moe")
+#define V4 MODEL("deepseek_v4") ",'quantization_config':{'quant_method':'fp8'}"
+#define V4_FP8(name, shape)                                                                        \
+    " b.shared_experts." name ".weight:F8_E4M3:" shape " b.shared_experts." name                   \
+    ".scale:F8_E8M0:1,1"
+#define V4_SHARED V4_FP8("w1", "2,16") V4_FP8("w3", "2,16") V4_FP8("w2", "16,2")
 
 static mircuda_checkpoint *open_model(const char *fields, const char *tensors)
 {
@@ -69,13 +75,13 @@ static const struct good_block {
      " sigmoid on_input silu shared=2",
      " experts.gate_up_proj plain_transposed 0+2*1 experts.gate_up_proj plain_transposed 2+2*1"},
     {MODEL("gpt_oss") ",'swiglu_limit':5", OSS_ROUTER FUSED FUSED_BIASES,
-     " renormalize clamped limit=5",
+     " renormalize router_bias clamped limit=5",
      " experts.gate_up_proj plain_transposed 0+2*2 experts.gate_up_proj plain_transposed 1+2*2"},
     {MODEL("gpt_oss"),
      OSS_ROUTER GATED("experts", "8,", "2") " b.experts.gate_proj.bias:F16:8,2 "
                                             "b.experts.up_proj.bias:F16:8,2 "
                                             "b.experts.down_proj.bias:F16:8,16",
-     " renormalize clamped limit=7"},
+     " renormalize router_bias clamped limit=7"},
     {MODEL("gemma4_text") ",'rms_norm_eps':0.5",
      GEMMA_ROUTER " b.experts.gate_up_proj:F16:8,4,16 b.experts.down_proj:F16:8,16,2",
      " renormalize score_scale=0.25 expert_scale=1 norm=0.5 gelu",
@@ -83,17 +89,31 @@ static const struct good_block {
     {MODEL("gemma4_text"),
      GEMMA_ROUTER GATED("experts.switch_glu", "8,", "2") GATED("mlp", "", "4"),
      " renormalize score_scale=0.25 expert_scale=1 norm=1e-06 gelu"},
+    {V4, ROUTER " b.gate.bias:F32:8" EXPERTS V4_SHARED,
+     " sqrt_softplus renormalize weight_scale=1.5 choice_bias=3 clamped_silu limit=10 shared=2"},
+    {V4 ",'swiglu_limit':3", ROUTER " b.gate.tid2eid:I64:5,2" EXPERTS V4_SHARED,
+     " sqrt_softplus renormalize weight_scale=1.5 token_experts=5 clamped_silu limit=3 shared=2"},
+    {"'model_type':'kimi_k25','text_config':{" MODEL("kimi_k2") ",'n_group':1,'topk_group':1}",
+     ROUTER CHOICE_BIAS EXPERTS, " sigmoid renormalize weight_scale=2.5 choice_bias=3 silu"},
+    {"'model_type':'minimax_m3_vl','text_config':{" MODEL("minimax_m2") "}",
+     ROUTER " b.e_score_correction_bias:F32:8" EXPERTS GATED("shared_experts", "", "2"),
+     " sigmoid renormalize weight_scale=2 choice_bias=3 clamped limit=7 shared=2"},
+    {ERNIE, ROUTER " b.moe_statics.e_score_correction_bias:F32:1,8" EXPERTS,
+     " renormalize choice_bias=3 silu"},
+    {ERNIE ",'quantization':{'bits':4,'group_size':64}", ROUTER EXPERTS, " renormalize silu"},
 };
 
 static void assert_block_is(const struct mircuda_block *b, const char *expected)
 {
-    static const char *const activations[] = {"", " silu", " gelu", " clamped", " relu2"};
+    static const char *const activations[] = {"",         " silu",  " gelu",
+                                              " clamped", " relu2", " clamped_silu"};
+    static const char *const scorings[] = {"", " sigmoid", " sqrt_softplus"};
     const struct mircuda_routing *r = &b->routing;
     const struct {
         const char *format;
         double value;
     } fields[] = {
-        {" sigmoid", r->scoring},
+        {scorings[r->scoring], true},
         {" groups=%g", r->groups},
         {" top_groups=%g", r->top_groups},
         {" best_two", r->groups_by_best_two},
@@ -103,6 +123,8 @@ static void assert_block_is(const struct mircuda_block *b, const char *expected)
         {" choice_bias=%g", b->choice_bias.data ? r->choice_bias_dtype : 0},
         {" expert_scale=%g", b->expert_scale.data ? r->expert_scale_dtype : 0},
         {" norm=%g", b->router_norm_weight.data ? b->norm_epsilon : 0},
+        {" router_bias", !!b->router.bias.data},
+        {" token_experts=%g", b->token_experts.shape[0]},
         {" on_input", b->weight_on_input},
         {activations[b->activation], true},
         {" limit=%g", b->activation_limit},
@@ -205,12 +227,19 @@ static const struct bad_block {
     {MODEL("gpt_oss") ",'swiglu_alpha':1", FUSED, "swiglu_alpha", MIRCUDA_ERROR_UNSUPPORTED},
     {MODEL("nemotron_h") ",'moe_latent_size':4", EXPERTS, "moe_latent_size",
      MIRCUDA_ERROR_UNSUPPORTED},
+    {MODEL("qwen3_5_moe") ",'norm_topk_prob':false", EXPERTS, "norm_topk_prob: false",
+     MIRCUDA_ERROR_UNSUPPORTED},
+    {ERNIE ",'moe_norm_min':0.01", EXPERTS, "moe_norm_min", MIRCUDA_ERROR_UNSUPPORTED},
+    {V4,
+     ROUTER CHOICE_BIAS " b.shared_experts.w3.weight:F16:1 b.shared_experts.w1.weight:I8:2,8 "
+                        "b.shared_experts.w1.scale:F8_E8M0:2,1" EXPERTS,
+     "w1.weight: MXFP4", MIRCUDA_ERROR_UNSUPPORTED},
 
     {"", EXPERTS, "b: config.json: model_type: expected", MIRCUDA_ERROR_FILE},
     {QWEN ",'n_routed_experts':9", EXPERTS, "one value, got 8 and 9", MIRCUDA_ERROR_FILE},
     {GLM ",'routed_scaling_factor':NaN", EXPERTS, "positive finite", MIRCUDA_ERROR_FILE},
-    {MODEL("deepseek_v2") ",'topk_method':'group_limited_greedy'", EXPERTS, "n_group: expected",
-     MIRCUDA_ERROR_FILE},
+    {MODEL("deepseek_v2") ",'topk_method':'group_limited_greedy'", EXPERTS,
+     "n_group|num_expert_group: expected", MIRCUDA_ERROR_FILE},
 
     {"'model_type':'mixtral','num_experts':1025", EXPERTS, "expected 1 to 1024, got 1025"},
     {"'model_type':'mixtral','num_experts':8,'top_k_experts':9", EXPERTS, "expected 1 to 8"},
@@ -237,6 +266,11 @@ static const struct bad_block {
      "b.experts.down_proj_scale: the format"},
     {MODEL("gemma4_text"), GEMMA_ROUTER GATED("experts", "8,", "2") " b.router.shift:F16:8",
      "b.router.shift: a"},
+    {V4, ROUTER " b.gate.tid2eid:I64:5,3" EXPERTS, "tid2eid: expected I32 or I64 [vocabulary, 2]"},
+    {GLM, ROUTER CHOICE_BIAS EXPERTS " b.gate.tid2eid:I64:5,2", "b.gate.tid2eid: a glm4_moe"},
+    {GLM, ROUTER CHOICE_BIAS EXPERTS " b.e_score_correction_bias:F32:8",
+     "b.e_score_correction_bias: a"},
+    {ERNIE, ROUTER EXPERTS, "moe_statics.e_score_correction_bias: expected this tensor"},
     {GLM, ROUTER EXPERTS, "e_score_correction_bias: expected this tensor"},
     {GLM, ROUTER EXPERTS " b.gate.e_score_correction_bias:F32:7", "F32 [8], got 28 bytes"},
     {MODEL("nemotron_h"), ROUTER CHOICE_BIAS EXPERTS, "b.experts.7.gate_proj.weight: a nemotron_h"},
@@ -316,6 +350,9 @@ static const struct stored {
      " experts.w13_weight plain 0+2*2 experts.w13_weight plain 1+2*2", MIRCUDA_GATE_ROWS_FIRST},
     {NOVEL_FP8, FP8_STACKS("4,16", "16,2") " b.experts.down_proj_activation_scale:F32:2",
      " experts.gate_up_proj fp8 0+2*2 experts.gate_up_proj fp8 1+2*2", MIRCUDA_GATE_ROWS_EVEN},
+    {NOVEL_FP8, FP8_STACKS("16,4", "2,16"),
+     " experts.gate_up_proj fp8_transposed 0+2*1 experts.gate_up_proj fp8_transposed 2+2*1",
+     MIRCUDA_GATE_ROWS_FIRST},
     {NOVEL_CHANNELS("float-quantized", "float", "8"),
      " b.input_linear.weight:F8_E4M3:2,4,16 b.input_linear.weight_scale:BF16:2,4,1"
      " b.output_linear.weight:F8_E4M3:2,16,2 b.output_linear.weight_scale:BF16:2,16,1",

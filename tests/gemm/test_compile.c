@@ -39,6 +39,11 @@ static const struct mc_problem problems[] = {
     {MC_GROUPED, FP8, TYPES(TYPE_BF16), EXPERTS},
     {MC_GROUPED, FP8, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .quantization = {TYPE_E4M3}},
     {MC_GROUPED, {TYPE_U4, 64, TYPE_F16, 4}, TYPES(TYPE_BF16), EXPERTS},
+    {MC_DIRECT_UP, FP8, TYPES(TYPE_BF16), .gating = GATING_PAIRED,
+     .activation = ACTIVATION_CLAMPED_SILU,
+     .selection = {6, TYPE_F32, 256, .choice_bias_type = TYPE_F32, .scoring = SCORING_SQRT_SOFTPLUS,
+                   .renormalize = true},
+     .experts = 256, .hit_rate = 0.0234},
 };
 
 // The planner's counts of registers are this release's. Others may spill a few.
@@ -125,6 +130,7 @@ static void compile_routing(mircuda_device *device)
     struct combine_kernel combine;
     mircuda_normalize *normalize;
     assert_ok(mc_route_load(device, &selection, true, &route));
+    assert_ok(mc_route_load(device, &problems[COUNT_OF(problems) - 1].selection, true, &route));
     assert_ok(mc_combine_load(device, selection.slots, TYPE_F32, TYPE_BF16, &combine));
     assert_ok(
         mircuda_normalize_create(device, mircuda_normalize_params(MIRCUDA_BF16, 2816), &normalize));

@@ -32,7 +32,7 @@ static void bad_routing_is_refused(void **state)
     REFUSED("experts: expected 1 to 1024, got 1025", bad.experts = 1025);
     REFUSED("top_k: expected 1 to 64, got 0", bad.top_k = 0);
     REFUSED("top_k: expected 1 to 64, got 65", bad.top_k = 65);
-    REFUSED("scoring", bad.scoring = 2);
+    REFUSED("scoring", bad.scoring = 3);
     REFUSED("groups: expected a divisor", bad.groups = 5);
     REFUSED("groups: expected a divisor", bad.groups = 64);
     REFUSED("groups: expected a divisor", bad.groups = -4);
@@ -170,6 +170,7 @@ static void bad_expert_operations_are_refused(void **state)
         REFUSED("activation", bad.activation = MIRCUDA_ACTIVATION_NONE);
         REFUSED("activation", bad.activation = 99);
         REFUSED("activation_limit", bad.activation = MIRCUDA_ACTIVATION_CLAMPED_SWIGLU);
+        REFUSED("activation_limit", bad.activation = MIRCUDA_ACTIVATION_CLAMPED_SILU);
         REFUSED("experts", bad.experts = 0);
         REFUSED("slots", bad.slots = 0);
         REFUSED("dtype", bad.dtype = MIRCUDA_F32);

@@ -78,6 +78,14 @@ static const struct theme {
      {1, 2},
      WEIGHT_ON_INPUT | INPUT_NORM | ACT_ORDER | SHARED | SHARED_GATE,
      {.scoring = SIGMOID}},
+    {THEME(INPUT, GPTQ_V2, CLAMPED_SILU),
+     {32, 96},
+     {4, 8},
+     SHARED,
+     {.scoring = MIRCUDA_SCORING_SQRT_SOFTPLUS,
+      .weight_scale = 1.5f,
+      MIRCUDA_F32,
+      .renormalize = true}},
 };
 
 static struct mircuda_routing draw_routing(struct rng *rng, const struct theme *theme)

@@ -5,6 +5,7 @@
 #include "reference/known_routes.h"
 
 #define SIGMOID MIRCUDA_SCORING_SIGMOID
+#define SQRT_SOFTPLUS MIRCUDA_SCORING_SQRT_SOFTPLUS
 
 static bool begin_select(struct job *job, struct mircuda_routing routing, mircuda_dtype dtype,
                          bool round_scores, int64_t tokens)
@@ -70,6 +71,15 @@ static const struct router {
     {{.experts = 1024, .top_k = 40, .expert_scale_dtype = MIRCUDA_F32, .renormalize = true},
      MIRCUDA_F32,
      37},
+    {{.experts = 256,
+      .top_k = 6,
+      SQRT_SOFTPLUS,
+      .weight_scale = 1.5f,
+      MIRCUDA_F32,
+      .renormalize = true},
+     MIRCUDA_F32,
+     101},
+    {{.experts = 100, .top_k = 100, SQRT_SOFTPLUS}, MIRCUDA_F32, 37},
 };
 
 enum spoiling { ALL_NAN, ONE_NAN, ALL_BELOW, TWO_ABOVE, TIES, LARGE, SPOILINGS };

@@ -34,6 +34,7 @@ static const struct fusion {
     {MIRCUDA_F16, .activation = MIRCUDA_ACTIVATION_GELU_TANH, .residual = true, .rms_norm = true,
      .norm_adds_one = true},
     {MIRCUDA_F32, .activation = MIRCUDA_ACTIVATION_SILU, .residual = true, .rms_norm = true},
+    {MIRCUDA_BF16, .activation = MIRCUDA_ACTIVATION_CLAMPED_SILU},
 };
 
 GPU_TEST(each_fusion_matches_the_reference, LENGTH(fusions))
@@ -48,7 +49,7 @@ GPU_TEST(each_fusion_matches_the_reference, LENGTH(fusions))
                                    .activation = fusion->activation, .residual = fusion->residual,
                                    .rms_norm = fusion->rms_norm, .norm_epsilon = 0.25f * i,
                                    .norm_adds_one = fusion->norm_adds_one);
-        if (fusion->activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU)
+        if (is_clamped(fusion->activation))
             layer.options.activation_limit = 1.25f;
         if (trial_is_gated(fusion->activation))
             layer.recipes[1] = layer.recipes[0];

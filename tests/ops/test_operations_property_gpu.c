@@ -60,7 +60,7 @@ static struct mircuda_routing draw_any_routing(struct rng *rng)
     struct mircuda_routing routing = {.experts = draw_size(rng, 2, MIRCUDA_MAX_EXPERTS - 32)};
     const int most_slots = PICK(rng, 8, 8, 8, 48);
     routing.top_k = between(rng, 1, MIN(routing.experts, most_slots));
-    routing.scoring = PICK(rng, MIRCUDA_SCORING_SOFTMAX, MIRCUDA_SCORING_SIGMOID);
+    routing.scoring = between(rng, MIRCUDA_SCORING_SOFTMAX, MIRCUDA_SCORING_SQRT_SOFTPLUS);
     routing.renormalize = one_in(rng, 2);
     routing.score_scale = one_in(rng, 3) ? 0.7f : 0;
     routing.weight_scale = one_in(rng, 3) ? 2.5f : 0;
@@ -88,7 +88,8 @@ static void draw_experts(struct rng *rng, struct op_case *asked)
     recipe->width = roundup(width, multiple);
     recipe->routing.experts = between(rng, 2, 12);
     recipe->routing.top_k = between(rng, 1, MIN(recipe->routing.experts, 6));
-    recipe->activation = between(rng, MIRCUDA_ACTIVATION_SILU, MIRCUDA_ACTIVATION_CLAMPED_SWIGLU);
+    recipe->activation = PICK(rng, MIRCUDA_ACTIVATION_SILU, MIRCUDA_ACTIVATION_GELU_TANH,
+                              MIRCUDA_ACTIVATION_CLAMPED_SWIGLU, MIRCUDA_ACTIVATION_CLAMPED_SILU);
     asked->experts = between(rng, MIRCUDA_EXPERTS_PAIR, MIRCUDA_EXPERTS_REDUCE);
     asked->max_tokens = 64;
 }

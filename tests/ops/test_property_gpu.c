@@ -43,7 +43,9 @@ static struct spec draw_spec(uint64_t seed)
         options->norm_epsilon = options->rms_norm ? 0.01f : 0;
         if (one_in(rng, 2))
             options->activation = 1 + seed % MIRCUDA_ACTIVATION_RELU_SQUARED;
-        if (options->activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU)
+        if (is_clamped(options->activation) && seed / MIRCUDA_ACTIVATION_RELU_SQUARED % 2)
+            options->activation = MIRCUDA_ACTIVATION_CLAMPED_SILU;
+        if (is_clamped(options->activation))
             options->activation_limit = 1.25f; // cuts a fifth of the values
     }
     spec.members = trial_is_gated(options->activation) ? 2 : PICK(rng, 1, 1, 1, 3);

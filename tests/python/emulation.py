@@ -98,6 +98,9 @@ def project(source, input, params=None):
             return functional.gelu(gate, approximate="tanh") * up
         case "relu_squared":
             return up.relu().square()
+        case "clamped_silu":
+            limit = params.activation_limit
+            return functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
         case "clamped_swiglu":
             limit = params.activation_limit
             gate = gate.clamp(max=limit)
@@ -120,7 +123,13 @@ def run_linear(params, call, input, residual=None, norm_weight=None, prefetch=No
 def route(routing, call, scores):
     """A weight for every expert, which is 0 unless it is chosen."""
     scores = scores * (routing.score_scale or 1)
-    scores = ranks = scores.sigmoid() if routing.scoring else scores.softmax(-1)
+    match decode(routing.scoring, _library.SCORINGS):
+        case "softmax":
+            scores = ranks = scores.softmax(-1)
+        case "sigmoid":
+            scores = ranks = scores.sigmoid()
+        case "sqrt_softplus":
+            scores = ranks = functional.softplus(scores).sqrt()
     if routing.choice_bias_dtype:
         ranks = ranks + call.choice_bias.view(torch.float32)[: routing.experts]
     if routing.groups:

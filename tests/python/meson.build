@@ -11,7 +11,7 @@ foreach name, files : {'package': '--ignore=test_install.py', 'install': 'test_i
     'python ' + name,
     pytest,
     args: ['--mock', files],
-    depends: [python_extension, mock_driver, mock_decoder],
+    depends: [python_extension, python_program, mock_driver, mock_decoder],
     env: mock_env + python_env,
     priority: 1,
     protocol: 'tap',

@@ -59,6 +59,9 @@ def assert_installs_and_runs(requirement, folder):
     assert description == load(model, "cpu").model.layers[0].mlp.down_proj.description
     assert Path(package).is_relative_to(folder / "venv")
     assert "-packages/nvidia/" in str(Path(nvrtc).resolve())
+    command = folder / "venv/bin/mircuda"
+    assert "14 quantized layers" in run(command, "inspect", model, cwd=folder)
+    assert nvrtc in run(command, "info", cwd=folder)
 
 
 def test_wheel(sources, tmp_path):
@@ -68,7 +71,7 @@ def test_wheel(sources, tmp_path):
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
     package = sources / "python/mircuda"
     files = [x.relative_to(package) for x in package.rglob("*") if x.suffix in SUFFIXES]
-    assert held == {f"mircuda/{name}" for name in (*files, "_native.abi3.so")}
+    assert held == {f"mircuda/{name}" for name in (*files, "_native.abi3.so", "_program")}
     assert_installs_and_runs(wheel, tmp_path)
 
 

@@ -47,6 +47,7 @@ def test_numbers_match_the_headers():
         "ACTIVATION": _library.ACTIVATIONS,
         "FP8_INPUT": _library.FP8_INPUTS,
         "SCORING": _library.SCORINGS,
+        "GATE_ROWS": _library.GATE_ROWS,
         "MOE_FROM": _library.MOE_STARTS,
         "ATTENTION_MAX": {"sequences": MAX_SEQUENCES, "positions": MAX_POSITIONS},
         "ERROR": errors | {"memory": _library.OUT_OF_MEMORY},

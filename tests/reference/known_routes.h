@@ -17,6 +17,11 @@ enum { KNOWN_EXPERTS = 8, KNOWN_SLOTS = 3 };
     {                                                                                              \
         .experts = 8, .top_k = 2, .scoring = MIRCUDA_SCORING_SIGMOID, .renormalize = true          \
     }
+#define SOFTPLUS(all, chosen, renormalized)                                                        \
+    {                                                                                              \
+        .experts = (all), .top_k = (chosen), .scoring = MIRCUDA_SCORING_SQRT_SOFTPLUS,             \
+        .renormalize = (renormalized)                                                              \
+    }
 #define ALL_EIGHT(score)                                                                           \
     {                                                                                              \
         score, score, score, score, score, score, score, score                                     \
@@ -49,6 +54,11 @@ static const struct known_route {
     // Underflow gives no NaN, and the models' guard of 1e-20 leaves a sum of 0.037 at -50.
     {SIGMOID_OF_8, false, ALL_EIGHT(-100), {0, 1}, {0, 0}, 1e-20f},
     {SIGMOID_OF_8, false, ALL_EIGHT(-50), {0, 1}, {0.01857f, 0.01857f}, 1e-4f},
+    // The root of the softplus neither overflows nor underflows before its result does.
+    {SOFTPLUS(4, 3, false), false, {0, 100, -200, -60}, {1, 0, 3}, {10, 0.83203125f, 0x1.a6p-44f}},
+    {SOFTPLUS(8, 2, true), false, ALL_EIGHT(-100), {0, 1}, {0.01857f, 0.01857f}, 1e-4f},
+    {SOFTPLUS(4, 3, true), false, {5, INFINITY, NAN, INFINITY}, {1, 3, 0}, {0.5f, 0.5f, 0}, 1e-18f},
+    {SOFTPLUS(4, 3, true), false, {NAN, -INFINITY, 3, NAN}, {2, 0, 1}, {1, 0, 0}},
 };
 
 #endif

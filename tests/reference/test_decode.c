@@ -224,6 +224,21 @@ static void fp8_scales_may_divide(void **state)
     assert_exactly(weight(m, 1, 0), -4);
 }
 
+static void fp8_may_be_transposed_with_its_scales(void **state)
+{
+    (void)state;
+    const uint8_t codes[6] = {0x38, 0x40, 0x48,
+                              0xb8, 0xc0, 0xc8}; // 1, 2 and 4, and their negatives
+    const float scales[4] = {1, 3, 5, 7}, expected[3][2] = {{1, -5}, {2, -10}, {12, -28}};
+    const struct mircuda_matrix *m =
+        mircuda_matrix(.format = MIRCUDA_FORMAT_FP8_TRANSPOSED, .inputs = 2, .outputs = 3,
+                       .group_size = 1, .block_rows = 2, .codes = TENSOR(U8, 2, 3, codes),
+                       .scales = TENSOR(F32, 2, 2, scales));
+    for (int n = 0; n < 3; n++)
+        for (int k = 0; k < 2; k++)
+            assert_exactly(weight(m, n, k), expected[n][k]);
+}
+
 static void boostr_zeros_count_codes_and_its_offsets_weights(void **state)
 {
     (void)state;
@@ -254,6 +269,7 @@ int main(void)
         cmocka_unit_test(marlin_codes_and_scales_are_permuted),
         cmocka_unit_test(fp8_blocks_may_be_partial),
         cmocka_unit_test(fp8_scales_may_divide),
+        cmocka_unit_test(fp8_may_be_transposed_with_its_scales),
         cmocka_unit_test(boostr_zeros_count_codes_and_its_offsets_weights),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -62,6 +62,12 @@ static void alternate_rows_are_clamped_and_one_row_is_squared(void **state)
     assert_near(y[0].exact, 2 / (1 + exp(-1.702 * 2)) * (-2 + 1));
     assert_near(y[1].exact, -3 / (1 + exp(1.702 * 3)) * (1 + 1));
     free(y);
+    options.activation = MIRCUDA_ACTIVATION_CLAMPED_SILU;
+    y = reference_linear(mircuda_weights_params(.matrices = {&gate, &up}, .gated = true), &options,
+                         call, NULL, 2);
+    assert_near(y[0].exact, 2 / (1 + exp(-2)) * -2);
+    assert_near(y[1].exact, -3 / (1 + exp(3)));
+    free(y);
     options.activation = MIRCUDA_ACTIVATION_RELU_SQUARED;
     y = reference_linear(mircuda_weights_params(.matrices = {&gate}), &options, call, NULL, 2);
     assert_near(y[0].exact, 9);

@@ -74,6 +74,9 @@ static int refuse_other_blocks(const struct reader *reader)
     } signs[] = {
         {"kv_lora_rank", "latent attention"},
         {"linear_num_key_heads", "linear attention"},
+        {"linear_attn_alpha_factor", "linear attention"},
+        {"o_lora_rank", "compressed attention"},
+        {"index_topk_blocks", "sparse attention"},
         {"hybrid_override_pattern", "state-space layers"},
         {"mamba_d_state", "state-space layers"},
         {"global_head_dim", "heads that differ between blocks"},
@@ -150,12 +153,20 @@ static int read_mixture(const struct reader *reader, struct model_shape *shape)
     EXPECT(width <= WIDEST_LAYER && shared_width >= 0 && shared_width <= WIDEST_LAYER,
            "expected experts of a width up to %d, got %" PRId64 " and a shared one of %" PRId64,
            WIDEST_LAYER, width, shared_width);
-    int first = 0, step = 1;
+    int beside = 0, first = 0, step = 1;
+    RETURN_IF_FAILED(read_count(reader, "shared_intermediate_size", 0, WIDEST_LAYER, &beside));
+    EXPECT(!beside || shared_width, "%s: a model with an MLP beside its experts is not supported",
+           "shared_intermediate_size");
     RETURN_IF_FAILED(read_count(reader, "first_k_dense_replace", 0, MOST_BLOCKS, &first));
     RETURN_IF_FAILED(read_count(reader, "decoder_sparse_step", 1, MOST_BLOCKS, &step));
     RETURN_IF_FAILED(read_count(reader, "interleave_moe_layer_step", 1, MOST_BLOCKS, &step));
-    for (int i = first; i < shape->blocks; i++)
-        shape->is_mixture[i] = (i + 1) % step == 0;
+    RETURN_IF_FAILED(read_count(reader, "moe_layer_start_index", 0, MOST_BLOCKS, &first));
+    RETURN_IF_FAILED(read_count(reader, "moe_layer_interval", 1, MOST_BLOCKS, &step));
+    for (int i = first; i < shape->blocks; i++) {
+        char key[32];
+        snprintf(key, sizeof key, "mlp_layer_types.%d", i);
+        shape->is_mixture[i] = (i + 1) % step == 0 && !is_word(reader, key, "dense");
+    }
 
     for (int i = 0; i < mircuda_config_count(reader->config, "mlp_only_layers"); i++) {
         char key[32];

@@ -170,6 +170,10 @@ static int compare_ids(const void *a, const void *b)
 static int apply(struct application *job, bool reference, const char *output_path)
 {
     struct mircuda_tensor *tensors = job->tensors;
+    if (job->block.common.token_experts.data)
+        return input_error(
+            "%s: this block looks its experts up by token, and the input has no tokens",
+            job->block.common.token_experts.name);
     if (check_input(&tensors[INPUT], job->inputs))
         return EXIT_BAD_INPUT;
     const mircuda_dtype dtype = tensors[INPUT].dtype;

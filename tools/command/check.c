@@ -65,6 +65,7 @@ static struct outcome check_block(const struct subject *subject, int64_t index)
         const char *name = mircuda_checkpoint_block_name(subject->checkpoint, index);
         snprintf(outcome.name.text, sizeof outcome.name.text, "%s", name);
         status = block_read(subject->checkpoint, name, &block);
+        layer.options.start = block_start(&block.common);
     } else {
         outcome.name = moe_label(&layer, NULL);
     }

@@ -27,7 +27,8 @@ static void print_layer(const char *name, int width, const struct mircuda_matrix
 static void print_block(const char *name, int width, const struct reference_block *block)
 {
     const struct mircuda_block *common = &block->common;
-    printf("%-*s  MoE: %s\n", width, name, select_label(&common->routing).text);
+    printf("%-*s  MoE: %s%s\n", width, name, select_label(&common->routing).text,
+           common->token_experts.data ? ", looked up by token" : "");
     const struct {
         const char *name;
         const struct mircuda_matrix *matrix;
@@ -47,8 +48,11 @@ static int inspect_block(const mircuda_checkpoint *checkpoint, const char *name,
     struct reference_block block;
     mircuda_moe_layer *layer = NULL;
     int status = exit_status(block_read(checkpoint, name, &block));
-    if (!status && mircuda_moe_layer_create(NULL, &block.common, block.experts,
-                                            mircuda_moe_layer_params(), &layer))
+    if (!status && mircuda_moe_layer_create(
+                       NULL, &block.common, block.experts,
+                       mircuda_moe_layer_params(.options = mircuda_moe_params(.start = block_start(
+                                                                                  &block.common))),
+                       &layer))
         status = input_error("%s: %s", name, mircuda_last_error());
     if (!status)
         print_block(name, width, &block);

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "command/command.h"
-#include "verify/trial.h"
+#include "verify/moe.h"
 
 struct warming {
     struct mircuda_linear_params options;
@@ -60,13 +60,15 @@ mircuda_status warm_layout(mircuda_device *device, const struct mircuda_linear_p
 static mircuda_status warm_block(mircuda_device *device, const struct warming *warming,
                                  int64_t index)
 {
+    const char *name = mircuda_checkpoint_block_name(warming->checkpoint, index);
+    struct mircuda_block block = {sizeof block};
+    RETURN_IF_FAILED(mircuda_checkpoint_block(warming->checkpoint, name, &block));
+    const struct mircuda_moe_params *options =
+        mircuda_moe_params(.start = block_start(&block), .dtype = warming->options.input_dtype,
+                           .max_tokens = warming->options.max_tokens);
     mircuda_moe_layer *layer;
     const mircuda_status status = mircuda_checkpoint_moe_layer(
-        warming->checkpoint, mircuda_checkpoint_block_name(warming->checkpoint, index), device,
-        mircuda_moe_layer_params(.options =
-                                     mircuda_moe_params(.dtype = warming->options.input_dtype,
-                                                        .max_tokens = warming->options.max_tokens)),
-        &layer);
+        warming->checkpoint, name, device, mircuda_moe_layer_params(.options = options), &layer);
     mircuda_moe_layer_destroy(layer);
     return status;
 }

@@ -95,6 +95,8 @@ static double code_at(const struct mircuda_matrix *m, int64_t n, int64_t k)
     case MIRCUDA_FORMAT_FP8:
     case MIRCUDA_FORMAT_FP8_DIVIDING:
         return element_load(m->codes.data, MIRCUDA_F8_E4M3, n * m->inputs + k);
+    case MIRCUDA_FORMAT_FP8_TRANSPOSED:
+        return element_load(m->codes.data, MIRCUDA_F8_E4M3, k * m->outputs + n);
     default:
         return stream_element(tensor_column(&m->codes, n), m->bits, k);
     }
@@ -122,9 +124,11 @@ static unsigned gptq_zero(const struct mircuda_matrix *m, int64_t n, int64_t gro
 static double fp8_scale(const struct mircuda_matrix *m, int64_t n, int64_t group)
 {
     const int64_t block = m->block_rows < 0 ? 0 : m->block_rows ? n / m->block_rows : n;
-    const int64_t groups = m->scales.rank == 2 ? m->scales.shape[1] : 1;
+    const int64_t columns = m->scales.rank == 2 ? m->scales.shape[1] : 1;
     const mircuda_dtype dtype = m->scales.dtype == MIRCUDA_U8 ? MIRCUDA_F8_E8M0 : m->scales.dtype;
-    return element_load(m->scales.data, dtype, block * groups + group);
+    return element_load(m->scales.data, dtype,
+                        m->format == MIRCUDA_FORMAT_FP8_TRANSPOSED ? group * columns + block
+                                                                   : block * columns + group);
 }
 
 static struct group group_at(const struct mircuda_matrix *m, int64_t n, int64_t group)
@@ -147,6 +151,7 @@ static struct group group_at(const struct mircuda_matrix *m, int64_t n, int64_t 
     case MIRCUDA_FORMAT_PLAIN_TRANSPOSED:
         return (struct group){0, 1};
     case MIRCUDA_FORMAT_FP8:
+    case MIRCUDA_FORMAT_FP8_TRANSPOSED:
         return (struct group){0, fp8_scale(m, n, group)};
     case MIRCUDA_FORMAT_FP8_DIVIDING:
         return (struct group){0, (float)(1 / fp8_scale(m, n, group))};

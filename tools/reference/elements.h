@@ -6,7 +6,8 @@
 
 static inline bool is_fp8(mircuda_format format)
 {
-    return format == MIRCUDA_FORMAT_FP8 || format == MIRCUDA_FORMAT_FP8_DIVIDING;
+    return format == MIRCUDA_FORMAT_FP8 || format == MIRCUDA_FORMAT_FP8_DIVIDING ||
+           format == MIRCUDA_FORMAT_FP8_TRANSPOSED;
 }
 
 // Reads BF16, F16, F32, F8_E4M3, F8_E8M0, I32 or U32.

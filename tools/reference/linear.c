@@ -60,7 +60,7 @@ static double activate_gate(mircuda_activation activation, double gate)
 {
     if (activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU)
         return gate / (1 + exp(-1.702 * gate));
-    if (activation == MIRCUDA_ACTIVATION_SILU)
+    if (activation == MIRCUDA_ACTIVATION_SILU || activation == MIRCUDA_ACTIVATION_CLAMPED_SILU)
         return gate / (1 + exp(-gate));
     return 0.5 * gate * (1 + tanh(sqrt(2 / M_PI) * (gate + 0.044715 * gate * gate * gate)));
 }
@@ -159,10 +159,13 @@ static struct reference_value activate(const struct mircuda_linear_params *optio
         const double exact = pow(fmax(gate.exact, 0), 2);
         return (struct reference_value){exact, pow(fmax(gate.exact + gate.allowed, 0), 2) - exact};
     }
-    if (options->activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU) {
+    if (is_clamped(options->activation)) {
         const double limit = options->activation_limit;
         gate.exact = fmin(gate.exact, limit);
-        up.exact = fmax(fmin(up.exact, limit), -limit) + 1;
+        up.exact = fmax(fmin(up.exact, limit), -limit);
+    }
+    if (options->activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU) {
+        up.exact += 1;
         up.allowed += 0x1p-23 * fabs(up.exact);
     }
     const double active = activate_gate(options->activation, gate.exact);

@@ -195,6 +195,18 @@ static void fill_integers(const struct random_recipe *recipe, int64_t groups,
     }
 }
 
+static void transpose(struct mircuda_tensor *tensor)
+{
+    const int64_t rows = tensor->shape[0], columns = tensor->shape[1];
+    const size_t each = mircuda_dtype_size(tensor->dtype);
+    const struct mircuda_tensor turned = new_tensor(tensor->dtype, columns, rows);
+    for (int64_t i = 0; i < rows * columns; i++)
+        memcpy((char *)turned.data + (i % columns * rows + i / columns) * each,
+               (const char *)tensor->data + i * each, each);
+    free((void *)tensor->data);
+    *tensor = turned;
+}
+
 struct mircuda_matrix random_matrix(const struct random_recipe *recipe)
 {
     const int64_t k = recipe->inputs, n = recipe->outputs;
@@ -214,6 +226,10 @@ struct mircuda_matrix random_matrix(const struct random_recipe *recipe)
         const int64_t block_rows = m.block_rows < 0 ? n : MAX(m.block_rows, 1);
         m.codes = noise(recipe, CODES, MIRCUDA_F8_E4M3, n, k);
         m.scales = scales(recipe, howmany(n, block_rows), groups, spread_of_all_codes);
+        if (m.format == MIRCUDA_FORMAT_FP8_TRANSPOSED) {
+            transpose(&m.codes);
+            transpose(&m.scales);
+        }
     } else {
         fill_integers(recipe, groups, &m);
     }

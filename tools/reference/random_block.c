@@ -46,7 +46,7 @@ static struct mircuda_expert random_expert(const struct random_block_recipe *rec
 
 double random_choice_bias_size(const struct mircuda_routing *routing)
 {
-    return routing->scoring == MIRCUDA_SCORING_SIGMOID ? 0.1 : 1.0 / routing->experts;
+    return routing->scoring == MIRCUDA_SCORING_SOFTMAX ? 1.0 / routing->experts : 0.1;
 }
 
 static struct mircuda_block random_common(const struct random_block_recipe *recipe)
@@ -61,7 +61,7 @@ static struct mircuda_block random_common(const struct random_block_recipe *reci
         .struct_size = sizeof block,
         .routing = *routing,
         .activation = recipe->activation,
-        .activation_limit = recipe->activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU ? 1.25f : 0,
+        .activation_limit = is_clamped(recipe->activation) ? 1.25f : 0,
         .norm_epsilon = recipe->norm_dtype || recipe->input_norm ? 0.01f : 0,
         .weight_on_input = recipe->weight_on_input,
         .router = shaped(router, recipe->hidden, routing->experts, random_bits(seed, ROUTER), seed),

@@ -63,4 +63,11 @@ void reference_compare(struct reference_tally *tally, int64_t row, int64_t colum
                        struct reference_value value);
 double reference_l2_error(const struct reference_tally *tally);
 
+// Whether it takes an activation_limit.
+static inline bool is_clamped(mircuda_activation activation)
+{
+    return activation == MIRCUDA_ACTIVATION_CLAMPED_SWIGLU ||
+           activation == MIRCUDA_ACTIVATION_CLAMPED_SILU;
+}
+
 #endif

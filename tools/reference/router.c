@@ -50,6 +50,13 @@ struct reference_value reference_sigmoid(struct reference_value score)
     return share_of(1 / (1 + exp(-score.exact)), score.exact, score.allowed);
 }
 
+// Its logarithm has a slope of at most a half.
+static struct reference_value sqrt_softplus(struct reference_value score)
+{
+    const double x = score.exact, softplus = x > 40 ? x : log1p(exp(x));
+    return share_of(fmin(sqrt(softplus), 0x1p63), fmin(x, 0) / 2, score.allowed / 2);
+}
+
 struct softmax {
     double top, sum, error; // the largest error among the scores
 };
@@ -76,6 +83,8 @@ static struct reference_value share(const struct mircuda_routing *routing,
 {
     if (routing->scoring == MIRCUDA_SCORING_SIGMOID)
         return reference_sigmoid(score);
+    if (routing->scoring == MIRCUDA_SCORING_SQRT_SOFTPLUS)
+        return sqrt_softplus(score);
     const double exponent = below_top(softmax, score.exact);
     return share_of(softmax->sum ? exp(exponent) / softmax->sum : 0, exponent,
                     score.allowed + softmax->error);
@@ -217,7 +226,7 @@ static void weigh(const struct contest *contest, const struct mircuda_select_par
     }
     for (int slot = 0; slot < top_k; slot++) {
         struct reference_value *weight = &weights[slot];
-        if (routing->renormalize && routing->scoring == MIRCUDA_SCORING_SIGMOID) {
+        if (routing->renormalize && routing->scoring != MIRCUDA_SCORING_SOFTMAX) {
             weight->exact /= sum.exact;
             weight->allowed = (weight->allowed + weight->exact * sum.allowed) /
                               fmax(sum.exact - sum.allowed, guard);

@@ -38,6 +38,7 @@ static const struct {
     {F32, {FORMAT(BOOSTR_SEQUENTIAL_OFFSETS), 4, 2048, 99, 128, F32}},
     {BF16, {FORMAT(FP8_DIVIDING), 0, 384, 200, 128, BF16, .block_rows = 128}},
     {BF16, {FORMAT(FP8_DIVIDING), 0, 320, 72, -1, F32}},
+    {BF16, {FORMAT(FP8_TRANSPOSED), 0, 320, 200, 128, F32, .block_rows = 128}},
 };
 
 const int trial_catalog_count = sizeof entries / sizeof *entries;
@@ -127,6 +128,19 @@ static const struct {
       {.experts = 20, .top_k = 3, SIGMOID, .choice_bias_dtype = F32, .renormalize = true},
       ACTIVATION(RELU_SQUARED),
       {FORMAT(COMPRESSED_TENSORS), 3, .group_size = 64, F16}}},
+    // DeepSeek-V4.
+    {BF16,
+     {256,
+      192,
+      {.experts = 32,
+       .top_k = 6,
+       MIRCUDA_SCORING_SQRT_SOFTPLUS,
+       .weight_scale = 1.5f,
+       F32,
+       .renormalize = true},
+      ACTIVATION(CLAMPED_SILU),
+      {FORMAT(FP8), .group_size = 128, F32, .block_rows = 128},
+      .shared_width = 192}},
 };
 
 const int moe_catalog_count = sizeof blocks / sizeof *blocks;

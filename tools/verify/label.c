@@ -4,7 +4,9 @@
 #include "verify/attention.h"
 #include "verify/moe.h"
 
-static const char *const activations[] = {"", " silu", " gelu", " clamped", " relu2"};
+static const char *const activations[] = {"",         " silu",  " gelu",
+                                          " clamped", " relu2", " clamped silu"};
+static const char *const scorings[] = {"softmax", "sigmoid", "sqrt softplus"};
 static const char *const fp8_inputs[] = {"", " no fp8 input", " fp8 input", " ue8m0 input"};
 
 static void print_recipe(FILE *out, const struct random_recipe *recipe)
@@ -79,8 +81,8 @@ struct trial_label trial_label(const struct trial_case *layer, const struct tria
 
 static void print_routing(FILE *out, const struct mircuda_routing *routing)
 {
-    fprintf(out, "top %d of %d, %s%s", routing->top_k, routing->experts,
-            routing->scoring ? "sigmoid" : "softmax", routing->renormalize ? " renormalized" : "");
+    fprintf(out, "top %d of %d, %s%s", routing->top_k, routing->experts, scorings[routing->scoring],
+            routing->renormalize ? " renormalized" : "");
     if (routing->groups)
         fprintf(out, ", %d of %d groups%s", routing->top_groups, routing->groups,
                 routing->groups_by_best_two ? " by best two" : "");

@@ -9,6 +9,9 @@
 mircuda_status block_read(const mircuda_checkpoint *checkpoint, const char *name,
                           struct reference_block *block);
 
+// The earliest that the block allows.
+mircuda_moe_start block_start(const struct mircuda_block *block);
+
 enum block_part { BLOCK_UP, BLOCK_DOWN, BLOCK_BANKS };
 
 struct packed_block {

@@ -16,6 +16,11 @@ mircuda_status block_read(const mircuda_checkpoint *checkpoint, const char *name
     return MIRCUDA_OK;
 }
 
+mircuda_moe_start block_start(const struct mircuda_block *block)
+{
+    return block->token_experts.data ? MIRCUDA_MOE_FROM_IDS : MIRCUDA_MOE_FROM_INPUT;
+}
+
 mircuda_status block_fill(const struct packed_block *packed, const struct reference_block *block,
                           int32_t expert)
 {

@@ -88,7 +88,8 @@ class OutputHead:
             if self._checksums is None or not torch.equal(checksums, self._checksums):
                 self._exact, self._checksums = {}, None
                 # Making it takes twice what it keeps, and the caches must still find room.
-                if _cuda.free_bytes(weight.device) > 2 * weight.nbytes:
+                is_described = _gpu.open_gpu(weight.device).is_described
+                if is_described or _cuda.free_bytes(weight.device) > 2 * weight.nbytes:
                     with suppress(torch.OutOfMemoryError, Error):
                         self._exact = {1: self._make_exact(weight)}
                     self._checksums = checksums
