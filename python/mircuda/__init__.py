@@ -15,7 +15,7 @@ from ._transformers._replace import replace_layers
 
 __version__ = _VERSION
 
-# from_pretrained is left out, so that `import *` works without transformers.
+# from_pretrained and MircudaConfig are left out, so that `import *` works without transformers.
 __all__ = [
     "ArgumentError",
     "Attention",
@@ -35,15 +35,16 @@ __all__ = [
 
 if TYPE_CHECKING:
     from ._transformers._load import from_pretrained as from_pretrained
+    from ._transformers._quantizer import MircudaConfig as MircudaConfig
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "from_pretrained":
+        if name not in ("from_pretrained", "MircudaConfig"):
             raise AttributeError(f"module 'mircuda' has no attribute {name!r}")
         try:
-            from ._transformers._load import from_pretrained
+            from ._transformers import _load
         except ModuleNotFoundError as error:
             raise ImportError(
-                f"from_pretrained needs {error.name}: install mircuda[transformers]"
+                f"{name} needs {error.name}: install mircuda[transformers]"
             ) from error
-        return from_pretrained
+        return getattr(_load, name)

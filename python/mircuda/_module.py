@@ -1,6 +1,8 @@
 """What all modules with packed weights share: they refuse whatever would lose those weights."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -15,6 +17,9 @@ Self = TypeVar("Self", bound="Fixed")
 
 _AUTOCAST_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
+# peft finds its adapters' tensors in the model's state dict.
+_LEAVE_OUT_PACKED = ContextVar("leave_out_packed", default=False)
+
 
 def refuse_saving(*_arguments: object, **_keywords: object) -> NoReturn:
     raise UnsupportedError(
@@ -25,23 +30,38 @@ def refuse_saving(*_arguments: object, **_keywords: object) -> NoReturn:
 class Sealed(nn.Module):
     """Stands for modules whose weights are packed, and so refuses every key of a state dict."""
 
+    def __init__(self) -> None:
+        nn.Module.__init__(self)  # and not that of an nn.Linear which it also is
+
     def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
         for key in state:
+            if key.startswith(prefix) and "lora_" in key:
+                raise UnsupportedError(
+                    f"{key}: mircuda applies no adapter to routed experts, and to the rest of an "
+                    "MoE block only with fuse_moe=False"
+                )
             if key.startswith(prefix):
                 raise UnsupportedError(f"{key}: mircuda's packed weights cannot be overwritten")
 
 
-def _ask_sealed_first(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+def ask_sealed_first(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
     for path, inner in module.named_modules(remove_duplicate=False):
         if isinstance(inner, Sealed):
             inner._load_from_state_dict(state, f"{prefix}{path}.")
 
 
+def _leave_out_packed(leaves: bool, model: nn.Module, *_: object) -> None:
+    if getattr(model, "peft_config", None):
+        _LEAVE_OUT_PACKED.set(leaves)
+
+
 def guard_loading(model: nn.Module) -> None:
     """Lets load_state_dict, of the model or of any part, refuse before it has written anything."""
+    model.register_state_dict_pre_hook(partial(_leave_out_packed, True))
+    model.register_state_dict_post_hook(partial(_leave_out_packed, False))
     for module in model.modules():
         if not isinstance(module, Sealed) and any(isinstance(x, Sealed) for x in module.modules()):
-            module.register_load_state_dict_pre_hook(_ask_sealed_first)
+            module.register_load_state_dict_pre_hook(ask_sealed_first)
 
 
 class Fixed(Sealed):
@@ -62,7 +82,11 @@ class Fixed(Sealed):
                 )
         return self
 
-    __getstate__ = _save_to_state_dict = refuse_saving
+    def _save_to_state_dict(self, *_: object) -> None:
+        if not _LEAVE_OUT_PACKED.get():
+            refuse_saving()
+
+    __getstate__ = refuse_saving
 
 
 class WeightInfo(NamedTuple):

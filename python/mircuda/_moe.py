@@ -116,7 +116,8 @@ class _Shard:
 
 def block_bytes(block: Block) -> int:
     """The size of the packed block. It needs no GPU."""
-    return int(function("moe_layer_bytes")(_Shard(block, None, None).plan(_structs.MoeParams())))
+    options = _structs.MoeParams(start=MOE_STARTS["input" if block.router else "ids"])
+    return int(function("moe_layer_bytes")(_Shard(block, None, None).plan(options)))
 
 
 class _Packed:

@@ -191,7 +191,8 @@ def run_head(params, call, input, weight):
 
 
 def run_dequantize(params, call, ids):
-    return call.weights[0][0][0][ids]
+    rows = [weight for weight, _ in call.weights[0]]
+    return (torch.cat(rows) if len(rows) > 1 else rows[0])[ids]
 
 
 def array(address, dtype, shape, strides=None):

@@ -2,7 +2,7 @@
 # Runs pytest for Meson, with the interpreter that scripts/test has found.
 python=${MIRCUDA_TEST_PYTHON:-python3}
 find_modules='import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))'
-if ! "$python" -c "$find_modules" accelerate pytest torch transformers; then
+if ! "$python" -c "$find_modules" accelerate peft pytest torch transformers; then
     echo "1..0 # SKIP $python lacks what tests/python/requirements.txt lists"
     exit 0
 fi

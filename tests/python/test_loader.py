@@ -7,6 +7,7 @@ import huggingface_hub
 import mircuda
 import pytest
 import torch
+from mircuda._transformers import _download, _source
 from models import (
     EMBEDDINGS,
     LAYERS,
@@ -21,6 +22,7 @@ from models import (
     save_model,
 )
 from quantizer import MAX_TOKENS, dequantize, error, random_matrix
+from transformers import AutoConfig, LlamaForCausalLM
 
 ATTENTION, MLP = "model.layers.1.self_attn", "model.layers.1.mlp"
 LINEAR_ATTENTION = "model.layers.1.linear_attn"
@@ -34,6 +36,7 @@ def llama(tmp_path_factory):
 @pytest.fixture
 def nothing_may_load(monkeypatch):
     monkeypatch.setattr(mircuda._packing.Layout, "pack", lambda *_: pytest.fail("packed weights"))
+    monkeypatch.setattr(_source.Slice, "__getitem__", lambda *_: pytest.fail("read a tensor"))
 
 
 @pytest.mark.parametrize(
@@ -178,7 +181,9 @@ def test_state_dict_is_refused_before_anything_is_written(llama, tmp_path):
 
 def test_shows_progress(device, llama, capsys):
     load(llama, device, progress=True)
-    assert "Loading: 100%" in capsys.readouterr().err
+    assert "Packing: 100%" in capsys.readouterr().err
+    load(llama, device)
+    assert "%" not in capsys.readouterr().err
 
 
 def test_takes_a_hub_id(device, llama, tmp_path, monkeypatch):
@@ -195,7 +200,9 @@ def test_takes_a_hub_id(device, llama, tmp_path, monkeypatch):
 def test_downloads_what_the_library_reads(llama, tmp_path, monkeypatch):
     remote, local = shutil.copytree(llama, tmp_path / "remote"), tmp_path / "local"
 
-    def download(*_, revision, **patterns):
+    def download(*_, allow_patterns, ignore_patterns, token, **options):
+        assert token == "secret"
+        patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
         names = (str(x.relative_to(remote)) for x in remote.rglob("*.*"))
         for name in huggingface_hub.utils.filter_repo_objects(names, **patterns):
             (local / name).parent.mkdir(parents=True, exist_ok=True)
@@ -205,21 +212,26 @@ def test_downloads_what_the_library_reads(llama, tmp_path, monkeypatch):
     def fetched():
         return sorted(x.name for x in local.rglob("*.safetensors"))
 
-    monkeypatch.setitem(mircuda.from_pretrained.__globals__, "snapshot_download", download)
+    def load_from_hub():
+        options = {"config": AutoConfig.from_pretrained(llama), "local_files_only": True}
+        return load("tiny/llama", "cpu", model_class=LlamaForCausalLM, token="secret", **options)
+
+    monkeypatch.setattr(_download, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     edit_config(remote, quantization={"quant_method": "bitsandbytes"})
     with pytest.raises(mircuda.UnsupportedError, match="bitsandbytes"):
-        load("tiny/llama", "cpu")
+        load_from_hub()
     assert not fetched()
     shutil.copy(llama / "config.json", remote)
     (remote / "more").mkdir()
     shutil.copy(llama / "model.safetensors", remote / "more/shard.safetensors")
     index = '{"weight_map": {"lm_head.weight": "more/shard.safetensors"}}'
     (remote / "model.safetensors.index.json").write_text(index)
-    load("tiny/llama", "cpu")
+    load_from_hub()
     assert fetched() == ["model.safetensors"]
     for folder in (remote, local):
         (folder / "model.safetensors").unlink()
-    load("tiny/llama", "cpu")
+    load_from_hub()
     assert fetched() == ["shard.safetensors"]
 
 
@@ -315,7 +327,8 @@ MODELS = {
     "llama": {},
     "qwen3_moe": QWEN_EXPERTS,
     "qwen3_next": QWEN_EXPERTS | {"layer_types": ["linear_attention"] * 2},
-    "hrm_text": {},
+    "falcon_h1": {"mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_d_state": 16},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2, "hidden_act": "gelu"},
 }
 MISREAD = {
     "A_log: holds quantized codes": ("qwen3_next", change(f"{LINEAR_ATTENTION}.A_log", to_fp8)),
@@ -328,11 +341,14 @@ MISREAD = {
         "qwen3_moe",
         unquantize(f"{MLP}.experts.2.down_proj"),
     ),
-    "conv1d.weight: MLX stores convolutions with their channels last": (
-        "qwen3_next",
-        change(f"{LINEAR_ATTENTION}.conv1d.weight", lambda x: x.mT.contiguous()),
+    "falcon_h1: mlx-lm multiplies its weights": (
+        "falcon_h1",
+        change("model.layers.1.mamba.conv1d.weight", lambda x: x.mT.contiguous()),
     ),
-    r"transformers rearranges this tensor \(Chunk": ("hrm_text", lambda _: None),
+    r"experts: mircuda has no kernel for its activation, with .*GELUActivation": (
+        "olmoe",
+        lambda _: None,
+    ),
 }
 
 
@@ -344,15 +360,25 @@ def test_no_tensor_is_misread_or_dropped(tmp_path, nothing_may_load, message):
         load(tmp_path, "cpu")
 
 
+def test_plain_experts_without_a_kernel_stay_with_transformers(device, tmp_path):
+    settings = MODELS["olmoe"] | {"num_experts_per_tok": 4}
+    folder = save_model(tmp_path / "model", "olmoe", r"attn\.\w_proj$", **settings)
+    assert_logits_match(
+        load(folder, device, experts_implementation="eager"), folder, tmp_path, prompt(1, 5)
+    )
+
+
 def test_bad_options_are_refused_first(llama, tmp_path, nothing_may_load):
     plain = save_model(tmp_path / "plain", "llama", quantized="nothing")
     mixture = save_model(tmp_path / "mixture", "qwen3_moe", **QWEN_EXPERTS)
     refusals = {
-        "has no quantized layer": (plain, {}),
+        "has no quantized layer .* quantize it first": (plain, {}),
         "missing: .*No such file": (tmp_path / "missing", {}),
         "dtype: expected bfloat16": (llama, {"dtype": "int8"}),
         "dtype: expected BF16 or F16": (mixture, {"dtype": torch.float32}),
         "expected an entry that covers lm_head": (llama, {"device_map": {"model": "cpu"}}),
+        "tp_plan: mircuda does not load": (llama, {"tp_plan": "auto"}),
+        "fp8_input: expected one of": (llama, {"fp8_input": False}),
         '"disk" is not supported': (llama, {"device_map": {"": "cpu", "lm_head": "disk"}}),
         "is quantized: device: expected a CUDA device": (llama, {"device_map": "meta"}),
     }
@@ -368,8 +394,7 @@ def test_unused_tensors_are_reported(llama, tmp_path):
         load(folder, "cpu")
     edit_config(folder, num_hidden_layers=2)
     edit_tensors(folder, add("lm_head.input_scale", 1))
-    (folder / "adapter_config.json").write_text("{}")
-    with pytest.warns(match="no use for .*input_scale"), pytest.warns(match="adapter is not"):
+    with pytest.warns(match="no use for .*input_scale"):
         load(folder, "cpu")
 
 

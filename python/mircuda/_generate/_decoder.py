@@ -187,7 +187,7 @@ class Decoder:
         if self._family.norms_outputs:
             after_o, before = before, self._norm(layer.pre_feedforward_layernorm)
             after = self._norm(layer.post_feedforward_layernorm)
-        if isinstance(mlp, GatedMlp):
+        if isinstance(mlp, GatedMlp) and mlp.gate_up_proj is not None:
             stages = [Stage(mlp.gate_up_proj, before), Stage(mlp.down_proj, None, after, adds=True)]
         else:
             mlp = mlp.moe if isinstance(mlp, ScorelessMoE) else mlp

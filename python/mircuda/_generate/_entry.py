@@ -1,6 +1,5 @@
 """Puts the fast loop under a model's generate(), which still prepares everything else."""
 
-from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -51,14 +50,6 @@ def _sample(
     return GenerationMixin._sample(model, input_ids, *given, **inputs)
 
 
-@cache
-def _subclass(kind: type) -> type:
-    """transformers finds a model's source and its registered outputs by these names."""
-    names = ("__module__", "__qualname__", "__doc__", "config_class")
-    return type(kind.__name__, (kind,), {"_sample": _sample} | {x: getattr(kind, x) for x in names})
-
-
-def speed_up_generate(model: Any) -> None:
-    """generate() looks its loop up on the class. A wrapper on the model would also be a cycle."""
-    if getattr(model.__class__, "_sample", None) is GenerationMixin._sample:
-        model.__class__ = _subclass(model.__class__)
+def overrides(kind: type) -> dict[str, Any]:
+    """For a subclass: generate() looks its loop up on the class."""
+    return {"_sample": _sample} if getattr(kind, "_sample", None) is GenerationMixin._sample else {}

@@ -54,7 +54,8 @@ def top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 class OutputHead:
     def __init__(self, layer: nn.Module) -> None:
-        require(type(layer) in (nn.Linear, Linear), f"the head is a {type(layer).__name__}")
+        known = type(layer) is nn.Linear or isinstance(layer, Linear)
+        require(known, f"the head is a {type(layer).__name__}")
         self._layer = layer
         self.vocabulary: int = layer.weight.shape[0]
         self._lock = threading.Lock()

@@ -1,218 +1,270 @@
-"""Matches a checkpoint's tensors with a transformers model's, and refuses what would be misread."""
+"""Sorts a checkpoint into the layers that mircuda packs and the tensors that transformers loads."""
 
+import logging
 import re
-import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming
+from torch import nn
+from transformers.core_model_loading import Chunk, Concatenate, MergeModulelist, dot_natural_key
 
-from .._block import Block
+from .._block import Block, Expert
 from .._checkpoint import Checkpoint
-from .._library import ArgumentError, UnsupportedError
+from .._library import ArgumentError, Error, UnsupportedError
 from .._matrix import Matrix
+from . import _experts, _mlx
 from ._adapters import ScaledActivation
+from ._names import Names, Target, is_under
+from ._replace import Layer, block_parts, can_fuse, can_replace
+from ._source import Load, Source, dequantized, stored, zeros
+
+# Where blocks of known families become one layer. Llama 4's experts cannot run in any other way.
+Fusing = Literal["always", "without_stacks", "never"]
+
+NUMBERS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 _ACTIVATION_SCALES = re.compile(r"(.+)\.(act\w*|gelu_impl)\.scales")
-_NUMBERS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-# Beside a plain weight: a bias that config.json turns off, and how to round activations.
-_HARMLESS = re.compile(r"\.(bias|(input|output|[qkv]|kv)_(scale|zero_point))$")
+_CODES = re.compile(r"\.(weight|qweight|weight_packed|B)$")
+_BESIDE_BARE_STACK = re.compile(r"_(bias|(input_|activation_|weight_)?scale\w*)$")
 
 
-def _paths_to(name: str) -> Iterator[str]:
-    """The name, and then every path above it."""
-    while name:
-        yield name
-        name = name.rpartition(".")[0]
+def _matrices(experts: Iterable[Expert]) -> list[Matrix]:
+    return [matrix for expert in experts for matrix in expert if matrix]
 
 
-def _is_under(name: str, paths: Collection[str]) -> bool:
-    return any(path in paths for path in _paths_to(name))
-
-
-def _is_layer(module: nn.Module) -> bool:
-    """It has a matrix, and no submodule with weights."""
-    own = list(module.parameters(recurse=False))
-    return any(x.ndim > 1 for x in own) and len(own) == len(list(module.parameters()))
-
-
-def _matrices(layer: Matrix | Block) -> list[Matrix]:
-    if isinstance(layer, Matrix):
-        return [layer]
-    experts = (matrix for expert in (*layer.experts, layer.shared or ()) for matrix in expert)
-    return [matrix for matrix in (layer.router, layer.shared_gate, *experts) if matrix]
-
-
-class _Names:
-    """From a checkpoint's names to the model's, by transformers' own renamings."""
-
-    def __init__(self, model: Any) -> None:
-        conversions = get_model_conversion_mapping(model)
-        self.renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
-        self.converters = [x for x in conversions if isinstance(x, WeightConverter)]
-        self.modules = dict(model.named_modules(remove_duplicate=False))
-        self.known = {*self.modules, *model.state_dict()}
-        self.prefix = f"{model.base_model_prefix}."
-
-    def candidates(self, name: str, suffix: str = "", last: Iterable[Any] = ()) -> list[str]:
-        renamed = name + suffix
-        for renaming in (*self.renamings, *last):
-            renamed, _ = renaming.rename_source_key(renamed)
-        renamed = renamed.removesuffix(suffix)
-        return [renamed, name, self.prefix + renamed, renamed.removeprefix(self.prefix)]
-
-    def __call__(self, names: Iterable[str], suffix: str = "") -> dict[str, str]:
-        """Maps the model's name to the checkpoint's, and leaves out what the model lacks."""
-        found: dict[str, str] = {}
-        for name in names:
-            key = next((x for x in self.candidates(name, suffix) if x in self.known), None)
-            if key and found.setdefault(key, name) != name:
-                raise ArgumentError(f"{found[key]} and {name}: both stand for the model's {key}")
-        return found
-
-    def owner(self, name: str) -> str:
-        """The innermost of the model's modules that holds the name."""
-        paths = (path for key in self.candidates(name) for path in _paths_to(key))
-        return max((path for path in paths if path in self.modules), key=len, default="")
-
-    def refuse_conversion(self, name: str) -> None:
-        """Some conversions keep name and shape, so nothing else would show that one is left out."""
-        renamed = self.candidates(name)[0]
-        for converter in self.converters:
-            applies = converter.rename_source_key(renamed)[1] is not None
-            if applies and self.known.intersection(self.candidates(name, last=[converter])):
-                steps = ", ".join(type(step).__name__ for step in converter.operations)
-                raise UnsupportedError(
-                    f"{name}: transformers rearranges this tensor ({steps}), and mircuda does not"
-                )
+def _path_of(matrix: Matrix) -> str:
+    """Its module's path, or the name of a stack that is a bare tensor."""
+    return _CODES.sub("", matrix._struct.codes.name.decode())
 
 
 class Contents:
-    """What the checkpoint has for the model, by the model's names."""
+    """All go by the model's names, except `unused`.
 
-    def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
+    Attributes:
+        absent: The parts of a multimodal model that the checkpoint leaves out.
+        mixtures: The MoE blocks that keep their own router.
+        loads: What transformers is to load, and where it will put each.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, model: Any, conversions: Sequence[Any], fusing: Fusing
+    ) -> None:
         self.checkpoint, self.model = checkpoint, model
-        self._scale_activations()
-        names = self.names = _Names(model)
-        layers, blocks = names(checkpoint.layers, ".weight"), names(checkpoint.blocks, ".")
-        self.layers: dict[str, Matrix | Block] = {
-            **{path: checkpoint.matrix(name) for path, name in layers.items()},
-            **{path: checkpoint.block(name) for path, name in blocks.items()},
-        }
-        matrices = [matrix for layer in self.layers.values() for matrix in _matrices(layer)]
-        self.is_mlx = any(matrix.format == "mlx" for matrix in matrices)
-        # The library answers for every tensor under a matrix that it reads.
-        claimed = {x._struct.codes.name.decode().rpartition(".")[0] for x in matrices}
-        plain = [name for name in checkpoint.tensors if not _is_under(name, claimed)]
-        for name in (*plain, *(f"{path}.weight" for path in checkpoint.layers)):
-            names.refuse_conversion(name)
-        self.tensors = names(plain)
-        for name, expected in model.state_dict().items():
-            if name in self.tensors:
-                self._check_numbers(self.tensors[name], expected)
+        is_mlx = _mlx.wrote(checkpoint)
+        spellings = _mlx.spellings if is_mlx else lambda name: (name,)
+        self.names = Names(model, conversions, spellings)
+        if self._scale_activations():
+            self.names = Names(model, conversions, spellings)
+        self.layers: dict[str, Layer] = {}
+        self.loads: list[Load] = []
+        self.unused: list[str] = []
+        self.mixtures: set[str] = set()
+        self._origins: dict[str, str] = {}
+        self._claimed: set[str] = set()  # the library answers for every tensor under these
+        for name in checkpoint.blocks:
+            self._take_block(name, fusing)
+        if is_mlx:
+            self._join_heads()
+        self._take_matrices()
+        for name in self._left():
+            self._load(name, stored(checkpoint, name))
         if not self.layers:
             raise UnsupportedError(
-                f"the checkpoint has no quantized layer or MoE block of {type(model).__name__}"
+                f"the checkpoint has no quantized layer of {type(model).__name__}; load it without "
+                "mircuda, or quantize it first, for instance with llm-compressor or GPTQModel"
             )
-        ignorable = [*(model._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$"]
-        left = sorted(set(plain).difference(self.tensors.values()))
-        self.unused = [x for x in left if not any(re.search(y, x) for y in ignorable)]
-        for pair in model.get_expanded_tied_weights_keys(all_submodels=True).items():
-            self._tie(*pair)
+        self._tie()
+        self.absent = self._find_absent() if is_mlx else []
+        if is_mlx:
+            self.loads = _mlx.undo(checkpoint, model.config.model_type, self.names, self.loads)
+            for key in _mlx.dropped(self.names):
+                if key not in self._origins and not is_under(key, self.layers):
+                    self._load(key, zeros(key, self.names.tensors[key]))
 
-    def _scale_activations(self) -> None:
-        """Gives the model a place for AutoAWQ's `scales` of an activation."""
-        names = _Names(self.model)
-        for found in filter(None, map(_ACTIVATION_SCALES.fullmatch, self.checkpoint.tensors)):
-            name, parent, attribute = found.group(0, 1, 2)
-            scales = self.checkpoint.tensor(name, meta=True)
-            for mlp in map(self.model.get_submodule, names([parent], ".")):
-                widths = {size for x in mlp.parameters() if x.ndim == 2 for size in x.shape}
-                if not callable(activation := getattr(mlp, attribute, None)):
-                    raise UnsupportedError(f"{name}: {type(mlp).__name__} has no such activation")
-                if scales.ndim != 1 or len(scales) not in widths:
-                    raise ArgumentError(f"{name}: expected the MLP's width, got {scales.shape}")
-                setattr(mlp, attribute, ScaledActivation(activation, scales.to(self.model.dtype)))
+    def _left(self) -> list[str]:
+        """In the loader's order, on which some renamings depend."""
 
-    def _check_numbers(self, source: str, expected: Tensor) -> None:
-        found = self.checkpoint.tensor(source, meta=True)
-        if expected.is_floating_point() and found.dtype not in _NUMBERS:
-            raise UnsupportedError(
-                f"{source}: holds quantized codes, {found.dtype} {list(found.shape)}, but is not a "
-                "linear layer, an embedding or the experts of a known MoE family"
+        def is_claimed(name: str) -> bool:
+            return (
+                is_under(name, self._claimed) or _BESIDE_BARE_STACK.sub("", name) in self._claimed
             )
 
-    def _tie(self, target: str, source: str) -> None:
-        """Gives a tied tensor that is missing, or is a mere copy, what the other one has."""
-        tensors, read = self.tensors, self.checkpoint.tensor
-        if {target, source} <= tensors.keys():
-            if torch.equal(read(tensors[target]), read(tensors[source])):
-                tensors[target] = tensors[source]
+        left = (name for name in self.checkpoint.tensors if not is_claimed(name))
+        return sorted(left, key=dot_natural_key)
+
+    def _note_origin(self, key: str, name: str) -> None:
+        if (first := self._origins.setdefault(key, name)) != name:
+            raise ArgumentError(f"{first} and {name}: both stand for the model's {key}")
+
+    def _load(self, name: str, source: Source) -> None:
+        if not (target := self.names.tensor(name)):
+            self.unused.append(name)
             return
-        for one, other in ((target, source), (source, target)):
-            path, other_path = one.removesuffix(".weight"), other.removesuffix(".weight")
-            if one in tensors or path in self.layers:
+        if not target.converter:
+            self._note_origin(target.key, name)
+        self.loads.append((target, source))
+
+    def _scale_activations(self) -> bool:
+        """Gives the model a place for AutoAWQ's `scales` of an activation."""
+        matches = [*filter(None, map(_ACTIVATION_SCALES.fullmatch, self.checkpoint.tensors))]
+        for name, parent, attribute in (found.group(0, 1, 2) for found in matches):
+            scales = self.checkpoint.tensor(name, meta=True)
+            if (path := self.names.block(parent)) is None:
                 continue
-            if other_path in self.layers:
-                self.layers[path] = self.layers[other_path]
-            elif other in tensors:
-                tensors[one] = tensors[other]
+            mlp = self.names.modules[path]
+            widths = {size for x in mlp.parameters() if x.ndim == 2 for size in x.shape}
+            if not callable(activation := getattr(mlp, attribute, None)):
+                raise UnsupportedError(f"{name}: {type(mlp).__name__} has no such activation")
+            if scales.ndim != 1 or len(scales) not in widths:
+                raise ArgumentError(f"{name}: expected the MLP's width, got {scales.shape}")
+            setattr(mlp, attribute, ScaledActivation(activation, scales.to(self.model.dtype)))
+        return bool(matches)
 
-    def _check_shape(self, name: str, expected: Tensor) -> None:
-        source = self.tensors[name]
-        shape = list(self.checkpoint.tensor(source, meta=True).shape)
-        module = self.model.get_submodule(name.rpartition(".")[0])
-        convolves = isinstance(module, nn.modules.conv._ConvNd) and expected.ndim > 2
-        # With as many channels as the kernel is wide, the shapes agree and the order does not.
-        if self.is_mlx and convolves and shape == list(expected.movedim(1, -1).shape):
-            raise UnsupportedError(
-                f"{source}: MLX stores convolutions with their channels last, and mircuda does not "
-                "undo its conversion of this model"
-            )
-        if shape != list(expected.shape):
-            raise ArgumentError(
-                f"{source}: expected {list(expected.shape)} from config.json, got {shape}"
-            )
+    def _take_block(self, name: str, fusing: Fusing) -> None:
+        if (path := self.names.block(name)) is None:
+            return
+        module = self.names.modules[path]
+        if not type(module).__module__.startswith("transformers.models."):
+            return  # a checkpoint's own code may mean anything, so only its layers are replaced
+        stacks = _experts.find_stacks(module, path)
+        fuses = fusing == "always" or (fusing == "without_stacks" and not stacks)
+        if fuses and (block := self._read_fused(name, module)):
+            self._note_origin(path, name)
+            self.layers[path] = block
+            self._claimed.update(name + part for part in block_parts(module))
+        elif stacks:
+            alternate = any(map(_experts.is_interleaved, stacks.values()))
+            experts = self.checkpoint.experts(name, gate_rows="even" if alternate else "first")
+            try:
+                self.layers |= _experts.describe(self.model, stacks, experts, name)
+            except UnsupportedError:
+                if all(x.format.startswith("plain") for x in _matrices(experts)):
+                    return  # transformers runs these itself
+                raise
+            self._note_origin(path, name)
+            self.mixtures.add(path)
+            self._claimed.update(map(_path_of, _matrices(experts)))
 
-    def _missing(self, name: str) -> Exception:
-        message = f"{name}: the model has this tensor, but the checkpoint lacks it"
-        around = name.rsplit(".", 2)[0]
-        others = {x.rpartition(".")[0] for x in self.unused if self.names.owner(x) == around}
-        if not others or "." not in around:  # other parts of a model lie at its top
-            return ArgumentError(message)
+    def _read_fused(self, name: str, module: nn.Module) -> Block | None:
+        """Whatever keeps the library from it, the other way either works or names the cause."""
+        try:
+            block = self.checkpoint.block(name)
+        except Error as error:
+            logging.getLogger("mircuda").info("an MoE block keeps its own router: %s", str(error))
+            return None
+        return block if can_fuse(module, block) else None
+
+    def _join_heads(self) -> None:
+        found = filter(None, map(_mlx.SPLIT_HEADS.fullmatch, self.checkpoint.tensors))
+        for path in sorted({x[1] for x in found}):
+            name = f"{path}.kv_b_proj.weight"
+            if target := self.names.tensor(name):
+                expected = self.names.tensors[target.key]
+                self._load(name, _mlx.joined_heads(self.checkpoint, path, expected))
+            else:
+                self.unused.append(f"{path}.embed_q.weight")
+            self._claimed.update((f"{path}.embed_q", f"{path}.unembed_out"))
+
+    def _quantized_paths(self) -> list[str]:
+        """The library does not list those in a block, such as a shared expert's."""
+        listed, blocks = set(self.checkpoint.layers), set(self.checkpoint.blocks)
+        paths = (
+            path
+            for name in self._left()
+            if (path := name.rpartition(".")[0]) in listed
+            or (
+                _CODES.search(name)
+                and is_under(path, blocks)
+                and self.checkpoint.tensor(name, meta=True).dtype not in NUMBERS
+            )
+        )
+        return list(dict.fromkeys(paths))
+
+    def _take_matrices(self) -> None:
+        members: dict[str, dict[int, Matrix]] = defaultdict(dict)
+        for name in self._quantized_paths():
+            self._claimed.add(name)
+            target = self.names.tensor(f"{name}.weight")
+            steps = target.converter.operations if target and target.converter else []
+            stacked = target and self.names.tensors[target.key].ndim == 3
+            if stacked or any(isinstance(x, MergeModulelist) for x in steps):
+                assert target
+                raise self.refuse_stack(name, target.key.rpartition(".")[0])
+            if not target:
+                self.unused.append(f"{name}.weight")
+                continue
+            matrix = self.checkpoint.matrix(name)
+            by_rows = len(steps) == 1 and getattr(steps[0], "dim", None) == 0
+            by_rows = by_rows and not getattr(steps[0], "num_shards_attribute", None)
+            path = target.key.removesuffix(".weight")
+            if not self._is_packed(target.key):
+                self._dequantize(name, matrix)
+            elif not steps:
+                self._note_origin(target.key, f"{name}.weight")
+                self.layers[path] = matrix
+            elif by_rows and isinstance(steps[0], Chunk):
+                self._split(target, matrix)
+            elif by_rows and isinstance(steps[0], Concatenate):
+                members[path][target.converter.source_patterns.index(target.pattern)] = matrix
+            else:
+                self._dequantize(name, matrix)
+        for path, found in members.items():
+            self.layers[path] = tuple(found[index] for index in sorted(found))
+
+    def refuse_stack(self, name: str, path: str) -> Exception:
+        kind = type(self.names.modules[path]).__name__
         return UnsupportedError(
-            f"{message}, and mircuda does not convert {' or '.join(sorted(others)[:2])} to it"
+            f"{name}: cannot run quantized, as {kind} does not follow transformers' interface "
+            "for routed experts"
         )
 
-    def _report_unused(self) -> None:
-        """A module that the model lacks is not missed. An addition to one that it has would be."""
-        for name in self.unused:
-            owner = self.names.modules[self.names.owner(name)]
-            if _is_layer(owner) and not _HARMLESS.search(name):
-                raise UnsupportedError(
-                    f"{name}: mircuda does not know what this tensor does to {type(owner).__name__}"
-                )
-        if self.unused:
-            warnings.warn(
-                f"{type(self.model).__name__} has no use for {len(self.unused)} of the "
-                f"checkpoint's tensors, such as {self.unused[0]}",
-                stacklevel=4,
-            )
+    def _is_packed(self, key: str) -> bool:
+        """The model computes with other weights in ways of its own, or in another type."""
+        path, _, leaf = key.rpartition(".")
+        kept = self.model._get_dtype_plan(self.model.config.dtype)
+        in_f32 = self.names.tensors[key].dtype != self.model.config.dtype
+        in_f32 = in_f32 or any(re.search(x, key) for x in kept)
+        return leaf == "weight" and can_replace(self.names.modules[path]) and not in_f32
 
-    def match(self, replaced: Collection[str]) -> Mapping[str, list[str]]:
-        """For each checkpoint tensor to load as it is, the model's tensors that take it."""
-        ignorable = self.model._keys_to_ignore_on_load_missing or ()
-        takers: dict[str, list[str]] = {}
-        for name, expected in self.model.state_dict().items():
-            if _is_under(name, replaced):
-                continue
-            if name in self.tensors:
-                self._check_shape(name, expected)
-                takers.setdefault(self.tensors[name], []).append(name)
-            elif expected.is_meta or not any(re.search(x, name) for x in ignorable):
-                raise self._missing(name)
-        self._report_unused()
-        return takers
+    def _dequantize(self, name: str, matrix: Matrix) -> None:
+        self._load(f"{name}.weight", dequantized(f"{name}.weight", matrix))
+        for other in (f"{name}.bias", f"{name}.e_score_correction_bias"):
+            with suppress(ArgumentError):  # there is no such tensor
+                self._load(other, stored(self.checkpoint, other))
+
+    def _split(self, target: Target, matrix: Matrix) -> None:
+        patterns = target.converter.target_patterns
+        width = -(-matrix.outputs // len(patterns))
+        for index, pattern in enumerate(patterns):
+            path = target.key.replace(patterns[0], pattern).removesuffix(".weight")
+            self.layers[path] = matrix.rows(range(matrix.outputs)[index * width :][:width])
+
+    def _tie(self) -> None:
+        """Gives a tied tensor that is missing the packed weights of the other one."""
+        for pair in self.model.all_tied_weights_keys.items():
+            for one, other in (pair, pair[::-1]):
+                source = self.layers.get(other.rpartition(".")[0])
+                is_packed = isinstance(source, Block) or other.endswith(".weight")
+                if source and is_packed and one not in self._origins:
+                    self.layers.setdefault(one.rpartition(".")[0], source)
+
+    def _find_absent(self) -> list[str]:
+        """mlx-lm keeps only the language model."""
+        model = self.model
+        if model.config.get_text_config() is model.config:
+            return []
+        given = [*self.layers, *(x.key for x, _ in self.loads), *model.all_tied_weights_keys]
+        parents = ("", model.base_model_prefix)
+        head: nn.Module | None = model.get_output_embeddings()
+        return [
+            path
+            for path, module in self.names.modules.items()
+            if path
+            and path.rpartition(".")[0] in parents
+            and module is not head
+            and any(True for _ in module.parameters())
+            and not any(is_under(key, [path]) for key in given)
+        ]

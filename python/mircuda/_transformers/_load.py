@@ -1,180 +1,197 @@
-"""Loads a quantized checkpoint into a transformers model: first every check, then the weights."""
+"""The ways in: transformers' from_pretrained with a MircudaConfig, and mircuda's call of that."""
 
+import inspect
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import chain
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import wraps
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
-from huggingface_hub import snapshot_download
-from torch import Tensor, nn
-from tqdm.auto import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.integrations.peft import maybe_load_adapters
+from transformers.utils import logging
 
 from .._checkpoint import Checkpoint
-from .._generate._entry import speed_up_generate
-from .._library import ArgumentError, FileError
-from .._module import Fixed, guard_loading, refuse_saving
-from .._ops import MAX_TOKENS
-from ._contents import Contents
-from ._placement import DeviceMap, Placement, connect_devices
-from ._replace import Replacement, plan
+from .._library import ArgumentError, UnsupportedError
+from ._contents import Fusing
+from ._download import HUB_KEYWORDS, is_hub_id, open_checkpoint
+from ._quantizer import JOB, Job, MircudaConfig
 from ._sdpa import avoid_cudnn
 
-
-def _check_settings(folder: Path, name: str) -> None:
-    """Lets the library read them beside a file without tensors."""
-    with TemporaryDirectory() as scratch, suppress(FileError, ArgumentError):
-        (probe := Path(scratch, name)).mkdir(parents=True)
-        for file in folder.glob("*.json"):
-            (probe / file.name).symlink_to(file.absolute())
-        (probe / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
-        Checkpoint(probe)
+_REFUSED = "state_dict gguf_file variant distributed_config device_mesh tp_plan tp_size"
+# Settings that a fused MoE layer takes from config.json.
+_MOE_SETTING = re.compile(r"expert|moe_|routed|top_?k|_group|scoring|_act|swiglu|norm_eps")
 
 
-def _open(name: str | os.PathLike[str], revision: str | None) -> tuple[Path, Checkpoint]:
-    is_hub_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
-    if not is_hub_id or os.path.exists(name):
-        return Path(name), Checkpoint(name)
-
-    def download(*patterns: str, ignored: Sequence[str] = ("*/*", "consolidated*")) -> Path:
-        folder = snapshot_download(
-            str(name), revision=revision, allow_patterns=[*patterns], ignore_patterns=[*ignored]
-        )
-        return Path(folder)
-
-    # The settings alone show an unsupported format, before gigabytes are fetched.
-    _check_settings(download("*.json"), str(name))
-    # The files left out are mostly further copies of the model, but the library may want one.
-    folder = download("*.json", "*.safetensors")
-    with suppress(FileError):
-        return folder, Checkpoint(folder)
-    folder = download("*.json", "*.safetensors", ignored=())
-    return folder, Checkpoint(folder)
-
-
-def _empty_model(folder: Path, model_class: Any, dtype: torch.dtype, attention: str | None) -> Any:
-    """Parameters are on the meta device. Buffers are real, as the checkpoint lacks some."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if getattr(config.get_text_config(), "output_router_logits", False):
-        config.get_text_config().output_router_logits = False  # left on by training
-    with init_empty_weights(include_buffers=False):
-        model = model_class.from_config(
-            config, dtype=dtype, attn_implementation=attention, trust_remote_code=False
-        )
-    if model.can_generate() and (folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(folder)
-    return model.eval()
-
-
-def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    yield from model.named_parameters(remove_duplicate=False)
-    yield from model.named_buffers(remove_duplicate=False)
-
-
-def _set_tensor(model: nn.Module, names: Sequence[str], value: Tensor) -> None:
-    parameter = nn.Parameter(value, requires_grad=False)
-    for name in names:
-        path, _, leaf = name.rpartition(".")
-        module = model.get_submodule(path)
-        setattr(module, leaf, parameter if leaf in module._parameters else value)
-
-
-def _stand_in(replacement: Replacement) -> list[nn.Module]:
-    """Modules tied by a tensor as large as the packed weights, for working out a device map."""
-    size = torch.empty(replacement.nbytes, dtype=torch.uint8, device="meta")
-    packed = nn.Parameter(size, requires_grad=False)
-    modules = [nn.Module() for _ in replacement.paths]
-    for module in modules:
-        module.packed = packed
-    return modules
-
-
-def _dtype_of(model: Any, name: str, tensor: Tensor) -> torch.dtype:
-    kept = model._get_dtype_plan(model.config.dtype)
-    dtype: torch.dtype = next((kept[x] for x in kept if re.search(x, name)), tensor.dtype)
-    return dtype
-
-
-def _guard(model: Any, dtype: torch.dtype) -> None:
-    """A refusal must come before anything has been changed or written."""
-    devices = {x.device for x in chain(model.parameters(), model.buffers())}
-    model._modules = {"mircuda_guard": Fixed(devices, dtype).eval(), **model._modules}
-    model.save_pretrained = model.push_to_hub = refuse_saving
-    guard_loading(model)
-
-
-def from_pretrained(
-    name_or_path: str | os.PathLike[str],
-    *,
-    dtype: torch.dtype | str = "auto",
-    device_map: DeviceMap = "cuda",
-    max_memory: Mapping[int | str, int | str] | None = None,
-    revision: str | None = None,
-    attn_implementation: str | None = None,
-    model_class: Any = AutoModelForCausalLM,
-    max_tokens: int = MAX_TOKENS,
-    join: bool = True,
-    progress: bool = True,
-) -> Any:
-    """A transformers model whose quantized layers and MoE blocks run on mircuda.
-
-    Args:
-        name_or_path: A Hub id or a folder.
-        dtype: "auto" is the checkpoint's own if that has 16 bits, and otherwise bfloat16.
-        device_map: A device, a mapping from module paths to devices, or a strategy such as "auto".
-        model_class: One of transformers' Auto classes.
-        max_tokens: As in Linear.
-        join: Run q, k and v, and gate and up, as one layer where the model allows it.
-    """
-    folder, checkpoint = _open(name_or_path, revision)
-    if dtype == "auto":
-        dtype = torch.float16 if checkpoint.dtype == torch.float16 else torch.bfloat16
+def _choose_dtype(dtype: Any, checkpoint: Checkpoint) -> torch.dtype:
+    if dtype in (None, "auto"):
+        return torch.float16 if checkpoint.dtype == torch.float16 else torch.bfloat16
     chosen = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if chosen not in (torch.bfloat16, torch.float16, torch.float32):
         raise ArgumentError(f"dtype: expected bfloat16, float16, float32 or auto, got {dtype!r}")
-    assert isinstance(chosen, torch.dtype)
+    return chosen
 
-    if (folder / "adapter_config.json").exists():
-        warnings.warn(f"{folder}: its adapter is not applied", stacklevel=2)
-    model = _empty_model(folder, model_class, chosen, attn_implementation)
-    contents = Contents(checkpoint, model)
-    replacements = plan(model, contents.layers, chosen, max_tokens, join)
-    takers = contents.match({path for x in replacements for path in x.paths})
-    tensors = dict(_named_tensors(model))
-    for names in takers.values():
-        _set_tensor(model, names, tensors[names[0]].to("meta"))
-    for replacement in replacements:
-        replacement.install(model, _stand_in(replacement))
-    placement = Placement(model, device_map, max_memory)
-    gpus = [placement.gpu(replacement.paths[0]) for replacement in replacements]
-    devices = {name: placement[name] for name, _ in _named_tensors(model)}
 
-    sizes = {source: tensors[names[0]].nbytes for source, names in takers.items()}
-    total = sum(sizes.values()) + sum(replacement.nbytes for replacement in replacements)
-    with tqdm(desc="Loading", total=total, unit="B", unit_scale=True, disable=not progress) as bar:
-        for name, buffer in list(model.named_buffers()):
-            if not buffer.is_meta:
-                _set_tensor(model, [name], buffer.to(devices[name]))
-        for replacement, gpu in zip(replacements, gpus, strict=True):
-            replacement.install(model, replacement.build(gpu.device))
-            bar.update(replacement.nbytes)
-        for gpu in {gpu.device: gpu for gpu in gpus}.values():
-            gpu.release_staging()
-        for source, names in takers.items():
-            value = checkpoint.tensor(source).to(_dtype_of(model, names[0], tensors[names[0]]))
-            _set_tensor(model, names, value.to(devices[names[0]]))
-            bar.update(sizes[source])
-    model.hf_device_map = placement.map
-    connect_devices(model)
-    _guard(model, chosen)
-    if attn_implementation is None:
-        avoid_cudnn(model)
-    speed_up_generate(model)
-    return model
+def _read_config(name: Any, trust_remote_code: bool, **hub: Any) -> Any:
+    """Kimi K2 is DeepSeek V3 under a model_type that transformers does not know."""
+    settings, _ = PreTrainedConfig.get_config_dict(name, **hub)
+    if settings.get("model_type") == "kimi_k2" and not trust_remote_code:
+        return transformers.DeepseekV3Config.from_dict(settings | {"model_type": "deepseek_v3"})
+    return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **hub)
+
+
+def _choose_fusing(config: Any, folder: Path, fuse_moe: bool) -> Fusing:
+    """A fused layer would not heed settings that the caller has changed."""
+    if not type(config).__module__.startswith("transformers."):
+        return "never"
+    stored = _read_config(folder, trust_remote_code=False)
+    old, new = (vars(x.get_text_config()) for x in (stored, config))
+    if any(old.get(x) != new[x] for x in new if _MOE_SETTING.search(x) and x[0] != "_"):
+        return "never"
+    return "always" if fuse_moe else "without_stacks"
+
+
+def _prepare_config(config: Any, fuse_moe: bool) -> Any:
+    config = deepcopy(config)
+    for part in (config, config.get_text_config(), config.get_text_config(decoder=True)):
+        vars(part).pop("quantization_config", None)  # the library reads it from the files
+        if fuse_moe and getattr(part, "output_router_logits", False):
+            part.output_router_logits = False  # left on by training
+    return config
+
+
+@contextmanager
+def _running(job: Job, progress: bool) -> Iterator[None]:
+    def quiet(factory: Any, arguments: Any, keywords: Any) -> Any:
+        return factory(*arguments, **keywords | {"disable": True})
+
+    token, hook = JOB.set(job), None if progress else logging.set_tqdm_hook(quiet)
+    try:
+        yield
+    finally:
+        JOB.reset(token)
+        if not progress:
+            logging.set_tqdm_hook(hook)
+
+
+def _load(load: Any, kind: Any, name: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Has the library open the files, and transformers' `load` do the rest with the quantizer."""
+    options: MircudaConfig = keywords.pop("quantization_config")
+    for refused in _REFUSED.split():
+        if keywords.pop(refused, None) is not None:
+            raise UnsupportedError(f"{refused}: mircuda does not load a model with this keyword")
+    hub = {key: keywords.pop(key, default) for key, default in HUB_KEYWORDS.items()}
+    for_adapter = keywords.pop("adapter_kwargs", None) or {}
+    adapter, name, for_adapter = maybe_load_adapters(name, dict(hub), **for_adapter)
+    adapter_name = keywords.pop("adapter_name", "default")
+    folder, checkpoint = open_checkpoint(name, hub)
+    if not adapter and (folder / "adapter_config.json").exists():
+        warnings.warn(f"{folder}: its adapter is not applied, as that needs peft", stacklevel=3)
+
+    dtypes = keywords.pop("dtype", None), keywords.pop("torch_dtype", None)
+    dtype = _choose_dtype(dtypes[0] or dtypes[1], checkpoint)
+    device_map, max_memory = keywords.pop("device_map", None), keywords.pop("max_memory", None)
+    trusted, config = keywords.pop("trust_remote_code", None), keywords.pop("config", None)
+    generation_config = keywords.pop("generation_config", None)
+    if not isinstance(config, PreTrainedConfig):
+        config, keywords = kind.config_class.from_pretrained(
+            config or folder, return_unused_kwargs=True, **keywords
+        )
+    attention = keywords.get("attn_implementation") or config._attn_implementation
+    fusing = _choose_fusing(config, folder, options.fuse_moe) if checkpoint.blocks else "never"
+    job = Job(checkpoint, "cuda" if device_map is None else device_map, max_memory, fusing)
+    with _running(job, options.progress):
+        result = load(
+            kind,
+            None,
+            *arguments,
+            config=_prepare_config(config, options.fuse_moe),
+            state_dict=job.state_dict,
+            quantization_config=options,
+            dtype=dtype,
+            device_map="cpu",
+            **keywords,
+        )
+        model = result[0] if isinstance(result, tuple) else result
+        model.name_or_path = model.config.name_or_path = str(name)
+        if device_map is None:
+            del model.hf_device_map  # a pipeline would refuse its `device`
+        if model.can_generate():
+            local = HUB_KEYWORDS | {"trust_remote_code": trusted}
+            model.adjust_generation_fn(generation_config, False, None, str(folder), **local)
+        if attention is None:
+            avoid_cudnn(model)
+        if adapter:
+            for_adapter = {key: x for key, x in hub.items() if x} | for_adapter
+            model.load_adapter(str(adapter), adapter_name, adapter_kwargs=for_adapter)
+    return result
+
+
+def _install() -> None:
+    """transformers gives a checkpoint only to the quantizer that its config.json names.
+
+    Nor does it tell a quantizer how to fetch further files. So calls with a MircudaConfig, and no
+    others, take a detour.
+    """
+    load = PreTrainedModel.from_pretrained.__func__
+
+    @wraps(load)
+    def from_pretrained(
+        cls: Any, pretrained_model_name_or_path: Any, *more: Any, **keys: Any
+    ) -> Any:
+        if isinstance(keys.get("quantization_config"), MircudaConfig):
+            return _load(load, cls, pretrained_model_name_or_path, *more, **keys)
+        return load(cls, pretrained_model_name_or_path, *more, **keys)
+
+    PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+
+
+_install()
+
+
+def _choose_class(name: Any, keywords: dict[str, Any]) -> Any:
+    config = keywords.get("config")
+    if not isinstance(config, PreTrainedConfig):
+        hub = {key: keywords.get(key, default) for key, default in HUB_KEYWORDS.items()}
+        _, name, _ = maybe_load_adapters(name, dict(hub))
+        trusted = keywords["trust_remote_code"]
+        config = _read_config(config or name, trust_remote_code=trusted, **hub)
+    remote = getattr(config, "auto_map", {}) if keywords["trust_remote_code"] else {}
+    if own := [x for x in remote if x.startswith("AutoModel") and hasattr(transformers, x)]:
+        return getattr(transformers, min(own, key=lambda x: (x != "AutoModelForCausalLM", -len(x))))
+    named = getattr(transformers, (config.architectures or [""])[0] or "_", None)
+    has_task = named and re.search("For(?!CausalLM|ConditionalGeneration)[A-Z]", named.__name__)
+    is_causal = (
+        type(config) in AutoModelForCausalLM._model_mapping and not config.is_encoder_decoder
+    )
+    # An Auto class would read the config again, and so refuse Kimi K2.
+    if named and (has_task or not is_causal or config.model_type == "deepseek_v3"):
+        return named
+    others = (transformers.AutoModelForImageTextToText, transformers.AutoModelForSeq2SeqLM)
+    fitting = (x for x in others if not is_causal and type(config) in x._model_mapping)
+    return next(fitting, AutoModelForCausalLM)
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str], *, model_class: Any = None, **keywords: Any
+) -> Any:
+    """A transformers model whose quantized layers and experts run on mircuda.
+
+    Args:
+        name_or_path: A Hub id or a folder.
+        model_class: A class of transformers, if not the one that the checkpoint calls for.
+        keywords: Those of MircudaConfig, and those of transformers' from_pretrained.
+    """
+    names = inspect.signature(MircudaConfig).parameters
+    options = MircudaConfig(**{key: keywords.pop(key) for key in names if key in keywords})
+    keywords = {"device_map": "cuda", "trust_remote_code": False} | keywords
+    if not is_hub_id(name_or_path) and not os.path.isdir(name_or_path):
+        Checkpoint(name_or_path)  # says what is wrong with the path
+    model_class = model_class or _choose_class(name_or_path, keywords)
+    return model_class.from_pretrained(name_or_path, quantization_config=options, **keywords)

@@ -8,10 +8,11 @@ import torch
 from accelerate import infer_auto_device_map
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.utils import get_balanced_memory
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _gpu
 from .._library import ArgumentError, UnsupportedError
+from .._module import Fixed
 
 DeviceMap: TypeAlias = "_gpu.Device | Mapping[str, _gpu.Device]"
 
@@ -46,13 +47,31 @@ class Placement:
             path = path.rpartition(".")[0]
         if path not in self.map:
             raise ArgumentError(f"device_map: expected an entry that covers {name}")
-        return self.map[path]
+        device = self.map[path]
+        is_gpu = isinstance(device, int) or torch.device(device).type == "cuda"
+        return _gpu.open_gpu(device).device if is_gpu else device
 
     def gpu(self, path: str) -> _gpu.Gpu:
         try:
             return _gpu.open_gpu(self[path])
         except ArgumentError as error:
             raise ArgumentError(f"{path} is quantized: {error}") from None
+
+    def move_tensors(self, model: nn.Module) -> None:
+        """Tied tensors stay one, on the device of the first."""
+        moved: dict[int, tuple[Tensor, Tensor]] = {}
+        for path, module in model.named_modules():
+            if isinstance(module, Fixed):
+                continue
+            for held in (module._parameters, module._buffers):
+                for name, old in held.items():
+                    if old is None:
+                        continue
+                    if id(old) not in moved:
+                        new = old.detach().to(self[f"{path}.{name}".lstrip(".")])
+                        is_parameter = held is module._parameters
+                        moved[id(old)] = old, nn.Parameter(new, False) if is_parameter else new
+                    held[name] = moved[id(old)][1]
 
 
 def _devices(module: nn.Module) -> list[torch.device]:

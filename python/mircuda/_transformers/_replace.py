@@ -1,15 +1,19 @@
 """Works out which modules of a model give way to which of mircuda's, and swaps them."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from .. import _gpu
 from .._block import Block
-from .._library import Activation, ArgumentError, UnsupportedError
-from .._linear import Embedding, Linear
+from .._checkpoint import _copy
+from .._library import Activation, ArgumentError, Fp8Input, UnsupportedError
+from .._linear import Linear
 from .._matrix import Matrix
 from .._module import guard_loading
 from .._moe import MoE, block_bytes
@@ -26,8 +30,23 @@ _ACTIVATIONS: dict[str, Activation] = {
     "SiLUActivation": "silu",
     "GELUTanh": "gelu_tanh",
 }
-_RETURN_SCORES = ("GptOssMLP", "Llama4TextMoe")
+# Blocks that are not called as MoE is.
+_CONVENTIONS: dict[str, Callable[[MoE], nn.Module]] = {
+    "GptOssMLP": _adapters.ScorelessMoE,
+    "Llama4TextMoe": _adapters.ScorelessMoE,
+    "DeepseekV4SparseMoeBlock": _adapters.TokenlessMoE,
+}
 _ROUTES_APART = "Gemma4TextDecoderLayer"
+
+# Several matrices are the rows of one linear layer, in order.
+Layer: TypeAlias = "Matrix | tuple[Matrix, ...] | Block"
+
+
+class Options(NamedTuple):
+    dtype: torch.dtype
+    max_tokens: int
+    join: bool
+    fp8_input: Fp8Input | None = None
 
 
 @dataclass(frozen=True)
@@ -52,75 +71,122 @@ def _is_embedding(module: nn.Module) -> bool:
     return type(module).forward is nn.Embedding.forward or scaled
 
 
-def _check_fit(path: str, module: nn.Module, matrix: Matrix) -> None:
+def can_replace(module: nn.Module) -> bool:
     kind = type(module)
-    transposed = kind.__name__ == "Conv1D"
-    is_linear = kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear"
-    if not (is_linear or transposed or _is_embedding(module)):
-        raise UnsupportedError(f"{path}: expected a Linear or an Embedding, got {kind.__name__}")
-    expected = list(module.get_parameter("weight").shape)[:: -1 if transposed else 1]
-    if [matrix.outputs, matrix.inputs] != expected:
-        raise ArgumentError(f"{path}: expected [outputs, inputs] of {expected}, got {matrix}")
-    if getattr(module, "bias", None) is not None and not matrix.has_bias:
-        raise ArgumentError(f"{path}.bias: the model has this tensor, but it is missing")
+    is_linear = kind.forward is nn.Linear.forward or kind.__name__ in ("FalconLinear", "Conv1D")
+    return is_linear or _is_embedding(module)
+
+
+def can_fuse(module: nn.Module, block: Block) -> bool:
+    """Whether one layer can stand for the whole module."""
+    known = type(module).__name__ in (*_CONVENTIONS, _ROUTES_APART)
+    fits = known or len(inspect.signature(module.forward).parameters) == 1
+    return fits and block.router is not None and block.token_experts is None
+
+
+def block_parts(module: nn.Module) -> Sequence[str]:
+    """What follows a block's path in the paths of the modules that its fused layer replaces."""
+    return (".experts", ".router") if type(module).__name__ == _ROUTES_APART else ("",)
+
+
+def _members(layer: Matrix | tuple[Matrix, ...]) -> tuple[Matrix, ...]:
+    return layer if isinstance(layer, tuple) else (layer,)
+
+
+def _check_fit(path: str, module: nn.Module, matrices: Sequence[Matrix]) -> None:
+    kind = type(module).__name__
+    if not can_replace(module):
+        raise UnsupportedError(f"{path}: expected a Linear or an Embedding, got {kind}")
+    expected = list(module.get_parameter("weight").shape)[:: -1 if kind == "Conv1D" else 1]
+    outputs = sum(matrix.outputs for matrix in matrices)
+    for matrix in matrices:
+        if [outputs, matrix.inputs] != expected:
+            raise ArgumentError(f"{path}: expected [outputs, inputs] of {expected}, got {matrix}")
+        if getattr(module, "bias", None) is not None and not matrix.has_bias:
+            raise ArgumentError(f"{path}.bias: the model has this tensor, but it is missing")
+
+
+def _given_tensors(matrix: Matrix) -> list[Tensor]:
+    """There are none for a checkpoint's matrix, which lies in mapped files."""
+    return [x for x in matrix._owners if isinstance(x, Tensor)]
+
+
+def _bias_of(matrix: Matrix) -> Tensor:
+    struct = matrix._struct
+    if not matrix.has_bias:
+        return torch.zeros(matrix.outputs)
+    given = [x for x in _given_tensors(matrix) if x.data_ptr() == struct.bias.data]
+    bias = given[0] if given else _copy(struct.bias)
+    return bias[struct.first_row :: max(struct.row_step, 1)][: matrix.outputs]
 
 
 class _Planner:
-    def __init__(
-        self, model: nn.Module, matrices: dict[str, Matrix], dtype: torch.dtype, max_tokens: int
-    ) -> None:
+    def __init__(self, model: nn.Module, matrices: dict[str, Matrix], options: Options) -> None:
         self.modules = dict(model.named_modules())
         self.left = matrices
-        self.dtype, self.max_tokens = dtype, max_tokens
+        self.dtype = options.dtype
+        self.common: dict[str, Any] = {
+            name: getattr(options, name) for name in ("dtype", "max_tokens", "fp8_input")
+        }
 
-    def linear(
+    def bias(self, device: torch.device, *matrices: Matrix) -> Tensor | None:
+        if not any(matrix.has_bias for matrix in matrices):
+            return None
+        return torch.cat([_bias_of(matrix).to(device, self.dtype) for matrix in matrices])
+
+    def linear(self, device: torch.device, *matrices: Matrix) -> _adapters.Linear:
+        layer = _adapters.Linear(*matrices, device=device, **self.common)
+        layer._bias = self.bias(device, *matrices)
+        return layer
+
+    def projections(
         self, device: torch.device, *matrices: Matrix, activation: Activation | None = None
-    ) -> Linear:
-        return Linear(
-            *matrices,
-            dtype=self.dtype,
-            device=device,
-            activation=activation,
-            max_tokens=self.max_tokens,
-        )
+    ) -> list[_adapters.Projection]:
+        joined = Linear(*matrices, device=device, activation=activation, **self.common)
+        biases = [self.bias(device, matrix) for matrix in matrices]
+        return _adapters.projections(joined, tuple(x.outputs for x in matrices), biases)
 
     def take(self, paths: Sequence[str]) -> list[Matrix]:
         """The matrices of all these paths, or of none."""
         found = all(path in self.left for path in paths)
         return [self.left.pop(path) for path in paths] if found else []
 
-    def block(self, path: str, block: Block) -> Replacement:
+    def block(self, block: Block, path: str, *tied: str) -> Replacement:
         kind = type(self.modules[path]).__name__
+        if self.dtype == torch.float32:
+            raise ArgumentError(f"dtype: expected BF16 or F16 for the experts of {path}, got F32")
 
         def build(device: torch.device) -> list[nn.Module]:
-            moe = MoE(block, dtype=self.dtype, device=device, max_tokens=self.max_tokens)
+            if block.router is None:
+                return [_adapters.Experts(MoE(block, device=device, start="ids", **self.common))]
+            moe = MoE(block, device=device, **self.common)
             if kind == _ROUTES_APART:
                 return [_adapters.RoutingExperts(moe), _adapters.DeferredRouter()]
-            return [_adapters.ScorelessMoE(moe) if kind in _RETURN_SCORES else moe]
+            return [_CONVENTIONS[kind](moe) if kind in _CONVENTIONS else moe]
 
-        paths = [f"{path}.experts", f"{path}.router"] if kind == _ROUTES_APART else [path]
-        return Replacement(paths, block_bytes(block), build)
+        paths = [x + part for x in (path, *tied) for part in block_parts(self.modules[path])]
+        return Replacement(paths, block_bytes(block), lambda to: build(to) * (1 + len(tied)))
 
     def attention(self, path: str) -> Iterator[Replacement]:
         paths = [f"{path}.{name}_proj" for name in "qkv"]
         if matrices := self.take(paths):
-            widths = tuple(matrix.outputs for matrix in matrices)
-            yield Replacement(
-                paths,
-                _packed_bytes(*matrices),
-                lambda device: _adapters.projections(self.linear(device, *matrices), widths),
-            )
+            nbytes = _packed_bytes(*matrices)
+            yield Replacement(paths, nbytes, lambda device: self.projections(device, *matrices))
 
     def mlp(self, path: str) -> Iterator[Replacement]:
-        kinds = {type(child).__name__ for child in self.modules[path].children()}
-        activation = next((_ACTIVATIONS[kind] for kind in kinds & _ACTIVATIONS.keys()), None)
+        children = self.modules[path].children()
+        act_fn = next((x for x in children if type(x).__name__ in _ACTIVATIONS), None)
         paths = [f"{path}.{name}_proj" for name in ("gate", "up", "down")]
-        if activation and (matrices := self.take(paths)):
+        if act_fn is not None and (matrices := self.take(paths)):
             gate, up, down = matrices
+            activation = _ACTIVATIONS[type(act_fn).__name__]
 
             def build(device: torch.device) -> list[nn.Module]:
-                gate_up = self.linear(device, gate, up, activation=activation)
-                return [_adapters.GatedMlp(gate_up, self.linear(device, down))]
+                halves = self.projections(device, gate, up, activation=activation)
+                # To keep a caller's tensors for that would hold the weights twice.
+                keeps = not (_given_tensors(gate) or _given_tensors(up))
+                apart = partial(Linear, gate, up, device=device, **self.common) if keeps else None
+                return [_adapters.GatedMlp(halves, act_fn, self.linear(device, down), apart)]
 
             nbytes = _packed_bytes(gate, up, gated=True) + _packed_bytes(down)
             yield Replacement([path], nbytes, build)
@@ -138,55 +204,56 @@ class _Planner:
         matrix = self.left.pop(path)
         paths = [path, *(other for other, same in self.left.items() if same is matrix)]
         self.take(paths[1:])
-        embeds = [_is_embedding(self.modules[path]) for path in paths]
-        scales = [getattr(self.modules[path], "embed_scale", None) for path in paths]
+        originals = [self.modules[path] for path in paths]
 
         def build(device: torch.device) -> list[nn.Module]:
-            linear = None if all(embeds) else self.linear(device, matrix)
-            if linear is None:
-                table = Embedding(matrix, dtype=self.dtype, device=device)
-            else:
-                table = Embedding.tied_to(linear)
-            return [
-                linear if linear is not None and not embed else _scaled(table, scale)
-                for embed, scale in zip(embeds, scales, strict=True)
-            ]
+            linear = self.linear(device, matrix) if not all(map(_is_embedding, originals)) else None
+            first: _adapters.Embedding | None = None
+            made: list[nn.Module] = []
+            for original in originals:
+                if linear is not None and not _is_embedding(original):
+                    made.append(linear)
+                    continue
+                scale = getattr(original, "embed_scale", None)
+                kind = _adapters.Embedding if scale is None else _adapters.ScaledEmbedding
+                source = first if linear is None else linear
+                if source is None:
+                    table = first = kind(matrix, dtype=self.dtype, device=device)
+                else:
+                    table = kind.sharing(source)
+                if isinstance(table, _adapters.ScaledEmbedding) and scale is not None:
+                    table.set_scale(scale)
+                made.append(table)
+            return made
 
         return Replacement(paths, _packed_bytes(matrix), build)
 
-    def single(self, path: str) -> Replacement:
-        matrix = self.left.pop(path)
-        return Replacement([path], _packed_bytes(matrix), lambda to: [self.linear(to, matrix)])
+    def single(self, path: str, *matrices: Matrix) -> Replacement:
+        nbytes = _packed_bytes(*matrices)
+        return Replacement([path], nbytes, lambda device: [self.linear(device, *matrices)])
 
 
-def _scaled(table: Embedding, scale: Tensor | float | None) -> nn.Module:
-    return table if scale is None else _adapters.ScaledEmbedding(table, torch.as_tensor(scale))
-
-
-def plan(
-    model: nn.Module,
-    layers: Mapping[str, Matrix | Block],
-    dtype: torch.dtype,
-    max_tokens: int,
-    join: bool,
-) -> list[Replacement]:
+def plan(model: nn.Module, layers: Mapping[str, Layer], options: Options) -> list[Replacement]:
     """Checks every layer against the model. It needs no GPU and reads no weight."""
-    matrices = {path: x for path, x in layers.items() if isinstance(x, Matrix)}
-    planner = _Planner(model, matrices, dtype, max_tokens)
+    planner = _Planner(model, {k: x for k, x in layers.items() if isinstance(x, Matrix)}, options)
     for path, layer in layers.items():
         if not path or path not in planner.modules:
             raise ArgumentError(f"{path!r}: the model has no such submodule")
-        if path in matrices:
-            _check_fit(path, planner.modules[path], matrices[path])
+        if isinstance(layer, Matrix | tuple):
+            _check_fit(path, planner.modules[path], _members(layer))
         elif not isinstance(layer, Block):
             raise ArgumentError(f"{path}: expected a Matrix or a Block, got {type(layer).__name__}")
-    # Blocks come first, as they take fewer types than the rest and refuse one before they pack.
-    planned = [planner.block(path, x) for path, x in layers.items() if isinstance(x, Block)]
-    planned += planner.joined() if join else []
+    blocks: dict[int, tuple[Block, list[str]]] = {}
+    for path, layer in layers.items():
+        if isinstance(layer, Block):
+            blocks.setdefault(id(layer), (layer, []))[1].append(path)
+    planned = [planner.block(block, *paths) for block, paths in blocks.values()]
+    planned += [planner.single(path, *x) for path, x in layers.items() if isinstance(x, tuple)]
+    planned += planner.joined() if options.join else []
     for path in list(planner.left):
         if path in planner.left and _is_embedding(planner.modules[path]):
             planned.append(planner.embedding(path))
-    return planned + [planner.single(path) for path in list(planner.left)]
+    return planned + [planner.single(path, matrix) for path, matrix in planner.left.items()]
 
 
 def replace_layers(
@@ -202,7 +269,7 @@ def replace_layers(
 
     An embedding and a linear layer that are given the same Matrix share their packed weights.
     """
-    planned = plan(model, layers, dtype, max_tokens, join)
+    planned = plan(model, layers, Options(dtype, max_tokens, join))
     gpu = _gpu.open_gpu(device)
     for replacement in planned:
         replacement.install(model, replacement.build(gpu.device))
