@@ -90,6 +90,7 @@ SPECIAL = {
 
 
 def _has_experts(model_type):
+    model_type = {"kimi_k25": "deepseek_v3"}.get(model_type, model_type)  # its language model
     name = model_type_to_module_name(model_type)
     source = Path(transformers.__file__).parent / "models" / name / f"modeling_{name}.py"
     return source.exists() and re.search(r"^class \w+Experts\(", source.read_text(), re.MULTILINE)
