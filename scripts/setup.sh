@@ -73,6 +73,19 @@ provide_test_python() {
     .deps/python/bin/pip install --quiet --no-cache-dir -r tests/python/requirements.txt
 }
 
+# Puts vLLM into a folder that only the plugin's tests see. It needs Python 3.11.
+provide_test_vllm() {
+    local list=tests/python/vllm_plugin/requirements.txt folder=.deps/vllm stamp
+    "$MIRCUDA_TEST_PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || return 0
+    stamp=$("$MIRCUDA_TEST_PYTHON" --version && cat "$list")
+    [[ ! -f $folder/stamp || $(<"$folder/stamp") != "$stamp" ]] || return 0
+    echo "Fetching vLLM into .deps/"
+    rm -rf "$folder"
+    "$MIRCUDA_TEST_PYTHON" -m pip install --quiet --no-deps --no-compile --only-binary=:all: \
+        --target "$folder" -r "$list"
+    echo "$stamp" >"$folder/stamp"
+}
+
 # build [TARGET...]: everything, unless Meson targets are named.
 build() {
     configure

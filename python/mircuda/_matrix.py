@@ -157,5 +157,18 @@ class Matrix:
         shard._struct.row_count = len(rows)
         return shard
 
+    def with_bias(self, bias: Tensor | None) -> "Matrix":
+        """The same weights with another bias, which has a number for each of `outputs`, or none."""
+        other = self._of(self._struct, self._owners)
+        struct = other._struct
+        struct.bias = _structs.Tensor()
+        if bias is not None:
+            if bias.shape != (self.outputs,):
+                raise ArgumentError(f"bias: expected [{self.outputs}], got {list(bias.shape)}")
+            whole = torch.zeros(struct.outputs, dtype=bias.dtype, device="cpu")
+            whole[struct.first_row :: max(struct.row_step, 1)][: len(bias)] = bias.detach().cpu()
+            struct.bias, other._owners = describe_tensor("bias", whole), [*self._owners, whole]
+        return other
+
     def __repr__(self) -> str:
         return f"Matrix({self.format!r}, inputs={self.inputs}, outputs={self.outputs})"

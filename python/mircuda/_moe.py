@@ -112,9 +112,10 @@ class _Shard:
         return layer, parts
 
 
-def block_bytes(block: Block) -> int:
+def block_bytes(block: Block, start: MoeStart = "input") -> int:
     """The size of the packed block. It needs no GPU."""
-    return int(function("moe_layer_bytes")(_Shard(block, None, None).plan(_structs.MoeParams())))
+    options = _structs.MoeParams(start=encode("start", start, MOE_STARTS))
+    return int(function("moe_layer_bytes")(_Shard(block, None, None).plan(options)))
 
 
 class _Packed:

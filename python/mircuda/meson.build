@@ -40,6 +40,7 @@ if installs_package
 endif
 subdir('_generate')
 subdir('_transformers')
+subdir('_vllm')
 
 # It holds the whole library, so that the package never meets a libmircuda.so of another version.
 python_extension = shared_module(

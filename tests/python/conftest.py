@@ -6,6 +6,7 @@ import pytest
 import torch
 
 pytest_plugins = ["tap"]
+collect_ignore = ["vllm_plugin"]  # it runs in a process of its own, as importing vLLM patches torch
 
 
 def pytest_addoption(parser):

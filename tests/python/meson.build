@@ -6,13 +6,16 @@ endif
 pytest = find_program('run.sh')
 python_env = {'PYTHONPATH': python_path, 'CC': ' '.join(cc.cmd_array())}
 
-foreach name, files : {'package': '--ignore=test_install.py', 'install': 'test_install.py'}
+with_vllm = {'PYTHONPATH': python_path + ':' + meson.project_source_root() / '.deps/vllm'}
+parts = {'package': '--ignore=test_install.py', 'install': 'test_install.py', 'vllm': 'vllm_plugin'}
+
+foreach name, files : parts
   test(
     'python ' + name,
     pytest,
     args: ['--mock', files],
     depends: [python_extension, mock_driver, mock_decoder],
-    env: mock_env + python_env,
+    env: mock_env + python_env + (name == 'vllm' ? with_vllm : {}),
     priority: 1,
     protocol: 'tap',
     suite: 'host',

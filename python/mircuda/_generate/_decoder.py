@@ -40,7 +40,7 @@ class Stage(NamedTuple):
 
     def fused(self, tokens: int, then: "Stage | None" = None) -> "Stage":
         """With as much as possible done by the layer, which prefetches the weights of `then`."""
-        if not isinstance(self.layer, Linear | MoE):
+        if not hasattr(self.layer, "fused"):
             return self
         options: dict[str, Any] = {}
         keywords: dict[str, Tensor] = {}
@@ -101,6 +101,22 @@ def _joined(layers: Sequence[nn.Module]) -> Callable[..., Tensor]:
     return lambda x: torch.cat([layer(x) for layer in layers], -1)
 
 
+def check_rope(rotary: Any) -> None:
+    ropes = rotary.rope_type
+    for rope in ropes.values() if isinstance(ropes, dict) else [ropes]:
+        require(rope in _FIXED_ROPES, f"its rope is {rope}")
+
+
+def angle_table(
+    rotary: Any, positions: Tensor, size: int, rope: str | None = None, once: bool = False
+) -> Tensor:
+    """From a rotary embedding of transformers, in f32. `once` is as in Family."""
+    like = positions.new_empty(0, dtype=torch.float32)
+    cos, sin = rotary(like, positions[None], *([rope] if rope else []))
+    require(cos.shape[2] == (size // 2 if once else size), "it rotates a part of each head")
+    return torch.cat((cos[0, :, : size // 2], sin[0, :, : size // 2]), 1)
+
+
 class Decoder:
     """It holds the model's parts, and not the model."""
 
@@ -119,9 +135,7 @@ class Decoder:
         self.glue = Glue(self.device, self.dtype)
         require(len(body.layers) == config.num_hidden_layers, "layers were added or removed")
         self.embed, self._rotary = body.embed_tokens, self._own(body.rotary_emb, "RotaryEmbedding")
-        ropes = self._rotary.rope_type
-        for rope in ropes.values() if isinstance(ropes, dict) else [ropes]:
-            require(rope in _FIXED_ROPES, f"its rope is {rope}")
+        check_rope(self._rotary)
         layers = [self._own(layer, "DecoderLayer") for layer in body.layers]
         self.heads = [self._heads(x.self_attn, config, index) for index, x in enumerate(layers)]
         self.blocks = [*map(self._block, layers)]
@@ -206,11 +220,6 @@ class Decoder:
 
     def angles(self, positions: int) -> dict[str | None, Tensor]:
         """The model's own, in f32, as Attention takes them."""
-        like = torch.empty(0, dtype=torch.float32, device=self.device)
-        ids, tables = torch.arange(positions, device=self.device)[None], {}
-        for rope, size in {x.rope: x.attention.head_size for x in self.heads}.items():
-            cos, sin = self._rotary(like, ids, *([rope] if rope else []))
-            once = self._family.angles_once
-            require(cos.shape[2] == (size // 2 if once else size), "it rotates a part of each head")
-            tables[rope] = torch.cat((cos[0, :, : size // 2], sin[0, :, : size // 2]), 1)
-        return tables
+        ids, once = torch.arange(positions, device=self.device), self._family.angles_once
+        sizes = {x.rope: x.attention.head_size for x in self.heads}
+        return {x: angle_table(self._rotary, ids, size, x, once) for x, size in sizes.items()}

@@ -1,0 +1,56 @@
+"""vLLM's linear layers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from vllm import envs
+from vllm.model_executor.layers.linear import (
+    LinearMethodBase,
+    UnquantizedLinearMethod,
+    register_weight_loader_v2_supported_method,
+)
+
+from .._library import UnsupportedError
+from .._linear import Linear
+from .._structs import MAX_JOINED
+from ._method import PackingMethod
+from ._stand_ins import Recorder
+
+
+class MircudaLinearMethod(PackingMethod, LinearMethodBase):
+    weights = ("weight",)
+    _has_bias = False  # packed with the weights
+
+    def unquantized_method(self) -> Any:
+        return UnquantizedLinearMethod()
+
+    def create_placeholders(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
+        self.unquantized_method().create_weights(layer, *arguments, **keywords)
+
+    def plan(self, layer: Any, recorder: Recorder) -> Callable[..., Linear]:
+        pieces = recorder.pieces(layer.weight)
+        if not pieces or len({(x.matrix.inputs, x.columns) for x in pieces}) > 1:
+            raise UnsupportedError("the model transposes, pads or interleaves its weights")
+        if len(pieces) > MAX_JOINED:
+            raise UnsupportedError(f"it joins more than {MAX_JOINED} matrices")
+        columns = pieces[0].columns
+        # Of the ranks that split the inputs, only the first adds the bias, for vLLM as for mircuda.
+        self._has_bias = layer.bias is not None and not layer.skip_bias_add and not columns.start
+        matrices = [x.matrix.rows(x.rows) for x in pieces]
+        if self._has_bias:
+            biases = layer.bias.split([len(x.rows) for x in pieces])
+            matrices = [x.with_bias(bias) for x, bias in zip(matrices, biases, strict=True)]
+        return partial(
+            Linear, *matrices, columns=columns, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT)
+        )
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._has_bias and bias is None:
+            raise UnsupportedError(f"{layer.prefix}: the model calls it without its bias")
+        output: Tensor = layer.mircuda.forward(x)
+        return output if bias is None or self._has_bias else output + bias
+
+
+register_weight_loader_v2_supported_method(MircudaLinearMethod)

@@ -1,0 +1,84 @@
+"""What the methods for linear layers and for experts share."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+
+from .._library import ArgumentError, UnsupportedError
+from ._log import leave_to_vllm
+from ._stand_ins import Recorder
+
+
+class PackingMethod(QuantizeMethodBase):
+    """A layer starts with placeholders. Loading shows whether it is packed or is vLLM's after all.
+
+    A packed layer has its module as the child `mircuda`.
+    """
+
+    weights: ClassVar[tuple[str, ...]]  # the placeholders' names
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.config = get_current_vllm_config()
+        self.dtype: torch.dtype = self.config.model_config.dtype
+        self.device: torch.device = self.config.device_config.device
+        self.max_tokens: int = self.config.scheduler_config.max_num_batched_tokens
+
+    @abstractmethod
+    def create_placeholders(self, layer: Any, *arguments: Any, **keywords: Any) -> None: ...
+
+    @abstractmethod
+    def unquantized_method(self) -> Any: ...
+
+    @abstractmethod
+    def plan(self, layer: Any, recorder: Recorder) -> Callable[..., Any]:
+        """What packs the module, given more options. Raises UnsupportedError if nothing can."""
+
+    def create_weights(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
+        self._arguments, self._keywords = arguments, keywords
+        with torch.device("meta"):
+            self.create_placeholders(layer, *arguments, **keywords)
+
+    def placeholders(self, layer: Any) -> list[Tensor]:
+        return [getattr(layer, name) for name in self.weights]
+
+    def settle(self, layer: Any, path: str, recorder: Recorder) -> Callable[..., Any] | None:
+        """What packs the layer and gives its module, or None if it has been handed to vLLM."""
+        placeholders = self.placeholders(layer)
+        for x in placeholders:
+            loaded, size = recorder.loaded_elements(x), getattr(x, "weight_loader_numel", x.numel())
+            if loaded < size:
+                raise ArgumentError(f"{path}: the checkpoint has {loaded} of its {size} weights")
+        try:
+            if not any(map(recorder.is_quantized, placeholders)):
+                raise UnsupportedError("it is not quantized")
+            return partial(self._pack, layer, self.plan(layer, recorder))
+        except UnsupportedError as error:
+            leave_to_vllm(path, f"{error}, so it runs in 16 bits")
+        layer.quant_method = self.unquantized_method()
+        with self.device:
+            layer.quant_method.create_weights(layer, *self._arguments, **self._keywords)
+        for placeholder, weight in zip(placeholders, self.placeholders(layer), strict=True):
+            recorder.replay(placeholder, weight.data)
+        return None
+
+    def _pack(self, layer: Any, make: Callable[..., Any], **options: Any) -> Any:
+        defaults = {"dtype": self.dtype, "device": self.device, "max_tokens": self.max_tokens}
+        layer.mircuda = make(**defaults | options)
+        for name in self.weights:
+            delattr(layer, name)
+        layer.qweight = layer.mircuda.packed  # where LoRA and MLA look for the layer's device
+        return layer.mircuda
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        if not hasattr(layer, "mircuda"):
+            raise UnsupportedError(
+                "--load-format: mircuda reads the checkpoint's safetensors files itself, so "
+                "expected auto, hf or safetensors"
+            )

@@ -1,0 +1,189 @@
+"""Learns which part of which matrix a layer takes, by watching the engine load stand-ins.
+
+A quantized matrix is offered as an unquantized weight on the meta device, and the layers that will
+be packed have such weights too. The engine's own code then renames, joins and shards them for any
+model, and knows no format.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from .. import _gpu
+from .._checkpoint import Checkpoint
+from .._library import UnsupportedError
+from .._linear import Embedding
+from .._matrix import Matrix
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+# What lies beside a matrix, and is the engine's to load.
+_BESIDE = ("bias", "e_score_correction_bias", "q_scale", "k_scale", "v_scale", "kv_scale")
+
+
+def read_weights(
+    checkpoint: Checkpoint, projections: Sequence[str | None]
+) -> Iterator[tuple[str, Tensor | Matrix]]:
+    """With the names of an unquantized checkpoint.
+
+    Args:
+        projections: What to call the gate, up and down of experts that are stored stacked.
+    """
+    modules: dict[str, list[str]] = {}
+    for name in checkpoint.tensors:
+        modules.setdefault(name.rpartition(".")[0], []).append(name)
+    layers, blocks, unstacked = set(checkpoint.layers), set(checkpoint.blocks), set()
+    for path, names in modules.items():
+        block = next((x for x in _parents(path) if x in blocks), None)
+        stored = [checkpoint.tensor(name, meta=True) for name in names] if block else []
+        code_rank = max((x.ndim for x in stored if x.dtype not in _FLOATS), default=0)
+        if block and code_rank > 2:
+            if block not in unstacked:
+                unstacked.add(block)
+                yield from _unstack(checkpoint, block, projections)
+            continue
+        if path in layers or code_rank == 2:
+            yield f"{path}.weight", checkpoint.matrix(path)
+            names = [name for name in names if name.rpartition(".")[2] in _BESIDE]
+        yield from ((name, checkpoint.tensor(name)) for name in names)
+
+
+def _parents(path: str) -> Iterator[str]:
+    while path := path.rpartition(".")[0]:
+        yield path
+
+
+def _unstack(
+    checkpoint: Checkpoint, block: str, projections: Sequence[str | None]
+) -> Iterator[tuple[str, Matrix]]:
+    for index, expert in enumerate(checkpoint.experts(block)):
+        for name, matrix in zip(filter(None, projections), filter(None, expert), strict=True):
+            if matrix.has_bias:
+                raise UnsupportedError(f"{block}: vLLM cannot load stacked experts with a bias")
+            yield f"{block}.experts.{index}.{name}.weight", matrix
+
+
+class Region(NamedTuple):
+    rows: range
+    columns: range
+
+
+def _region(view: Tensor, width: int) -> Region | None:
+    """Where a view lies in rows of that width, if it is a rectangle."""
+    row, column = divmod(view.storage_offset(), width)
+    if view.ndim != 2 or view.stride() != (width, 1) or column + view.shape[1] > width:
+        return None
+    return Region(range(row, row + view.shape[0]), range(column, column + view.shape[1]))
+
+
+class Piece(NamedTuple):
+    """A region of a matrix, and the rows of a layer's weight that it fills."""
+
+    matrix: Matrix
+    rows: range
+    columns: range
+    into: range
+
+
+def _memory(x: Tensor) -> int:
+    return int(x.untyped_storage()._cdata)
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the copies into `placeholders`. Any other use of a stand-in gets its real values.
+
+    Args:
+        placeholders: Weights on the meta device, by their names.
+        on_dequantize: Is told the name of each matrix whose values were needed.
+    """
+
+    def __init__(
+        self,
+        placeholders: Mapping[str, Tensor],
+        dtype: torch.dtype,
+        device: torch.device,
+        on_dequantize: Callable[[str], None],
+    ) -> None:
+        super().__init__()
+        self._dtype, self._device, self._on_dequantize = dtype, device, on_dequantize
+        self._names = {_memory(x): name for name, x in placeholders.items()}
+        self._copies: dict[int, list[tuple[Tensor, Tensor]]] = {key: [] for key in self._names}
+        self._matrices: dict[int, tuple[str, Matrix, Tensor]] = {}
+
+    def stand_in(self, name: str, matrix: Matrix) -> Tensor:
+        tensor = torch.empty(matrix.outputs, matrix.inputs, dtype=self._dtype, device="meta")
+        self._matrices[_memory(tensor)] = name, matrix.with_bias(None), tensor
+        return tensor
+
+    @property
+    def saw_matrices(self) -> bool:
+        return bool(self._matrices)
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if op.is_view:
+            return op(*arguments, **keywords or {})
+        if op is torch.ops.aten.copy_.default and _memory(arguments[0]) in self._copies:
+            self._copies[_memory(arguments[0])].append(arguments[:2])
+            return arguments[0]
+        if op in (torch.ops.aten.zero_.default, torch.ops.aten.fill_.Scalar):
+            return op(*arguments, **keywords or {})  # padding
+        arguments, keywords = tree_map_only(Tensor, self._report, (arguments, keywords or {}))
+        return op(*arguments, **keywords)
+
+    def _report(self, x: Tensor) -> Tensor:
+        if x.is_meta and _memory(x) in self._names:
+            name = self._names[_memory(x)]
+            raise UnsupportedError(f"{name}: the model computes with it while it loads")
+        if not self._is_stand_in(x):
+            return x
+        self._on_dequantize(self._matrices[_memory(x)][0])
+        return self._values(x)
+
+    def _is_stand_in(self, x: Tensor) -> bool:
+        return x.is_meta and _memory(x) in self._matrices
+
+    def _values(self, x: Tensor) -> Tensor:
+        if not self._is_stand_in(x):
+            return x
+        matrix, gpu = self._matrices[_memory(x)][1], _gpu.open_gpu(self._device)
+        table = Embedding(matrix, dtype=self._dtype, device=gpu.device)
+        whole: Tensor = table(torch.arange(matrix.outputs, device=gpu.device))
+        gpu.wait()  # before the table is freed
+        return whole.as_strided(x.shape, x.stride(), x.storage_offset())
+
+    def loaded_elements(self, placeholder: Tensor) -> int:
+        places = {(x.storage_offset(), x.numel()) for x, _ in self._copies[_memory(placeholder)]}
+        return sum(count for _, count in places)
+
+    def is_quantized(self, placeholder: Tensor) -> bool:
+        return any(self._is_stand_in(x) for _, x in self._copies[_memory(placeholder)])
+
+    def pieces(self, placeholder: Tensor) -> list[Piece] | None:
+        """From the first row to the last, or None if the weight is not made of such pieces."""
+        pieces, width = [], placeholder.shape[-1]
+        for target, source in self._copies[_memory(placeholder)]:
+            into = _region(target, width)
+            if not into or len(into.columns) != width or source.shape != target.shape:
+                return None
+            if self._is_stand_in(source):
+                matrix = self._matrices[_memory(source)][1]
+            else:
+                matrix, source = Matrix.plain(source), torch.empty(source.shape, device="meta")
+            if not (region := _region(source, matrix.inputs)):
+                return None
+            pieces.append(Piece(matrix, *region, into.rows))
+        pieces.sort(key=lambda x: x.into.start)
+        starts = [*(x.into.start for x in pieces), placeholder.numel() // width]
+        return pieces if starts == [0, *(x.into.stop for x in pieces)] else None
+
+    def replay(self, placeholder: Tensor, weight: Tensor) -> None:
+        """Makes the copies after all, into a real weight."""
+        weight.zero_()
+        for target, source in self._copies[_memory(placeholder)]:
+            place = weight.as_strided(target.shape, target.stride(), target.storage_offset())
+            place.copy_(self._values(source))

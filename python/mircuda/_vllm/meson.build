@@ -1,0 +1,19 @@
+sources = [
+  '__init__.py',
+  '_attention.py',
+  '_config.py',
+  '_experts.py',
+  '_fusion.py',
+  '_linear.py',
+  '_loading.py',
+  '_log.py',
+  '_method.py',
+  '_options.py',
+  '_stand_ins.py',
+]
+foreach source : sources
+  configure_file(input: source, output: source, copy: true)
+endforeach
+if installs_package
+  python.install_sources(sources, pure: false, subdir: 'mircuda/_vllm')
+endif

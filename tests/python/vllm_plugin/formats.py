@@ -1,0 +1,88 @@
+"""Saves models in other formats. Each gives a layer's tensors, and the weights that they mean."""
+
+import re
+
+import torch
+from models import LAYERS, edit_config, edit_tensors, save_model
+from quantizer import GROUP, pack_awq
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+
+INT4 = {"bits": 4, "group_size": GROUP}
+
+
+def pack(codes):
+    return (codes.unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).int()
+
+
+def round_to_int4(weight, groups=None):
+    """Codes, scales and zero points, for columns that belong to these groups."""
+    groups = torch.arange(weight.shape[1]) // GROUP if groups is None else groups
+    shape = (len(weight), weight.shape[1] // GROUP)
+    scales = (weight.abs().max() / 7 * (0.75 + torch.rand(shape) / 2)).half()
+    zeros = torch.randint(7, 10, shape)
+    codes = ((weight / scales[:, groups]).round().long() + zeros[:, groups]).clamp(0, 15)
+    return codes, scales, zeros, (codes - zeros[:, groups]) * scales[:, groups].float()
+
+
+def awq(weight):
+    codes, scales, zeros, meant = round_to_int4(weight)
+    return {"qweight": pack_awq(codes.T), "qzeros": pack_awq(zeros.T), "scales": scales.T}, meant
+
+
+def gptq(weight):
+    groups = torch.randperm(weight.shape[1]) // GROUP
+    codes, scales, zeros, meant = round_to_int4(weight, groups)
+    stored = {"qweight": pack(codes).T, "qzeros": pack(zeros.T - 1), "scales": scales.T}
+    return stored | {"g_idx": groups.int()}, meant
+
+
+def compressed(weight):
+    codes, scales, zeros, meant = round_to_int4(weight)
+    stored = {"packed": pack(codes), "scale": scales, "zero_point": pack(zeros.T).T}
+    stored["shape"] = torch.tensor(weight.shape)
+    return {f"weight_{name}": x for name, x in stored.items()}, meant
+
+
+def fp8(weight):
+    scales = weight.abs().max() / 200 * (1 + torch.rand([-(-x // 128) for x in weight.shape]))
+    each = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    each = each[: weight.shape[0], : weight.shape[1]]
+    codes = (weight / each).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * each
+
+
+SCHEME = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group"}
+GROUPS = {"all": {"targets": ["Linear"], "weights": SCHEME | {"group_size": GROUP}}}
+FORMATS = {
+    "awq": (awq, INT4 | {"zero_point": True}),
+    "gptq": (gptq, INT4 | {"desc_act": True, "sym": False}),
+    "compressed-tensors": (compressed, {"format": "pack-quantized", "config_groups": GROUPS}),
+    "fp8": (fp8, {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}),
+}
+
+
+def save_quantized(folder, model_type, format="awq", quantized=LAYERS, **settings):
+    """Gives the same model in f32, as transformers loads it from the weights that are meant."""
+    save_model(folder, model_type, quantized="^$", **{"head_dim": 64} | settings)
+    convert, quantization = FORMATS[format]
+    stored = {}
+
+    def dequantize(tensors):
+        for name, weight in tensors.items():
+            path = name.removesuffix(".weight")
+            if path != name and weight.ndim == 2 and re.search(quantized, path):
+                parts, tensors[name] = convert(weight.float())
+                stored.update({f"{path}.{part}": x.contiguous() for part, x in parts.items()})
+            else:
+                stored[name] = weight
+
+    edit_tensors(folder, dequantize)
+    edit_config(folder, quantization=None)
+    twin = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
+    (folder / "model.safetensors").unlink()  # which the twin may still have mapped
+    save_file(stored, folder / "model.safetensors")
+    edit_config(folder, quantization_config=quantization | {"quant_method": format})
+    return twin.requires_grad_(False)

@@ -1,0 +1,148 @@
+"""Whole models through vLLM's loader and layers, against transformers on dequantized weights."""
+
+import re
+
+import mircuda
+import pytest
+import torch
+from formats import FORMATS, save_quantized
+from mircuda import _attention
+from models import EMBEDDINGS, LAYERS, QWEN_EXPERTS, dequantized, edit_tensors, save_model
+from serving import Server
+
+BOUND = 0.02
+EXPERTS = QWEN_EXPERTS | {"norm_topk_prob": True}
+GROUPED = EXPERTS | {"n_routed_experts": 4, "n_group": 2, "topk_group": 2}
+UNFUSED = {"additional_config": {"mircuda": {"fusion": False}}}
+FUSED = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen2": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 3},
+    "qwen3": {},
+    "qwen3_moe": EXPERTS | {"mlp_only_layers": [0]},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
+OTHERS = {
+    "phi3": {"head_dim": 32},  # stores q, k and v as one matrix
+    "gemma3_text": {},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 128},
+    "glm4_moe": GROUPED | {"first_k_dense_replace": 0, "routed_scaling_factor": 2.5},
+}
+
+
+def count(server, kind):
+    return sum(isinstance(x, kind) for x in server.model.modules())
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """The tokens of each call of mircuda's attention."""
+    calls, launch = [], _attention._Launcher.launch
+    monkeypatch.setattr(
+        _attention._Launcher, "launch", lambda x, call: calls.append(call.tokens) or launch(x, call)
+    )
+    return calls
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_formats(format, tmp_path, left):
+    twin = save_quantized(tmp_path, "qwen3_moe", format, **FUSED["qwen3_moe"])
+    server = Server(tmp_path, **UNFUSED)
+    assert (count(server, mircuda.Linear), count(server, mircuda.MoE)) == (6, 1)
+    assert server.error(twin) < BOUND
+    assert len(left()) == 1 and "additional_config turns fusion off" in left()[0]
+
+
+def test_mlx_with_stacked_experts_and_quantized_embeddings(tmp_path, left):
+    folder = save_model(tmp_path / "model", "qwen3_moe", f"{LAYERS}|{EMBEDDINGS}", **EXPERTS)
+    twin = dequantized(folder, tmp_path)
+
+    def stack(tensors):
+        for name in [x for x in tensors if ".experts.0." in x]:
+            each = [tensors.pop(name.replace("experts.0", f"experts.{e}")) for e in range(4)]
+            tensors[name.replace("experts.0", "switch_mlp")] = torch.stack(each)
+
+    edit_tensors(folder, stack)
+    server = Server(folder)
+    assert count(server, mircuda.MoE) == 2 and server.error(twin) < BOUND
+    kinds = sorted(re.match(r"mircuda leaves (\S+)", line)[1] for line in left())
+    assert kinds == ["lm_head.weight", "model.embed_tokens.weight", "model.layers.*.self_attn.attn"]
+
+
+@pytest.mark.parametrize("family", FUSED)
+def test_fused_families(family, tmp_path, left, decodes):
+    twin = save_quantized(tmp_path, family, **FUSED[family])
+    assert Server(tmp_path).error(twin) < BOUND
+    assert decodes == [4, 4, 3, 3] and not left()
+
+
+@pytest.mark.parametrize("family", ["llama", *OTHERS])
+def test_unfused_families(family, tmp_path, left, decodes):
+    twin = save_quantized(tmp_path, family, **(FUSED | OTHERS)[family])
+    server = Server(tmp_path, **UNFUSED if family in FUSED else {})
+    assert count(server, mircuda.Linear) == 8 and server.error(twin) < BOUND
+    assert not decodes and sum("norms, activations" in line for line in left()) == 1
+
+
+def test_float16_with_vllms_attention(tmp_path, left, decodes):
+    twin = save_quantized(tmp_path, "qwen3")
+    server = Server(tmp_path, dtype="float16", additional_config={"mircuda": {"attention": False}})
+    assert server.error(twin) < BOUND / 4
+    assert not decodes and len(left()) == 1 and "model.layers.*.self_attn.attn" in left()[0]
+
+
+def test_unquantized_layers_are_vllms_unless_joined_to_quantized_ones(tmp_path, left):
+    twin = save_quantized(tmp_path, "qwen3", quantized="(q|gate|up|down)_proj")
+    server = Server(tmp_path)
+    assert count(server, mircuda.Linear) == 6 and server.error(twin) < BOUND
+    assert "layers.*.self_attn.o_proj to vLLM: it is not quantized" in left()[0]
+    assert len(left()) == 2 and "its o_proj does not run on mircuda" in left()[1]
+
+
+def test_weights_that_the_model_rearranges_are_dequantized(tmp_path, left):
+    """vLLM sorts Bloom's rows from heads into q, k and v."""
+    twin = save_quantized(tmp_path, "bloom", quantized="query_key_value|dense", head_dim=32)
+    server = Server(tmp_path)
+    assert count(server, mircuda.Linear) == 6 and server.error(twin) < BOUND
+    assert "query_key_value.weight to vLLM: vLLM needs its values" in left()[0]
+
+
+@pytest.mark.parametrize("options", [{}, UNFUSED], ids=["fused", "unfused"])
+def test_only_packed_weights_stay(options, tmp_path):
+    save_quantized(tmp_path, "qwen3_moe", **FUSED["qwen3_moe"])
+    model = Server(tmp_path, **options).model
+    names = [name for name, x in model.named_parameters() if x.ndim > 1]
+    assert names == [
+        "model.embed_tokens.weight",
+        "model.layers.1.mlp.gate.weight",
+        "lm_head.weight",
+    ]
+    assert sum(name.endswith(".packed") for name, _ in model.named_buffers()) == 7
+    with open("/proc/self/maps") as maps:
+        assert f"{tmp_path}/model.safetensors\n" not in maps.read()
+
+
+def watch_moe(monkeypatch):
+    calls, forward = [], mircuda.MoE.forward
+
+    def note(self, input, *more, **keywords):
+        calls.append((input, keywords.get("ids")))
+        return forward(self, input, *more, **keywords)
+
+    monkeypatch.setattr(mircuda.MoE, "forward", note)
+    return calls
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe"])
+def test_padding_has_no_experts(family, tmp_path, monkeypatch):
+    save_quantized(tmp_path, family, **(FUSED | OTHERS)[family])
+    server, calls = Server(tmp_path, **UNFUSED), watch_moe(monkeypatch)
+    server.step(torch.tensor([5]), padding=3)
+    assert calls and all((ids[0] >= 0).all() and (ids[1:] == -1).all() for _, ids in calls)
+
+
+def test_padding_is_all_alike_in_whole_moe_layers(tmp_path, monkeypatch):
+    save_quantized(tmp_path, "qwen3_moe", **EXPERTS)
+    calls = watch_moe(monkeypatch)
+    Server(tmp_path).step(torch.tensor([5]), padding=3)
+    assert len(calls) == 2 and all(x[0].any() and not x[1:].any() for x, _ in calls)
