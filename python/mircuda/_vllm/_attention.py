@@ -87,12 +87,11 @@ class Heads:
             return False
         tables = batch.seq_lens, batch.block_table, batch.query_start_loc, positions
         span = max(size * stride for size, stride in zip(cache.shape, cache.stride(), strict=True))
-        if (
-            len(batch.seq_lens) > MAX_SEQUENCES
-            or span * cache.itemsize >= _MAX_CACHE_BYTES
-            # A copy's kernel would come after the projection, and break follows_projection.
-            or not all(x.is_contiguous() for x in tables)
-        ):
+        if span * cache.itemsize >= _MAX_CACHE_BYTES:
+            leave_to_vllm(self.name, "its cache spans 64 GiB or more")
+            return False
+        # A copy's kernel would come after the projection, and break follows_projection.
+        if len(batch.seq_lens) > MAX_SEQUENCES or not all(x.is_contiguous() for x in tables):
             return False
         weights = [norm.weight for norm in self._norms] or [None, None]
         query, key, value = qkv.split(self._sizes, 1)

@@ -64,7 +64,8 @@ def write_checkpoint(folder: Path, settings: dict[str, Any]) -> None:
     config = AutoConfig.for_model(**{"max_position_embeddings": 32768} | settings)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
-    config.quantization_config = QUANTIZATION
+    config.quantization_config, config.dtype = QUANTIZATION, DTYPE
+    config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     places: dict[str, str] = {}
     writes = []
