@@ -14,6 +14,8 @@ struct reader {
 bool mc_module_in_block(const struct mc_module *module, const struct mc_family *family)
 {
     const struct mc_name path = mc_name("%s.", module->path);
+    if (mc_block_path_end(&(struct mircuda_tensor){.name = path.chars}))
+        return true; // as most modules are, without any search
     for (const char *dot = strchr(path.chars, '.'); dot && dot[1]; dot = strchr(dot + 1, '.')) {
         const struct mc_name start = mc_name("%.*s", (int)(dot - path.chars), path.chars);
         const struct mc_module block = {module->tensors, module->rules, start.chars};
@@ -273,7 +275,11 @@ mircuda_status mc_block_stored_expert(const struct mc_module *module, json_objec
             "gate_rows: expected DEFAULT, FIRST or EVEN, got %d", gate_rows);
     struct mc_experts routed;
     TRY(find_routed(module, &routed));
-    TRY(mc_experts_count(&routed));
+    // To count modules for each expert would take quadratic time, and a missing one is refused
+    // anyway.
+    routed.count = MIRCUDA_MAX_EXPERTS;
+    if (!routed.numbered)
+        TRY(mc_experts_count(&routed));
     if (!routed.gate_rows)
         routed.gate_rows = gate_rows ? gate_rows : gate_rows_of(mc_family_of(config));
     return mc_experts_read(&routed, index, expert);

@@ -197,21 +197,20 @@ mircuda_status mc_experts_read(const struct mc_experts *experts, int32_t index,
     REQUIRE(index >= 0 && index < MAX(experts->count, 1), "index: expected 0 to %d for %s, got %d",
             experts->count - 1, block->path, index);
     enum { GATE, UP, DOWN, MATRICES };
-    const char *names[MATRICES] = {experts->gated ? experts->gate : NULL, experts->up,
-                                   experts->down};
+    const char *names[MATRICES] = {experts->gated ? experts->gate : "", experts->up, experts->down};
     struct mc_name paths[MATRICES];
     struct mc_module modules[MATRICES];
     for (int i = 0; i < MATRICES; i++) {
-        paths[i] = mc_name("%s.%s%s", block->path, mc_expert_prefix(experts, index).chars,
-                           names[i] ? names[i] : "");
+        paths[i] =
+            mc_name("%s.%s%s", block->path, mc_expert_prefix(experts, index).chars, names[i]);
         modules[i] = (struct mc_module){block->tensors, block->rules, paths[i].chars,
                                         .slice = {experts->numbered ? 0 : experts->count, index},
                                         .bare = mc_tensors_find(block->tensors, paths[i].chars)};
     }
     *expert = (struct mircuda_expert){0};
-    if (names[GATE] && !strcmp(names[GATE], names[UP]))
+    if (!strcmp(names[GATE], names[UP]))
         return read_fused(experts, modules[UP], modules[DOWN], expert);
-    if (names[GATE])
+    if (experts->gated)
         TRY(mc_module_matrix(&modules[GATE], &expert->gate));
     TRY(mc_module_matrix(&modules[UP], &expert->up));
     return mc_module_matrix(&modules[DOWN], &expert->down);

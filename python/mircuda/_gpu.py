@@ -44,9 +44,8 @@ class _DescribedGpu(Gpu):
     def allocator(self, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
         if dtype != torch.uint8:
             return super().allocator(dtype)
-        return torch.empty(
-            (), dtype=dtype, device=self.device
-        ).expand  # packed weights take no room
+        # Packed weights take no room.
+        return lambda shape: torch.empty((), dtype=dtype, device=self.device).expand(shape)
 
     def wait(self) -> None:
         pass

@@ -162,7 +162,7 @@ def _predict(description: str, input: Tensor, *_: Tensor | None) -> Any:
 
 
 def _zeros(description: str, *tensors: Tensor | None) -> Any:
-    return tree_map(Tensor.zero_, _predict(description, *tensors))  # type: ignore[arg-type]
+    return tree_map(Tensor.zero_, _predict(description, *tensors))
 
 
 # An op, so that it raises when a backward pass runs and not when torch.compile traces one.

@@ -65,7 +65,7 @@ def _complain(text: str) -> None:
 def _present_architecture() -> int:
     if torch.cuda.is_available():
         major, minor = torch.cuda.get_device_capability(0)
-        return 10 * major + minor
+        return int(10 * major + minor)
     _complain("there is no GPU here, so this compiles for sm_90a; --arch names another")
     return 90
 
