@@ -23,7 +23,7 @@ endforeach
 test(
   'python',
   pytest,
-  depends: python_extension,
+  depends: [python_extension, python_program],
   env: test_env + python_env,
   protocol: 'tap',
   suite: 'gpu',

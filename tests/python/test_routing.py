@@ -11,7 +11,7 @@ import mircuda
 import pytest
 import torch
 from mircuda._command import PROGRAM
-from models import edit_config
+from models import edit_config, edit_tensors
 from quantizer import MAX_TOKENS, error
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -107,8 +107,8 @@ def save_block(folder, model_type, settings):
             # A choice bias then changes choices, and gate and up go beyond every limit.
             wide = "expert" in name and "shared_expert_gate" not in name
             tensor.copy_((torch.randn(tensor.shape) * (1 if wide else 0.2)).bfloat16())
-    model.save_pretrained(folder)
-    return block.eval().requires_grad_(False)
+    model.bfloat16().save_pretrained(folder)
+    return block.float().eval().requires_grad_(False)
 
 
 def run(block, *inputs):
@@ -174,6 +174,34 @@ def test_deepseek_v4_runs_fused(device, tmp_path):
     input = input[None, last - following > 0.02]
     assert input.shape[1] > TOKENS // 2
     assert error(layer(block, device)(input.to(device)), run(theirs, input.float())) < 1e-2
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_fused_fp8_stacks(device, tmp_path, transposed):
+    """Qwen3-VL's releases have them as [experts, inputs, outputs], and their scales likewise."""
+    folder, size = tmp_path / "model", 32
+    theirs = save_block(folder, "qwen3_vl_moe", {})
+    (path,) = mircuda.Checkpoint(folder).blocks
+
+    def quantize(tensors):
+        for name, weight in theirs.experts.named_parameters():
+            codes = weight.to(torch.float8_e4m3fn)
+            scales = torch.rand(EXPERTS, *(x // size for x in weight.shape[1:])) + 0.25
+            weight.copy_(
+                codes.float() * scales.repeat_interleave(size, 1).repeat_interleave(size, 2)
+            )
+            for suffix, x in (("", codes), ("_scale_inv", scales)):
+                tensors[f"{path}.experts.{name}{suffix}"] = (x.mT if transposed else x).contiguous()
+
+    edit_tensors(folder, quantize)
+    edit_config(
+        folder, quantization_config={"quant_method": "fp8", "weight_block_size": [size] * 2}
+    )
+    input = torch.randn(1, MAX_TOKENS, HIDDEN).bfloat16()
+    expected = run(theirs, input.float())
+    assert error(apply_reference(folder, input), expected) < 1e-5
+    ours = layer(mircuda.Checkpoint(folder).block(path), device)
+    assert error(ours(input.to(device)), expected) < 1e-2
 
 
 def test_a_hashed_block_starts_from_ids(device, tmp_path):
