@@ -14,7 +14,7 @@ foreach name, files : parts
     'python ' + name,
     pytest,
     args: ['--mock', files],
-    depends: [python_extension, mock_driver, mock_decoder],
+    depends: [python_extension, python_program, mock_driver, mock_decoder],
     env: mock_env + python_env + (name == 'vllm' ? with_vllm : {}),
     priority: 1,
     protocol: 'tap',
@@ -26,7 +26,7 @@ endforeach
 test(
   'python',
   pytest,
-  depends: python_extension,
+  depends: [python_extension, python_program],
   env: test_env + python_env,
   protocol: 'tap',
   suite: 'gpu',
