@@ -59,7 +59,11 @@ class MircudaMoEMethod(PackingMethod, FusedMoEMethodBase):
     _maps_ids = False
 
     def unquantized_method(self) -> Any:
-        return UnquantizedFusedMoEMethod(self.moe)
+        moe, method = self.moe, UnquantizedFusedMoEMethod(self.moe)
+        sizes = (moe.hidden_dim, moe.intermediate_size_per_partition)
+        if method.maybe_roundup_sizes(*sizes, moe.in_dtype, moe.moe_parallel_config) != sizes:
+            raise UnsupportedError("--moe-backend: this one pads 16-bit experts; choose triton")
+        return method
 
     def create_placeholders(
         self,

@@ -74,6 +74,8 @@ class PackingMethod(QuantizeMethodBase):
         for name in self.weights:
             delattr(layer, name)
         layer.qweight = layer.mircuda.packed  # where LoRA and MLA look for the layer's device
+        if hasattr(layer, "_use_min_latency_gemm"):  # DeepSeek's took the placeholder for a weight
+            layer._use_min_latency_gemm = False
         return layer.mircuda
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:

@@ -1,6 +1,8 @@
 """Whole models through vLLM's loader and layers, against transformers on dequantized weights."""
 
 import re
+from functools import partial
+from unittest.mock import Mock
 
 import mircuda
 import pytest
@@ -8,7 +10,10 @@ import torch
 from formats import FORMATS, save_quantized
 from mircuda import _attention
 from models import EMBEDDINGS, LAYERS, QWEN_EXPERTS, dequantized, edit_tensors, save_model
+from quantizer import error
 from serving import Server
+from torch.nn import functional
+from vllm.model_executor.layers import fused_moe
 
 BOUND = 0.02
 EXPERTS = QWEN_EXPERTS | {"norm_topk_prob": True}
@@ -120,6 +125,30 @@ def test_only_packed_weights_stay(options, tmp_path):
     assert sum(name.endswith(".packed") for name, _ in model.named_buffers()) == 7
     with open("/proc/self/maps") as maps:
         assert f"{tmp_path}/model.safetensors\n" not in maps.read()
+
+
+@pytest.mark.parametrize("kind", ["gelu_tanh", "relu2_no_mul", "weight on input"])
+def test_kinds_of_experts(kind, tmp_path, monkeypatch):
+    twin = save_quantized(tmp_path, "qwen3_moe", **EXPERTS)
+    options = {"activation": kind} if "_" in kind else {"apply_router_weight_on_input": True}
+    if kind == "relu2_no_mul":
+        options["ckpt_names"] = ("up_proj", "down_proj", None)
+        edit_tensors(tmp_path, lambda x: [x.pop(name) for name in [*x] if "gate_proj" in name])
+        platform = Mock(wraps=fused_moe.config.current_platform, is_cpu=lambda: True)
+        monkeypatch.setattr(fused_moe.config, "current_platform", platform)
+    factory = partial(fused_moe.FusedMoEFactory, **options)
+    monkeypatch.setattr("vllm.model_executor.models.qwen3_moe.FusedMoEFactory", factory)
+    layer = Server(tmp_path, **UNFUSED).model.model.layers[0].mlp.experts.routed_experts
+    x, ids, weights = 4 * torch.randn(1, 128), torch.tensor([[3, -1]]), torch.full([1, 2], 0.25)
+    before, after = (1, 0.25) if "_" in kind else (0.25, 1)
+    experts = twin.model.layers[0].mlp.experts
+    gate, up = functional.linear(before * x, experts.gate_up_proj[3]).chunk(2, -1)
+    inner = {
+        "gelu_tanh": functional.gelu(gate, approximate="tanh") * up,
+        "relu2_no_mul": up.relu().square(),
+    }.get(kind, functional.silu(gate) * up)
+    expected = after * functional.linear(inner, experts.down_proj[3])
+    assert error(layer.forward_modular(x.bfloat16(), weights, ids), expected) < BOUND / 2
 
 
 def watch_moe(monkeypatch):
