@@ -114,9 +114,9 @@ class _Shard:
         return layer, parts
 
 
-def block_bytes(block: Block, start: MoeStart = "input") -> int:
+def block_bytes(block: Block) -> int:
     """The size of the packed block. It needs no GPU."""
-    options = _structs.MoeParams(start=encode("start", start, MOE_STARTS))
+    options = _structs.MoeParams(start=MOE_STARTS["input" if block.router else "ids"])
     return int(function("moe_layer_bytes")(_Shard(block, None, None).plan(options)))
 
 

@@ -113,7 +113,7 @@ class MircudaMoEMethod(PackingMethod, FusedMoEMethodBase):
             activation=_ACTIVATIONS[self.moe.activation.value],
             weight_on_input=layer.apply_router_weight_on_input,
         )
-        block_bytes(block(), "ids")  # which refuses experts that cannot share a bank
+        block_bytes(block())  # which refuses experts that cannot share a bank
 
         def pack(router: Matrix | None = None, **options: Any) -> MoE:
             options["start"] = "input" if router else "ids"
