@@ -132,7 +132,7 @@ def tiny_model(model_type, **settings):
     return model.bfloat16()
 
 
-_MATRICES = re.compile(r"(_proj\w*|\.w[123]|put_linear)\.weight$")
+_MATRICES = re.compile(r"(_proj\w*|\.w[123]|put_linear|embed_tokens\w*)\.weight$")
 _STACKS = re.compile(r"(?<!shared_)experts\.(\w+_proj|w\d+_weight|fc\d\.weight|mlp\.\w1|mlp\.w2)$")
 
 

@@ -50,6 +50,8 @@ def _subclass(kind: Any) -> type:
     members |= dict.fromkeys(("save_pretrained", "push_to_hub"), refuse_saving)
     # transformers refuses these for every quantized model, even where they change nothing.
     members |= {"half": nn.Module.half, "float": nn.Module.float}
+    # The first parameter, by which transformers goes, may now be one that it keeps in f32.
+    members["dtype"] = property(lambda self: self.mircuda_guard.dtype)
     return type(kind.__name__, (kind,), members)
 
 
