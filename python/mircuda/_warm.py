@@ -91,8 +91,11 @@ def run(arguments: list[str]) -> int:
         gpu = _gpu.describe(architecture)
         model = from_pretrained(**options, device_map=gpu.device, progress=sys.stderr.isatty())
         _prepare_generate(model, max_batch)
-    except (Error, OSError, ValueError) as error:
+    except Error as error:
         _complain(str(error))
+        return 1
+    except (OSError, ValueError) as error:
+        _complain(f"transformers cannot load it; --layers warms without that: {error}")
         return 1
     counters = _structs.JitCounters()
     function("jit_get_counters")(gpu.handle, byref(counters))
