@@ -126,6 +126,17 @@ def test_shards(device):
     assert error(total, expected) < BF16_ERROR
 
 
+def test_a_shard_with_another_bias(device):
+    matrix, weight = random_matrix(128, 64, bias=torch.ones(64))
+    shard, bias, x = matrix.rows(range(16, 48)), torch.randn(32), torch.randn(3, 128).bfloat16()
+    for given in (None, bias):
+        layer = mircuda.Linear(shard.with_bias(given), device=device, max_tokens=MAX_TOKENS)
+        expected = functional.linear(x.float(), weight[16:48], given)
+        assert error(layer(x.to(device)), expected) < 0.01
+    with pytest.raises(mircuda.ArgumentError, match=r"bias: expected \[64\]"):
+        matrix.with_bias(bias)
+
+
 def test_embedding_alone_and_tied(device):
     matrix, weight = random_matrix(K, N)
     ids = torch.randint(N, (5, 3))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm import _custom_ops, envs
+from vllm import _custom_ops
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.utils.torch_utils import direct_register_custom_op
@@ -30,7 +30,6 @@ def _obstacle(stock: Any, config: Any, angles: Tensor) -> str | None:
         f"it rotates {angles.shape[1]} columns": angles.shape[1] % 16,
         "it is not causal": stock.attn_type != "decoder",
         "the context is too long": config.model_config.max_model_len > MAX_POSITIONS // 2,
-        "VLLM_BATCH_INVARIANT is set": envs.VLLM_BATCH_INVARIANT,
         "decoding is speculative": config.speculative_config,
         "its cache is transferred": config.kv_transfer_config,
         "the context is split among ranks": contexts > 1,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from vllm import envs
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
@@ -70,6 +71,7 @@ def _forward_in_vllm(
 def _check_config(config: Any) -> None:
     parallel = config.parallel_config
     require(is_on(config, "fusion"), "additional_config turns fusion off")
+    require(not envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set")
     require(not config.lora_config, "LoRA needs the layers apart")
     require(parallel.tensor_parallel_size == 1, "tensor parallelism sums between them")
     require(parallel.data_parallel_size == 1, "the model is data parallel")

@@ -1,7 +1,6 @@
 """Gives vLLM's layers their methods, and then their weights."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator
 from functools import cache, partialmethod
 from typing import Any
@@ -15,7 +14,6 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
-from vllm.transformers_utils.repo_utils import hf_api
 
 from .. import _gpu
 from .._checkpoint import Checkpoint
@@ -23,6 +21,9 @@ from .._generate._refusal import Refusal
 from .._library import UnsupportedError
 from .._matrix import Matrix
 from .._module import PackedModule
+from .._transformers import _mlx
+from .._transformers._download import HUB_KEYWORDS, open_checkpoint
+from .._transformers._families import FAMILIES
 from . import NAME
 from ._experts import MircudaMoEMethod, obstacle
 from ._fusion import Fusion
@@ -62,16 +63,14 @@ class _NoReloading(nn.Module, WeightReloadValidator):
 
 
 def _open(model_config: Any, load_config: Any) -> Checkpoint:
-    folder = model_config.model
-    if not os.path.isdir(folder):
-        folder = hf_api().snapshot_download(
-            folder,
-            revision=model_config.revision,
-            cache_dir=load_config.download_dir,
-            allow_patterns=["*.json", "*.safetensors"],
-            ignore_patterns=["*/*", "consolidated*"],
+    hub = HUB_KEYWORDS | {"revision": model_config.revision, "cache_dir": load_config.download_dir}
+    _, checkpoint = open_checkpoint(model_config.model, hub)
+    architecture = model_config.architecture
+    if _mlx.wrote(checkpoint) and architecture.removesuffix("ForCausalLM") not in FAMILIES:
+        raise UnsupportedError(
+            f"{architecture}: mlx-lm may have changed its other tensors, which vLLM would misread"
         )
-    return Checkpoint(folder)
+    return checkpoint
 
 
 def _weights(

@@ -66,6 +66,8 @@ def test_refused_checkpoints(folder):
     edit_config(save_model(folder / "plain", "qwen3", "^$"), quantization=None)
     with pytest.raises(mircuda.UnsupportedError, match="no quantized layer"):
         Server(folder / "plain")
+    with pytest.raises(mircuda.UnsupportedError, match="Olmo2ForCausalLM: mlx-lm"):
+        Server(save_model(folder / "mlx", "olmo2"))
 
 
 def test_reloading_is_refused_before_anything_changes(folder):
