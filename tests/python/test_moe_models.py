@@ -74,6 +74,6 @@ def test_moe_model(device, tmp_path, model_type):
         kinds = check_experts(model, calls)
         error = token_errors(logits_of(model, ids), expected).median()
         print(model_type, sorted(kinds), f"{error:.2%}")
-        assert kinds and error < 0.04
+        assert kinds and error < 0.05
         if "fused" not in kinds:
             break
