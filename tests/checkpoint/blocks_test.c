@@ -23,6 +23,12 @@
 #define OSS_ROUTER " b.router.weight:F16:8,16 b.router.bias:F16:8"
 #define FUSED " b.experts.gate_up_proj:F16:8,16,4 b.experts.down_proj:F16:8,2,16"
 #define FUSED_BIASES " b.experts.gate_up_proj_bias:F16:8,4 b.experts.down_proj_bias:F16:8,16"
+#define ERNIE MODEL("ernie4_5_moe")
+#define V4 MODEL("deepseek_v4") ",'quantization_config':{'quant_method':'fp8'}"
+#define V4_FP8(name, shape)                                                                        \
+    " b.shared_experts." name ".weight:F8_E4M3:" shape " b.shared_experts." name                   \
+    ".scale:F8_E8M0:1,1"
+#define V4_SHARED V4_FP8("w1", "2,16") V4_FP8("w3", "2,16") V4_FP8("w2", "16,2")
 
 static mircuda_checkpoint *open_model(const char *fields, const char *tensors)
 {
@@ -39,7 +45,7 @@ static const struct good_block {
     const char *config, *tensors, *block, *expert;
 } accepted[] = {
     {MODEL("mixtral"),
-     ROUTER " b.experts.0.w1.weight:F16:2,16 b.experts.7.w1.weight:F16:2,16 "
+     ROUTER " b.experts.0.w3.weight:F16:2,16 b.experts.7.w1.weight:F16:2,16 "
             "b.experts.7.w3.weight:F16:2,16 b.experts.7.w2.weight:F16:16,2",
      " renormalize silu", " experts.7.w1.weight plain 0+0*0 experts.7.w3.weight plain 0+0*0"},
     {MODEL("qwen2_moe") ",'shared_expert_intermediate_size':2", ROUTER EXPERTS QWEN_SHARED,
@@ -69,13 +75,13 @@ static const struct good_block {
      " sigmoid on_input silu shared=2",
      " experts.gate_up_proj plain_transposed 0+2*1 experts.gate_up_proj plain_transposed 2+2*1"},
     {MODEL("gpt_oss") ",'swiglu_limit':5", OSS_ROUTER FUSED FUSED_BIASES,
-     " renormalize clamped limit=5",
+     " renormalize router_bias clamped limit=5",
      " experts.gate_up_proj plain_transposed 0+2*2 experts.gate_up_proj plain_transposed 1+2*2"},
     {MODEL("gpt_oss"),
      OSS_ROUTER GATED("experts", "8,", "2") " b.experts.gate_proj.bias:F16:8,2 "
                                             "b.experts.up_proj.bias:F16:8,2 "
                                             "b.experts.down_proj.bias:F16:8,16",
-     " renormalize clamped limit=7"},
+     " renormalize router_bias clamped limit=7"},
     {MODEL("gemma4_text") ",'rms_norm_eps':0.5",
      GEMMA_ROUTER " b.experts.gate_up_proj:F16:8,4,16 b.experts.down_proj:F16:8,16,2",
      " renormalize score_scale=0.25 expert_scale=1 norm=0.5 gelu",
@@ -83,17 +89,31 @@ static const struct good_block {
     {MODEL("gemma4_text"),
      GEMMA_ROUTER GATED("experts.switch_glu", "8,", "2") GATED("mlp", "", "4"),
      " renormalize score_scale=0.25 expert_scale=1 norm=1e-06 gelu"},
+    {V4, ROUTER " b.gate.bias:F32:8" EXPERTS V4_SHARED,
+     " sqrt_softplus renormalize weight_scale=1.5 choice_bias=3 clamped_silu limit=10 shared=2"},
+    {V4 ",'swiglu_limit':3", ROUTER " b.gate.tid2eid:I64:5,2" EXPERTS V4_SHARED,
+     " sqrt_softplus renormalize weight_scale=1.5 token_experts=5 clamped_silu limit=3 shared=2"},
+    {"'model_type':'kimi_k25','text_config':{" MODEL("kimi_k2") ",'n_group':1,'topk_group':1}",
+     ROUTER CHOICE_BIAS EXPERTS, " sigmoid renormalize weight_scale=2.5 choice_bias=3 silu"},
+    {"'model_type':'minimax_m3_vl','text_config':{" MODEL("minimax_m2") "}",
+     ROUTER " b.e_score_correction_bias:F32:8" EXPERTS GATED("shared_experts", "", "2"),
+     " sigmoid renormalize weight_scale=2 choice_bias=3 clamped limit=7 shared=2"},
+    {ERNIE, ROUTER " b.moe_statics.e_score_correction_bias:F32:1,8" EXPERTS,
+     " renormalize choice_bias=3 silu"},
+    {ERNIE ",'quantization':{'bits':4,'group_size':64}", ROUTER EXPERTS, " renormalize silu"},
 };
 
 static void assert_block_is(const struct mircuda_block *b, const char *expected)
 {
-    static const char *const activations[] = {"", " silu", " gelu", " clamped", " relu2"};
+    static const char *const activations[] = {"",         " silu",  " gelu",
+                                              " clamped", " relu2", " clamped_silu"};
+    static const char *const scorings[] = {"", " sigmoid", " sqrt_softplus"};
     const struct mircuda_routing *r = &b->routing;
     const struct {
         const char *format;
         double value;
     } fields[] = {
-        {" sigmoid", r->scoring},
+        {scorings[r->scoring], true},
         {" groups=%g", r->groups},
         {" top_groups=%g", r->top_groups},
         {" best_two", r->groups_by_best_two},
@@ -103,6 +123,8 @@ static void assert_block_is(const struct mircuda_block *b, const char *expected)
         {" choice_bias=%g", b->choice_bias.data ? r->choice_bias_dtype : 0},
         {" expert_scale=%g", b->expert_scale.data ? r->expert_scale_dtype : 0},
         {" norm=%g", b->router_norm_weight.data ? b->norm_epsilon : 0},
+        {" router_bias", !!b->router.bias.data},
+        {" token_experts=%g", b->token_experts.shape[0]},
         {" on_input", b->weight_on_input},
         {activations[b->activation], true},
         {" limit=%g", b->activation_limit},
@@ -117,6 +139,17 @@ static void assert_block_is(const struct mircuda_block *b, const char *expected)
     assert_true(r->struct_size == sizeof *r && r->experts == 8 && r->top_k == 2);
 }
 
+static void assert_expert_is(const struct mircuda_expert *expert, const char *expected)
+{
+    const struct mircuda_matrix pair[] = {expert->gate, expert->up};
+    char text[256] = "";
+    for (const struct mircuda_matrix *m = pair + !pair->format; m < pair + 2; m++)
+        sprintf(text + strlen(text), " %s %s %" PRId64 "+%" PRId64 "*%" PRId64,
+                m->codes.name + strlen("b."), mircuda_format_name(m->format), m->first_row,
+                m->row_count, m->row_step);
+    assert_string_equal(text, expected);
+}
+
 static void describes_each_model(void **state)
 {
     (void)state;
@@ -127,14 +160,8 @@ static void describes_each_model(void **state)
         assert_ok(mircuda_checkpoint_block(checkpoint, "b", &block));
         assert_block_is(&block, row->block);
         assert_ok(mircuda_checkpoint_expert(checkpoint, "b", 7, &expert));
-        const struct mircuda_matrix pair[] = {expert.gate, expert.up};
-        char text[256] = "";
-        for (const struct mircuda_matrix *m = pair + !pair->format; m < pair + 2; m++)
-            sprintf(text + strlen(text), " %s %s %" PRId64 "+%" PRId64 "*%" PRId64,
-                    m->codes.name + strlen("b."), mircuda_format_name(m->format), m->first_row,
-                    m->row_count, m->row_step);
         if (row->expert)
-            assert_string_equal(text, row->expert);
+            assert_expert_is(&expert, row->expert);
         mircuda_checkpoint_close(checkpoint);
     }
 }
@@ -153,7 +180,7 @@ static void slices_stacks_and_keeps_them_from_the_layers(void **state)
         MODEL("qwen3_moe") ",'moe_intermediate_size':8,'quantization':{'bits':4,'group_size':8,"
                            "'b.gate':{'bits':8,'group_size':16}}",
         MLX_BLOCK " a.gate_proj.scales:F16:1 c.gate.scales:F16:1 a.experts.0.w1.scales:F16:1"
-                  " a.shared_experts.up_proj.scales:F16:1 a.router.proj.scales:F16:1");
+                  " a.gate.scales:F16:1");
     assert_int_equal(mircuda_checkpoint_block_count(checkpoint), 2);
     assert_string_equal(mircuda_checkpoint_block_name(checkpoint, 0), "a");
     assert_string_equal(mircuda_checkpoint_block_name(checkpoint, 1), "b");
@@ -188,11 +215,10 @@ static const struct bad_block {
     const char *config, *tensors, *words;
     mircuda_status status; // 0 for MIRCUDA_ERROR_ARGUMENT
 } bad_blocks[] = {
-    {MODEL("olmoe"), EXPERTS, "routing of \"olmoe\"", MIRCUDA_ERROR_UNSUPPORTED},
+    {MODEL("novel"), EXPERTS, "routing of \"novel\"", MIRCUDA_ERROR_UNSUPPORTED},
     {MODEL("gpt_oss") ",'quantization_config':{'quant_method':'mxfp4'}",
      OSS_ROUTER " b.experts.gate_up_proj_blocks:U8:8,4,1,16", "gate_up_proj_blocks: MXFP4",
      MIRCUDA_ERROR_UNSUPPORTED},
-    {QWEN, ROUTER FUSED, "fused experts in qwen3_moe", MIRCUDA_ERROR_UNSUPPORTED},
     {QWEN ",'hidden_act':'relu'", EXPERTS, "hidden_act", MIRCUDA_ERROR_UNSUPPORTED},
     {GLM ",'scoring_func':'softmax'", EXPERTS, "scoring_func", MIRCUDA_ERROR_UNSUPPORTED},
     {GLM ",'topk_method':'greedy'", EXPERTS, "topk_method", MIRCUDA_ERROR_UNSUPPORTED},
@@ -201,12 +227,19 @@ static const struct bad_block {
     {MODEL("gpt_oss") ",'swiglu_alpha':1", FUSED, "swiglu_alpha", MIRCUDA_ERROR_UNSUPPORTED},
     {MODEL("nemotron_h") ",'moe_latent_size':4", EXPERTS, "moe_latent_size",
      MIRCUDA_ERROR_UNSUPPORTED},
+    {MODEL("qwen3_5_moe") ",'norm_topk_prob':false", EXPERTS, "norm_topk_prob: false",
+     MIRCUDA_ERROR_UNSUPPORTED},
+    {ERNIE ",'moe_norm_min':0.01", EXPERTS, "moe_norm_min", MIRCUDA_ERROR_UNSUPPORTED},
+    {V4,
+     ROUTER CHOICE_BIAS " b.shared_experts.w3.weight:F16:1 b.shared_experts.w1.weight:I8:2,8 "
+                        "b.shared_experts.w1.scale:F8_E8M0:2,1" EXPERTS,
+     "w1.weight: MXFP4", MIRCUDA_ERROR_UNSUPPORTED},
 
     {"", EXPERTS, "b: config.json: model_type: expected", MIRCUDA_ERROR_FILE},
     {QWEN ",'n_routed_experts':9", EXPERTS, "one value, got 8 and 9", MIRCUDA_ERROR_FILE},
     {GLM ",'routed_scaling_factor':NaN", EXPERTS, "positive finite", MIRCUDA_ERROR_FILE},
-    {MODEL("deepseek_v2") ",'topk_method':'group_limited_greedy'", EXPERTS, "n_group: expected",
-     MIRCUDA_ERROR_FILE},
+    {MODEL("deepseek_v2") ",'topk_method':'group_limited_greedy'", EXPERTS,
+     "n_group|num_expert_group: expected", MIRCUDA_ERROR_FILE},
 
     {"'model_type':'mixtral','num_experts':1025", EXPERTS, "expected 1 to 1024, got 1025"},
     {"'model_type':'mixtral','num_experts':8,'top_k_experts':9", EXPERTS, "expected 1 to 8"},
@@ -230,14 +263,20 @@ static const struct bad_block {
     {MODEL("qwen3_next"), ROUTER EXPERTS QWEN_SHARED " b.shared_expert.act.scales:F16:2",
      "b.shared_expert.act.scales: a"},
     {MODEL("gpt_oss"), OSS_ROUTER FUSED FUSED_BIASES " b.experts.down_proj_scale:F16:8",
-     "b.experts.down_proj_scale: a"},
+     "b.experts.down_proj_scale: the format"},
     {MODEL("gemma4_text"), GEMMA_ROUTER GATED("experts", "8,", "2") " b.router.shift:F16:8",
      "b.router.shift: a"},
+    {V4, ROUTER " b.gate.tid2eid:I64:5,3" EXPERTS, "tid2eid: expected I32 or I64 [vocabulary, 2]"},
+    {GLM, ROUTER CHOICE_BIAS EXPERTS " b.gate.tid2eid:I64:5,2", "b.gate.tid2eid: a glm4_moe"},
+    {GLM, ROUTER CHOICE_BIAS EXPERTS " b.e_score_correction_bias:F32:8",
+     "b.e_score_correction_bias: a"},
+    {ERNIE, ROUTER EXPERTS, "moe_statics.e_score_correction_bias: expected this tensor"},
     {GLM, ROUTER EXPERTS, "e_score_correction_bias: expected this tensor"},
     {GLM, ROUTER EXPERTS " b.gate.e_score_correction_bias:F32:7", "F32 [8], got 28 bytes"},
     {MODEL("nemotron_h"), ROUTER CHOICE_BIAS EXPERTS, "b.experts.7.gate_proj.weight: a nemotron_h"},
     {MODEL("gpt_oss"), OSS_ROUTER FUSED, "b.experts.gate_up_proj: expected a bias"},
-    {MODEL("gemma4_text"), GEMMA_ROUTER FUSED, "gate_up_proj: expected 16 inputs and 4 outputs"},
+    {QWEN ",'moe_intermediate_size':3", ROUTER FUSED, "gate_up_proj: expected 16 inputs and 6"},
+    {QWEN, ROUTER " b.switch_mlp.fc1.weight:F16:8,2,16", "fc1: expected experts with a gate"},
 };
 
 static void lists_a_bad_block_and_refuses_it_by_name(void **state)
@@ -278,12 +317,116 @@ static void names_the_expert_that_fits_no_bank(void **state)
         mircuda_layout_destroy(layouts[i]);
 }
 
+#define NOVEL "'model_type':'novel'"
+#define NOVEL_FP8 NOVEL ",'quantization_config':{'quant_method':'fp8'}"
+#define NOVEL_CHANNELS(format, type, bits)                                                         \
+    NOVEL ",'quantization_config':{'quant_method':'compressed-tensors','format':'" format "',"     \
+          "'config_groups':{'g':{'targets':['Linear'],'weights':{'type':'" type "',"               \
+          "'num_bits':" bits ",'symmetric':true,'strategy':'channel'}}}}"
+#define TWO_EXPERTS GATED("experts.0", "", "2") GATED("experts.1", "", "2")
+#define FP8_STACKS(gate_up, down)                                                                  \
+    " b.experts.gate_up_proj:F8_E4M3:2," gate_up " b.experts.gate_up_proj_scale_inv:F32:2,1,1"     \
+    " b.experts.down_proj:F8_E4M3:2," down " b.experts.down_proj_scale_inv:F32:2,1,1"
+
+// Each has two experts. `expert` is as in `accepted`, or else the words of a refusal.
+static const struct stored {
+    const char *config, *tensors, *expert;
+    mircuda_gate_rows gate_rows;
+    mircuda_status status;
+} stored[] = {
+    {NOVEL, TWO_EXPERTS " b.router.odd:F16:3 b.experts.e_score_correction_bias:F32:2",
+     " experts.1.gate_proj.weight plain 0+0*0 experts.1.up_proj.weight plain 0+0*0"},
+    {"", UNGATED("experts.0", "", "2") UNGATED("experts.1", "", "2"),
+     " experts.1.up_proj.weight plain 0+0*0"},
+    {NOVEL, " b.switch_mlp.fc1.weight:F16:2,2,16 b.switch_mlp.fc2.weight:F16:2,16,2",
+     " switch_mlp.fc1.weight plain 0+0*0"},
+    {NOVEL, " b.experts.up_proj:F16:2,2,16 b.experts.down_proj:F16:2,16,2",
+     " experts.up_proj plain 0+0*0"},
+    {NOVEL,
+     " b.gate_proj.weight:F16:2,2,16 b.up_proj.weight:F16:2,2,16"
+     " b.down_proj.weight:F16:2,16,2 b.gate.weight:F16:2,16",
+     " gate_proj.weight plain 0+0*0 up_proj.weight plain 0+0*0"},
+    {NOVEL, " b.experts.w13_weight:F16:2,4,16 b.experts.w2_weight:F16:2,16,2",
+     " experts.w13_weight plain 0+2*2 experts.w13_weight plain 1+2*2", MIRCUDA_GATE_ROWS_FIRST},
+    {NOVEL_FP8, FP8_STACKS("4,16", "16,2") " b.experts.down_proj_activation_scale:F32:2",
+     " experts.gate_up_proj fp8 0+2*2 experts.gate_up_proj fp8 1+2*2", MIRCUDA_GATE_ROWS_EVEN},
+    {NOVEL_FP8, FP8_STACKS("16,4", "2,16"),
+     " experts.gate_up_proj fp8_transposed 0+2*1 experts.gate_up_proj fp8_transposed 2+2*1",
+     MIRCUDA_GATE_ROWS_FIRST},
+    {NOVEL_CHANNELS("float-quantized", "float", "8"),
+     " b.input_linear.weight:F8_E4M3:2,4,16 b.input_linear.weight_scale:BF16:2,4,1"
+     " b.output_linear.weight:F8_E4M3:2,16,2 b.output_linear.weight_scale:BF16:2,16,1",
+     " input_linear.weight fp8 0+2*1 input_linear.weight fp8 2+2*1"},
+    {NOVEL_CHANNELS("pack-quantized", "int", "4"),
+     " b.input_linear.weight_packed:I32:2,16,2 b.input_linear.weight_scale:BF16:2,16,1"
+     " b.input_linear.weight_shape:I32:3=2,10,10 b.output_linear.weight_packed:I32:2,16,1"
+     " b.output_linear.weight_scale:BF16:2,16,1 b.output_linear.weight_shape:I32:2,2=10,8",
+     " input_linear.weight_packed compressed-tensors 0+8*1"
+     " input_linear.weight_packed compressed-tensors 8+8*1"},
+    {MODEL("nemotron_h") ",'moe_latent_size':4",
+     " b.experts.gate_up_proj:F16:2,16,4 b.experts.down_proj:F16:2,2,16",
+     " experts.gate_up_proj plain_transposed 0+2*1 experts.gate_up_proj plain_transposed 2+2*1"},
+
+    {NOVEL_FP8, FP8_STACKS("4,16", "16,2"), "which of its rows", 0, MIRCUDA_ERROR_UNSUPPORTED},
+    {NOVEL, " b.experts.mlp.w1:F16:4,16", "names of its experts", 0, MIRCUDA_ERROR_UNSUPPORTED},
+    {NOVEL_FP8, FP8_STACKS("6,16", "16,2"), "expected 4 outputs, twice", MIRCUDA_GATE_ROWS_FIRST,
+     MIRCUDA_ERROR_ARGUMENT},
+    {NOVEL, FP8_STACKS("4,16", "16,2"), "no quantization settings", MIRCUDA_GATE_ROWS_FIRST,
+     MIRCUDA_ERROR_ARGUMENT},
+    {NOVEL, TWO_EXPERTS, "gate_rows: expected", 3, MIRCUDA_ERROR_ARGUMENT},
+    {NOVEL, TWO_EXPERTS " b.experts.1.act.scales:F16:2", "b.experts.1.act.scales: this is part", 0,
+     MIRCUDA_ERROR_ARGUMENT},
+    {NOVEL, TWO_EXPERTS " b.experts.1.up_proj_scale:F16:2", "up_proj_scale: this is part", 0,
+     MIRCUDA_ERROR_ARGUMENT},
+    {NOVEL, TWO_EXPERTS GATED("experts.3", "", "2"), "b.experts.3.down_proj.weight: this is", 0,
+     MIRCUDA_ERROR_ARGUMENT},
+};
+
+static void gives_the_experts_whatever_the_routing(void **state)
+{
+    (void)state;
+    for (const struct stored *row = stored; row < stored + COUNT_OF(stored); row++) {
+        mircuda_checkpoint *checkpoint = open_model(row->config, row->tensors);
+        struct mircuda_expert expert;
+        int32_t count = 0;
+        assert_int_equal(mircuda_checkpoint_block_count(checkpoint), 1);
+        assert_int_equal(mircuda_checkpoint_layer_count(checkpoint), 0);
+        mircuda_status status = mircuda_checkpoint_expert_count(checkpoint, "b", &count);
+        if (!status)
+            status = mircuda_checkpoint_stored_expert(checkpoint, "b", 1, row->gate_rows, &expert);
+        if (row->status) {
+            assert_refused(status, row->status, row->expert);
+        } else {
+            assert_ok(status);
+            assert_int_equal(count, 2);
+            assert_expert_is(&expert, row->expert);
+        }
+        mircuda_checkpoint_close(checkpoint);
+    }
+}
+
+static void lists_the_rest_of_an_unknown_block_as_layers(void **state)
+{
+    (void)state;
+    mircuda_checkpoint *checkpoint =
+        open_model(NOVEL ",'quantization':{'bits':4,'group_size':8}",
+                   MLX_BLOCK MLX("b.shared_experts.up_proj", "8,2", "8,2")
+                       MLX("c.input_linear", "8,2", "8,2"));
+    assert_int_equal(mircuda_checkpoint_block_count(checkpoint), 1);
+    assert_int_equal(mircuda_checkpoint_layer_count(checkpoint), 3);
+    assert_string_equal(mircuda_checkpoint_layer_name(checkpoint, 0), "b.gate");
+    assert_string_equal(mircuda_checkpoint_layer_name(checkpoint, 1), "b.shared_experts.up_proj");
+    mircuda_checkpoint_close(checkpoint);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         folder_test(describes_each_model),
         folder_test(slices_stacks_and_keeps_them_from_the_layers),
         folder_test(lists_a_bad_block_and_refuses_it_by_name),
+        folder_test(gives_the_experts_whatever_the_routing),
+        folder_test(lists_the_rest_of_an_unknown_block_as_layers),
         folder_test(names_the_expert_that_fits_no_bank),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

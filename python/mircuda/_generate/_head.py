@@ -54,7 +54,8 @@ def top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 class OutputHead:
     def __init__(self, layer: nn.Module) -> None:
-        require(type(layer) in (nn.Linear, Linear), f"the head is a {type(layer).__name__}")
+        known = type(layer) is nn.Linear or isinstance(layer, Linear)
+        require(known, f"the head is a {type(layer).__name__}")
         self._layer = layer
         self.vocabulary: int = layer.weight.shape[0]
         self._lock = threading.Lock()
@@ -88,7 +89,8 @@ class OutputHead:
             if self._checksums is None or not torch.equal(checksums, self._checksums):
                 self._exact, self._checksums = {}, None
                 # Making it takes twice what it keeps, and the caches must still find room.
-                if _cuda.free_bytes(weight.device) > 2 * weight.nbytes:
+                is_described = _gpu.open_gpu(weight.device).is_described
+                if is_described or _cuda.free_bytes(weight.device) > 2 * weight.nbytes:
                     with suppress(torch.OutOfMemoryError, Error):
                         self._exact = {1: self._make_exact(weight)}
                     self._checksums = checksums
