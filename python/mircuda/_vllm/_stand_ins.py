@@ -19,6 +19,8 @@ from .._library import UnsupportedError
 from .._linear import Embedding
 from .._matrix import Matrix
 
+aten = torch.ops.aten
+_READS_NOTHING = (aten.empty.memory_format, aten.zero_.default, aten.fill_.Scalar)
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 # What lies beside a matrix, and is the engine's to load.
 _BESIDE = ("bias", "e_score_correction_bias", "q_scale", "k_scale", "v_scale", "kv_scale")
@@ -125,13 +127,11 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        if op.is_view:
+        if op.is_view or op in _READS_NOTHING:
             return op(*arguments, **keywords or {})
-        if op is torch.ops.aten.copy_.default and _memory(arguments[0]) in self._copies:
+        if op is aten.copy_.default and _memory(arguments[0]) in self._copies:
             self._copies[_memory(arguments[0])].append(arguments[:2])
             return arguments[0]
-        if op in (torch.ops.aten.zero_.default, torch.ops.aten.fill_.Scalar):
-            return op(*arguments, **keywords or {})  # padding
         arguments, keywords = tree_map_only(Tensor, self._report, (arguments, keywords or {}))
         return op(*arguments, **keywords)
 
