@@ -90,6 +90,7 @@ SPECIAL = {
 
 
 def _has_experts(model_type):
+    model_type = {"kimi_k25": "deepseek_v3"}.get(model_type, model_type)  # its language model
     name = model_type_to_module_name(model_type)
     source = Path(transformers.__file__).parent / "models" / name / f"modeling_{name}.py"
     return source.exists() and re.search(r"^class \w+Experts\(", source.read_text(), re.MULTILINE)
@@ -131,7 +132,7 @@ def tiny_model(model_type, **settings):
     return model.bfloat16()
 
 
-_MATRICES = re.compile(r"(_proj\w*|\.w[123]|put_linear)\.weight$")
+_MATRICES = re.compile(r"(_proj\w*|\.w[123]|put_linear|embed_tokens\w*)\.weight$")
 _STACKS = re.compile(r"(?<!shared_)experts\.(\w+_proj|w\d+_weight|fc\d\.weight|mlp\.\w1|mlp\.w2)$")
 
 
