@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import mircuda
 import pytest
@@ -51,6 +53,16 @@ def test_one_argument_is_enough(device, tied, tmp_path):
     assert model.name_or_path == str(tied)
     assert_logits_match(model, tied, tmp_path, prompt(2, 4))
     generate(model, "chain", prompt(1, 4).to(device), max_new_tokens=3)
+
+
+def test_a_call_that_first_names_the_config_reaches_it(tmp_path):
+    """Python looks from_pretrained up before it evaluates the arguments."""
+    program = """
+import mircuda, transformers
+transformers.LlamaForCausalLM.from_pretrained(".", quantization_config=mircuda.MircudaConfig())
+"""
+    run = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
+    assert b"FileError" in run.stderr.splitlines()[-1]
 
 
 def test_takes_the_usual_keywords(device, tied, tmp_path):

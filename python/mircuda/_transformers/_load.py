@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from functools import wraps
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -137,19 +137,24 @@ def _install() -> None:
     """transformers gives a checkpoint only to the quantizer that its config.json names.
 
     Nor does it tell a quantizer how to fetch further files. So calls with a MircudaConfig, and no
-    others, take a detour.
+    others, take a detour. The function is changed in place, as a call that names MircudaConfig in
+    its arguments has found it before this module is imported.
     """
-    load = PreTrainedModel.from_pretrained.__func__
+    theirs = PreTrainedModel.from_pretrained.__func__
+    code = theirs.__code__
+    load = FunctionType(code, theirs.__globals__, None, theirs.__defaults__, theirs.__closure__)
+    load.__kwdefaults__, load.__annotations__ = theirs.__kwdefaults__, theirs.__annotations__
 
-    @wraps(load)
-    def from_pretrained(
-        cls: Any, pretrained_model_name_or_path: Any, *more: Any, **keys: Any
-    ) -> Any:
+    def choose(cls: Any, pretrained_model_name_or_path: Any, *more: Any, **keys: Any) -> Any:
         if isinstance(keys.get("quantization_config"), MircudaConfig):
             return _load(load, cls, pretrained_model_name_or_path, *more, **keys)
         return load(cls, pretrained_model_name_or_path, *more, **keys)
 
-    PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+    def from_pretrained(*arguments: Any, _choose: Any, **keywords: Any) -> Any:
+        return _choose(*arguments, **keywords)  # runs with their globals, so it can name none
+
+    theirs.__code__ = from_pretrained.__code__.replace(co_freevars=code.co_freevars)
+    theirs.__kwdefaults__, theirs.__wrapped__ = {"_choose": choose}, load
 
 
 _install()
