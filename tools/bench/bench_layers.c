@@ -53,8 +53,8 @@ struct trial bench_linear_trial(const struct bench_linear *layer, enum bench_mod
     return trial;
 }
 
-mircuda_status bench_mixture_open(struct bench_mixture *layer, const struct bench_gpu *gpu,
-                                  struct moe_case asked, int blocks)
+mircuda_status cold_moe_open(struct cold_moe *layer, const struct bench_gpu *gpu,
+                             struct moe_case asked, int blocks)
 {
     struct moe_trial *trial = &layer->trial;
     asked.recipe.distinct = DISTINCT_EXPERTS;
@@ -76,7 +76,7 @@ mircuda_status bench_mixture_open(struct bench_mixture *layer, const struct benc
     return MIRCUDA_OK;
 }
 
-void bench_mixture_close(struct bench_mixture *layer)
+void cold_moe_close(struct cold_moe *layer)
 {
     for (int i = 1; i < layer->copy_count; i++)
         mircuda_moe_layer_destroy(layer->copies[i].layer);

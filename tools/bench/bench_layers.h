@@ -13,7 +13,7 @@ struct bench_linear {
     mircuda_weights **copies;
     int copy_count;
 };
-struct bench_mixture {
+struct cold_moe {
     struct moe_trial trial;
     const mircuda_moe *layers[BENCH_MODES];
     mircuda_moe *chained;
@@ -25,10 +25,10 @@ struct bench_mixture {
 // each of them cold. The layer starts as zeros, and is closed after a failure too.
 mircuda_status bench_linear_open(struct bench_linear *layer, const struct bench_gpu *gpu,
                                  struct trial_case asked, int blocks);
-mircuda_status bench_mixture_open(struct bench_mixture *layer, const struct bench_gpu *gpu,
-                                  struct moe_case asked, int blocks);
+mircuda_status cold_moe_open(struct cold_moe *layer, const struct bench_gpu *gpu,
+                             struct moe_case asked, int blocks);
 void bench_linear_close(struct bench_linear *layer);
-void bench_mixture_close(struct bench_mixture *layer);
+void cold_moe_close(struct cold_moe *layer);
 
 // As those two count them, for a layer of `bytes` of which a call reads only a part.
 int bench_count_copies(int blocks, double bytes, double bytes_of_a_call);

@@ -58,7 +58,7 @@ static mircuda_status time_step(struct model_step *step, double *us)
     struct bench_work work = {model_step_enqueue,
                               step,
                               .copies = 1,
-                              .moe = layers->mixture.layers[step->mode],
+                              .moe = layers->moe.layers[step->mode],
                               .tokens = step->tokens,
                               .blocks = layers->shape->blocks};
     for (enum projection which = 0; which < PROJECTIONS; which++)
@@ -99,7 +99,7 @@ static void print_header(const struct timed_model *model)
         printf("%s, microseconds a step of %d dense and %d MoE blocks, %s embedding and head\n"
                "%7s %8s %10s %10s %10s %10s %10s\n",
                mircuda_device_get_info(model->layers.gpu->devices[PLAIN])->name,
-               shape->blocks - shape->mixture_blocks, shape->mixture_blocks,
+               shape->blocks - shape->moe_blocks, shape->moe_blocks,
                model->step.head ? "with" : "without", "tokens", "context", "plain", "chained",
                "floor", "error", "recomputed");
 }

@@ -39,7 +39,7 @@ static enum moe_spread spread_of(const struct bench *bench)
 
 struct timed_moe {
     struct bench bench;
-    struct bench_mixture layer;
+    struct cold_moe layer;
     struct moe_run run;
 };
 
@@ -74,7 +74,7 @@ static mircuda_status open_layer(void *state)
                         request->with_router ? MIRCUDA_MOE_FROM_INPUT : MIRCUDA_MOE_FROM_SCORES,
                     .dtype = request->dtype,
                     .max_tokens = request->max_tokens}};
-    return bench_mixture_open(&timed->layer, bench->gpu, layer, 0);
+    return cold_moe_open(&timed->layer, bench->gpu, layer, 0);
 }
 
 static mircuda_status run_every_routing(struct timed_moe *timed)
@@ -147,7 +147,7 @@ static void close_layer(void *state)
 {
     struct timed_moe *timed = state;
     moe_end(&timed->run);
-    bench_mixture_close(&timed->layer);
+    cold_moe_close(&timed->layer);
 }
 
 const struct bench_operation moe_bench = {sizeof(struct timed_moe), open_layer, measure_layer,

@@ -10,7 +10,7 @@ static const char *const projection_names[PROJECTIONS] = {"q, k and v", "o", "ga
 
 static int blocks_with(const struct model_layers *layers, enum projection which)
 {
-    return layers->shape->blocks - (which >= GATE_UP ? layers->shape->mixture_blocks : 0);
+    return layers->shape->blocks - (which >= GATE_UP ? layers->shape->moe_blocks : 0);
 }
 
 static struct trial_case projection_case(const struct model_layers *layers, enum projection which)
@@ -45,9 +45,9 @@ static struct trial_case projection_case(const struct model_layers *layers, enum
     return layer;
 }
 
-static struct moe_case mixture_case(const struct model_layers *layers)
+static struct moe_case moe_case_of(const struct model_layers *layers)
 {
-    const struct mircuda_block *model = &layers->shape->mixture;
+    const struct mircuda_block *model = &layers->shape->moe;
     const mircuda_dtype bias = model->router.bias.rank ? layers->dtype : 0;
     struct moe_case layer = {
         .recipe = {model->router.inputs, model->width, model->routing, model->activation,
@@ -67,7 +67,7 @@ static struct moe_case mixture_case(const struct model_layers *layers)
 static mircuda_status pack_router(struct model_layers *layers, struct random_recipe recipe,
                                   int block)
 {
-    struct reference_block own = layers->mixture.trial.block;
+    struct reference_block own = layers->moe.trial.block;
     recipe.seed = random_bits(recipe.seed, block);
     own.common.router = random_matrix(&recipe);
     const struct mircuda_weights_params source = reference_router_source(&own);
@@ -102,14 +102,13 @@ mircuda_status model_layers_open(struct model_layers *layers)
                                            projection_case(layers, which),
                                            blocks_with(layers, which)));
     }
-    if (!shape->mixture_blocks)
+    if (!shape->moe_blocks)
         return MIRCUDA_OK;
     progress("experts: packing and compiling");
-    const struct moe_case layer = mixture_case(layers);
-    RETURN_IF_FAILED(
-        bench_mixture_open(&layers->mixture, layers->gpu, layer, shape->mixture_blocks));
+    const struct moe_case layer = moe_case_of(layers);
+    RETURN_IF_FAILED(cold_moe_open(&layers->moe, layers->gpu, layer, shape->moe_blocks));
     for (int block = 0; block < shape->blocks; block++)
-        if (shape->is_mixture[block])
+        if (shape->is_moe[block])
             RETURN_IF_FAILED(pack_router(layers, layer.recipe.router, block));
     return MIRCUDA_OK;
 }
@@ -120,7 +119,7 @@ void model_layers_close(struct model_layers *layers)
         bench_linear_close(&layers->projections[which]);
     for (int block = 0; block < MOST_BLOCKS; block++)
         mircuda_weights_destroy(layers->routers[block]);
-    bench_mixture_close(&layers->mixture);
+    cold_moe_close(&layers->moe);
     for (int windowed = 0; windowed < 2; windowed++)
         cold_attention_close(&layers->attentions[windowed]);
 }
@@ -153,8 +152,8 @@ struct trial_verdict model_layers_check(struct model_layers *layers, int64_t tok
                 add_verdict(&all, projection_names[which],
                             trial_check(&trial, &(struct trial_call){tokens, .in_place = true}));
         }
-        struct moe_trial trial = layers->mixture.trial;
-        trial.moe = layers->mixture.layers[mode];
+        struct moe_trial trial = layers->moe.trial;
+        trial.moe = layers->moe.layers[mode];
         if (trial.moe)
             add_verdict(&all, "experts",
                         moe_check(&trial, &(struct moe_call){tokens, .in_place = true,
@@ -167,10 +166,10 @@ struct trial_verdict model_layers_check(struct model_layers *layers, int64_t tok
 }
 
 // With uniform routing, on average.
-static double mixture_floor_us(const struct model_layers *layers, int64_t tokens)
+static double experts_floor_us(const struct model_layers *layers, int64_t tokens)
 {
-    const struct mircuda_block *model = &layers->shape->mixture;
-    const struct reference_block *block = &layers->mixture.trial.block;
+    const struct mircuda_block *model = &layers->shape->moe;
+    const struct reference_block *block = &layers->moe.trial.block;
     const double experts = model->routing.experts, top_k = model->routing.top_k;
     const double touched = experts * (1 - pow(1 - top_k / experts, (double)tokens));
     const double bytes = touched * bench_expert_bytes(block->experts) +
@@ -182,8 +181,8 @@ static double mixture_floor_us(const struct model_layers *layers, int64_t tokens
 
 double model_layers_floor_us(const struct model_layers *layers, int64_t tokens)
 {
-    const int mixtures = layers->shape->mixture_blocks;
-    double us = mixtures ? mixtures * mixture_floor_us(layers, tokens) : 0;
+    const int moe_blocks = layers->shape->moe_blocks;
+    double us = moe_blocks ? moe_blocks * experts_floor_us(layers, tokens) : 0;
     for (enum projection which = 0; which < PROJECTIONS && blocks_with(layers, which); which++)
         us += blocks_with(layers, which) *
               bench_linear_floor_us(layers->gpu, &layers->projections[which].trial, tokens);
@@ -201,7 +200,7 @@ size_t model_layers_scratch_bytes(const struct model_layers *layers)
             bytes =
                 MAX(bytes, linear ? mircuda_linear_scratch_bytes(linear, layers->max_tokens) : 0);
         }
-        const mircuda_moe *moe = layers->mixture.layers[mode];
+        const mircuda_moe *moe = layers->moe.layers[mode];
         bytes = MAX(bytes, moe ? mircuda_moe_scratch_bytes(moe, layers->max_tokens) : 0);
     }
     return bytes;

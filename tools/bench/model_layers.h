@@ -17,7 +17,7 @@ struct model_layers {
 
     // Block i has copy i % copy_count of the weights.
     struct bench_linear projections[PROJECTIONS];
-    struct bench_mixture mixture;
+    struct cold_moe moe;
     mircuda_weights *routers[MOST_BLOCKS]; // all different, so that blocks choose other experts
     struct cold_attention attentions[2];   // without and with the window, if any block is so
 };

@@ -144,12 +144,12 @@ static int read_windows(const struct reader *reader, struct model_shape *shape)
     return EXIT_OK;
 }
 
-static int read_mixture(const struct reader *reader, struct model_shape *shape)
+static int read_moe(const struct reader *reader, struct model_shape *shape)
 {
-    READ(mircuda_config_block(reader->config, &shape->mixture));
-    if (!shape->mixture.routing.experts)
+    READ(mircuda_config_block(reader->config, &shape->moe));
+    if (!shape->moe.routing.experts)
         return EXIT_OK;
-    const int64_t width = shape->mixture.width, shared_width = shape->mixture.shared.down.inputs;
+    const int64_t width = shape->moe.width, shared_width = shape->moe.shared.down.inputs;
     EXPECT(width <= WIDEST_LAYER && shared_width >= 0 && shared_width <= WIDEST_LAYER,
            "expected experts of a width up to %d, got %" PRId64 " and a shared one of %" PRId64,
            WIDEST_LAYER, width, shared_width);
@@ -165,7 +165,7 @@ static int read_mixture(const struct reader *reader, struct model_shape *shape)
     for (int i = first; i < shape->blocks; i++) {
         char key[32];
         snprintf(key, sizeof key, "mlp_layer_types.%d", i);
-        shape->is_mixture[i] = (i + 1) % step == 0 && !is_word(reader, key, "dense");
+        shape->is_moe[i] = (i + 1) % step == 0 && !is_word(reader, key, "dense");
     }
 
     for (int i = 0; i < mircuda_config_count(reader->config, "mlp_only_layers"); i++) {
@@ -173,10 +173,10 @@ static int read_mixture(const struct reader *reader, struct model_shape *shape)
         int block = -1;
         snprintf(key, sizeof key, "mlp_only_layers.%d", i);
         RETURN_IF_FAILED(read_count(reader, key, 0, shape->blocks - 1, &block));
-        shape->is_mixture[block] = false;
+        shape->is_moe[block] = false;
     }
     for (int i = 0; i < shape->blocks; i++)
-        shape->mixture_blocks += shape->is_mixture[i];
+        shape->moe_blocks += shape->is_moe[i];
     return EXIT_OK;
 }
 
@@ -206,13 +206,13 @@ static int read_config(const struct reader *reader, struct model_shape *shape)
     RETURN_IF_FAILED(read_heads(reader, shape));
     RETURN_IF_FAILED(read_attention(reader, shape));
     RETURN_IF_FAILED(read_windows(reader, shape));
-    RETURN_IF_FAILED(read_mixture(reader, shape));
-    return shape->mixture_blocks < shape->blocks ? read_dense(reader, shape) : EXIT_OK;
+    RETURN_IF_FAILED(read_moe(reader, shape));
+    return shape->moe_blocks < shape->blocks ? read_dense(reader, shape) : EXIT_OK;
 }
 
 int model_shape_read(const char *path, struct model_shape *shape)
 {
-    *shape = (struct model_shape){.mixture.struct_size = sizeof shape->mixture};
+    *shape = (struct model_shape){.moe.struct_size = sizeof shape->moe};
     struct reader reader = {path};
     RETURN_IF_FAILED(exit_status(mircuda_config_open(path, &reader.config)));
     const int status = read_config(&reader, shape);

@@ -15,9 +15,9 @@ struct model_shape {
     bool has_window[MOST_BLOCKS];
     bool attention_bias; // on q, k and v
 
-    bool is_mixture[MOST_BLOCKS];
-    int mixture_blocks;
-    struct mircuda_block mixture; // if there are any such blocks
+    bool is_moe[MOST_BLOCKS];
+    int moe_blocks;
+    struct mircuda_block moe; // if there are any such blocks
 
     int dense_width; // if there are any others
     mircuda_activation dense_activation;

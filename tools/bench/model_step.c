@@ -89,21 +89,21 @@ static mircuda_status attend(const struct model_step *step, int block)
 
 static mircuda_status mix_experts(const struct model_step *step, int block)
 {
-    const struct bench_mixture *mixture = &step->layers->mixture;
-    struct mircuda_moe_call call = mixture->copies[block % mixture->copy_count].call;
+    const struct cold_moe *moe = &step->layers->moe;
+    struct mircuda_moe_call call = moe->copies[block % moe->copy_count].call;
     call.router = step->layers->routers[block];
     call.tokens = step->tokens;
     call.norm_weight = norm_weight(step, block, FEED_FORWARD_NORM);
     call.input = call.residual = call.output = step->arrays[STEP_HIDDEN].data;
     call.scratch = step->arrays[STEP_SCRATCH].data;
     call.scratch_bytes = step->arrays[STEP_SCRATCH].columns;
-    return after(step, mircuda_moe_run(mixture->layers[step->mode], &call));
+    return after(step, mircuda_moe_run(moe->layers[step->mode], &call));
 }
 
 // In an MoE block the experts are not known yet.
 static const mircuda_weights *prefetched(const struct model_step *step, int block)
 {
-    if (step->layers->shape->is_mixture[block])
+    if (step->layers->shape->is_moe[block])
         return step->prefetch == PREFETCH_ALWAYS ? weights_of(step, block + 1, QKV) : NULL;
     return step->prefetch == PREFETCH_NEVER ? NULL : weights_of(step, block, GATE_UP);
 }
@@ -122,7 +122,7 @@ static mircuda_status enqueue_block(const struct model_step *step, int block)
         project(step, block, ATTENTION_OUT,
                 mircuda_linear_call(.input = arrays[STEP_ATTENDED].data, .output = hidden,
                                     .residual = input, .prefetch = prefetched(step, block))));
-    if (step->layers->shape->is_mixture[block])
+    if (step->layers->shape->is_moe[block])
         return mix_experts(step, block);
     RETURN_IF_FAILED(
         project(step, block, GATE_UP,

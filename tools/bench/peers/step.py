@@ -28,7 +28,7 @@ from measure import in_own_process
 from peer_step import StepTiming, time_steps
 from results import Results
 
-DENSE_PEERS, MIXTURE_PEERS = ["int4pack", "humming"], ["humming"]
+DENSE_PEERS, MOE_PEERS = ["int4pack", "humming"], ["humming"]
 COLUMNS: dict[str, Callable[[StepTiming], bool]] = {
     "plain": lambda timing: not timing.chains,
     "chained": lambda timing: True,
@@ -58,7 +58,7 @@ def compare(program: str, model: str, results: Results) -> list[str]:
         own = time_mircuda(program, model)
         rows.append(table_row(model, "floor", [f"{own['floor']:.1f}"] * len(COLUMNS)))
         rows.append(table_row(model, "mircuda", [f"{own[name]:.1f}" for name in COLUMNS]))
-    for peer in MIXTURE_PEERS if "num_experts" in MODELS[model] else DENSE_PEERS:
+    for peer in MOE_PEERS if "num_experts" in MODELS[model] else DENSE_PEERS:
         with results.attempt(f"{peer} on {model}"):
             timings = in_own_process(time_steps, model, peer)
             for with_glue, engine in ((True, peer), (False, f"{peer}, products")):
