@@ -158,14 +158,9 @@ static double start_ns(const struct estimate *it)
     const struct mc_plan *plan = it->plan;
     const double first_loads =
         it->resident * it->kernel->row_warps * it->kernel->k_slices * plan->weight_depth;
-    // A small output projection can load its weights during attention, if it keeps to the half of
-    // the multiprocessors that one sequence leaves free.
-    const bool crowds = it->problem->residual && it->kernel->tokens == 1 &&
-                        it->problem->rows * (double)it->problem->k_tiles <= 2048 * 32 &&
-                        2 * it->blocks > it->hardware->multiprocessors;
     return rates->launch + rates->cluster_launch * (plan->config.split_k > 1) +
            rates->input_pass * plan->has_input_pass + rates->first_load * first_loads +
-           rates->exclusive_block * (plan->config.blocks_per_sm == 1) + rates->crowding * crowds;
+           rates->exclusive_block * (plan->config.blocks_per_sm == 1);
 }
 
 double mc_plan_cost(const struct mc_rates *table, const struct mc_plan_query *query,

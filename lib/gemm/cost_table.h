@@ -41,7 +41,6 @@
     X(launch) X(cluster_launch) X(input_pass) \
     X(first_load)            /* for each stage of each warp on a multiprocessor */ \
     X(exclusive_block)       /* where a block's shared memory keeps out every other kernel */ \
-    X(crowding)              /* where a small output projection needs attention's multiprocessors */ \
     X(cold_start)            /* where blocks cannot start beside those of the kernel before */ \
     X(prefetched)            /* the share of a full ring's memory time that such a start hides */ \
     X(piling) X(piled_work)  /* the shares that uneven placement adds: to all, and to the work */ \
