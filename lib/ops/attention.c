@@ -356,7 +356,8 @@ static mircuda_status launch(const struct launcher *launcher, int blocks, int cl
 }
 
 // The lengths are not known here. One launch saves the merge's latency, but gives each sequence the
-// same few blocks, so it is for where those can stream even the longest at nearly the full rate.
+// same few blocks. It is for little room, and for a table where those blocks stream at most of the
+// full rate: a server's table has room for its longest context, however short the sequences are.
 static mircuda_status launch_best(const mircuda_attention *attention, struct attention_args *args,
                                   void *stream)
 {
@@ -376,7 +377,8 @@ static mircuda_status launch_best(const mircuda_attention *attention, struct att
     if (args->split > PORTABLE_CLUSTER)
         TRY(mc_is_confined(device, stream, &confined));
     args->split = confined ? PORTABLE_CLUSTER : args->split;
-    if (3 * groups * args->split >= sms || longest <= MAX_BLOCK_POSITIONS * args->split)
+    const bool may_be_short = args->cache.table && 3 * groups * args->split >= sms;
+    if (may_be_short || longest <= MAX_BLOCK_POSITIONS * args->split)
         return launch(&launchers[args->split > 1 ? CLUSTER : WHOLE], all_groups * args->split,
                       args->split, args, stream);
 
