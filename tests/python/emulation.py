@@ -292,6 +292,19 @@ def run_take_prompt(dtype, tokens, args):
         cache[:, :, : args.length] = x.transpose(1, 2)
 
 
+def run_top_k(dtype, rows, args):
+    dtype = torch.float32 if args.is_f32 else dtype
+    found = array(args.input, dtype, (rows, args.columns)).sort(descending=True, stable=True)
+    array(args.values, dtype, (rows, args.k)).copy_(found.values[:, : args.k])
+    array(args.indices, torch.int64, (rows, args.k)).copy_(found.indices[:, : args.k])
+
+
+def run_take_routing(dtype, _, args):
+    dtype, shape = torch.float32 if args.is_f32 else dtype, (args.count,)
+    array(args.ids, torch.int32, shape).copy_(array(args.indices, torch.int64, shape))
+    array(args.weights, torch.float32, shape).copy_(array(args.values, dtype, shape))
+
+
 def run_glue(_, glue, blocks, threads, args):
     run = partial(globals()[f"run_{args.names[0].decode()}"], glue.dtype, blocks, args)
     if isinstance(tape := _get_current_dispatch_mode(), Tape):
@@ -430,7 +443,7 @@ def install():
     after(_moe._Packed, "repack_expert", note_expert)
     after(_attention._Launcher, "launch", run_attention)
     after(_ops, "register", add_results)
-    after(_glue.Glue, "launch", run_glue)
+    after(_glue.Kernels, "launch", run_glue)
     _cuda.Recorder = Recorder
     _cuda.Reader = lambda device: SimpleNamespace(mark=lambda: None, read=torch.clone)
     _cuda.is_capturing = lambda: False

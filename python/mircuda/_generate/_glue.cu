@@ -1,5 +1,5 @@
 // What generating needs between the library's calls. The type is bf16, or f16 if HALF is defined.
-constexpr int LENGTH = 8, WARP = 32, MOST_THREADS = 1024, MOST_HEAD_SIZE = 256;
+constexpr int LENGTH = 8, WARP = 32, MOST_THREADS = 1024, MOST_HEAD_SIZE = 256, MOST_COLUMNS = 512;
 
 struct Number {
     unsigned short bits;
@@ -141,4 +141,63 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) take_prompt(prompt_ar
                 cached[i] = first, cached[half + i] = second;
         }
     }
+}
+
+__device__ float load(const void *array, bool is_f32, long long at)
+{
+    return is_f32 ? ((const float *)array)[at] : ((const Number *)array)[at].get();
+}
+
+struct top_k_args {
+    const void *input; // [row][columns]
+    void *values;      // [row][k], the largest first
+    long long *indices;
+    int columns, k, is_f32;
+};
+
+// torch.topk for a router's short rows: NaN is the largest, and the lower index wins a tie. A block
+// has one row, and each thread counts the columns that come before its own.
+extern "C" __global__ void __launch_bounds__(MOST_COLUMNS) top_k(top_k_args args)
+{
+    __shared__ unsigned long long keys[MOST_COLUMNS];
+    const int column = (int)threadIdx.x;
+    const long long row = blockIdx.x, from = row * args.columns + column;
+    wait_then_trigger();
+    const float value = load(args.input, args.is_f32, from);
+    const unsigned bits = __float_as_uint(value);
+    const unsigned order = isnan(value) ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
+    const unsigned long long key = (unsigned long long)order << 32 | (MOST_COLUMNS - column);
+    keys[column] = key;
+    __syncthreads();
+    int rank = 0;
+#pragma unroll 16
+    for (int other = 0; other < args.columns; other++)
+        rank += keys[other] > key;
+    if (rank >= args.k)
+        return;
+    const long long to = row * args.k + rank;
+    args.indices[to] = column;
+    if (args.is_f32)
+        ((float *)args.values)[to] = value;
+    else
+        ((Number *)args.values)[to].set(value);
+}
+
+struct routing_args {
+    const long long *indices;
+    const void *values;
+    int *ids;
+    float *weights;
+    int count, is_f32;
+};
+
+// A router's choice in the types that an MoE layer takes.
+extern "C" __global__ void __launch_bounds__(MOST_THREADS) take_routing(routing_args args)
+{
+    const long long at = (long long)blockIdx.x * blockDim.x + threadIdx.x;
+    wait_then_trigger();
+    if (at >= args.count)
+        return;
+    args.ids[at] = (int)args.indices[at];
+    args.weights[at] = load(args.values, args.is_f32, at);
 }

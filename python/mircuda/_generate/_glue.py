@@ -46,18 +46,26 @@ def _load(device: Handle, dtype: torch.dtype, args: Any) -> c_void_p:
     return kernel
 
 
-class Glue:
-    """Tensors are dense, and of this type on this device."""
+class Kernels:
+    """Those of the file that take these structs, compiled for this type and device."""
+
+    ARGUMENTS: tuple[type[ctypes.Structure], ...]
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.dtype, self._gpu = dtype, _gpu.open_gpu(device)
-        self._kernels = {x: _load(self._gpu.handle, dtype, x) for x in (_NormArgs, _PromptArgs)}
+        self._kernels = {x: _load(self._gpu.handle, dtype, x) for x in self.ARGUMENTS}
 
-    def launch(self, blocks: int, threads: int, args: _NormArgs | _PromptArgs) -> None:
+    def launch(self, blocks: int, threads: int, args: ctypes.Structure) -> None:
         launch = _structs.Launch(
             grid=(blocks,), block=(threads,), stream=self._gpu.current_stream(), chained=True
         )
         function("kernel_launch")(self._kernels[type(args)], byref(launch), byref(args))
+
+
+class Glue(Kernels):
+    """Tensors are dense, and of its type on its device."""
+
+    ARGUMENTS = (_NormArgs, _PromptArgs)
 
     def take_prompt(
         self, qkv: Tensor, caches: Tensor, angles: Tensor, norms: "tuple[Norm, Norm] | None"

@@ -48,10 +48,11 @@ def _check_code(code: Any, name: str, seen: set[int]) -> None:
 def _check_class(kind: Any, seen: set[int]) -> None:
     require(kind.__module__.partition(".")[0] in _PACKAGES, f"it has a {kind.__name__}")
     _check_code(kind.forward, f"{kind.__name__}.forward", seen)
-    if kind.__module__.startswith("transformers.models."):
-        for name, method in vars(kind).items():
-            if isinstance(method, FunctionType):
-                _check_code(method, f"{kind.__name__}.{name}", seen)
+    for base in kind.__mro__:
+        if base.__module__.startswith("transformers.models."):
+            for name, method in vars(base).items():
+                if isinstance(method, FunctionType):
+                    _check_code(method, f"{base.__name__}.{name}", seen)
 
 
 def _check_loop(model: Any, configs: list[Any], seen: set[int]) -> None:

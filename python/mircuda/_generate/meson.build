@@ -13,6 +13,7 @@ sources = [
   '_loop.py',
   '_refusal.py',
   '_request.py',
+  '_router.py',
   '_stepper.py',
   '_steppers.py',
   '_stock.py',

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .. import _linear
+from .._generate._router import RouterGlue
 from .._library import Handle, UnsupportedError
 from .._module import Sealed, WeightInfo
 from .._moe import MoE
@@ -250,10 +251,11 @@ class Experts(Sealed):
     def __init__(self, moe: MoE) -> None:
         super().__init__()
         self.moe, self.num_experts = moe, len(moe.experts)
+        self.glue = RouterGlue(moe.packed.device, moe.dtype)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         shape = (*hidden_states.shape[:-1], top_k_index.shape[-1])
-        ids, weights = top_k_index.int().reshape(shape), top_k_weights.float().reshape(shape)
+        ids, weights = (x.reshape(shape) for x in self.glue.routing(top_k_index, top_k_weights))
         output: Tensor = self.moe(hidden_states, ids=ids, weights=weights)
         return output
 

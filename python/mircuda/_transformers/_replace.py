@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .. import _gpu
 from .._block import Block
 from .._checkpoint import _copy
+from .._generate._router import shorten_router
 from .._library import Activation, ArgumentError, Fp8Input, UnsupportedError
 from .._linear import Linear
 from .._matrix import Matrix
@@ -60,6 +61,8 @@ class Replacement:
     def install(self, model: nn.Module, modules: Sequence[nn.Module]) -> None:
         for path, module in zip(self.paths, modules, strict=True):
             model.set_submodule(path, module.train(model.training))
+            if isinstance(module, _adapters.Experts):
+                shorten_router(model.get_submodule(path.rpartition(".")[0]), module.glue)
 
 
 def _packed_bytes(*matrices: Matrix, gated: bool = False) -> int:
