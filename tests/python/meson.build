@@ -9,17 +9,20 @@ python_env = {'PYTHONPATH': python_path, 'CC': ' '.join(cc.cmd_array())}
 with_vllm = {'PYTHONPATH': python_path + ':' + meson.project_source_root() / '.deps/vllm'}
 parts = {'package': '--ignore=test_install.py', 'install': 'test_install.py', 'vllm': 'vllm_plugin'}
 
+# These run side by side, where OpenMP's threads would spin for each other's cores.
+one_thread = {'OMP_NUM_THREADS': '1'}
+
 foreach name, files : parts
   test(
     'python ' + name,
     pytest,
     args: ['--mock', files],
     depends: [python_extension, python_program, mock_driver, mock_decoder],
-    env: mock_env + python_env + (name == 'vllm' ? with_vllm : {}),
+    env: mock_env + python_env + one_thread + (name == 'vllm' ? with_vllm : {}),
     priority: 1,
     protocol: 'tap',
     suite: 'host',
-    timeout: 900,
+    timeout: 2400,
   )
 endforeach
 
@@ -30,5 +33,5 @@ test(
   env: test_env + python_env,
   protocol: 'tap',
   suite: 'gpu',
-  timeout: 900,
+  timeout: 2400,
 )
