@@ -48,8 +48,9 @@ enum {
     MIRCUDA_FORMAT_PLAIN = 8,
     MIRCUDA_FORMAT_PLAIN_TRANSPOSED = 9,
 
-    // codes F8_E4M3 or U8 [N, K]; scales [ceil(N / block_rows), G], which may also be F8_E8M0 or U8
-    // exponents. With G = 1 they may be a vector, and a single one a scalar. `bits` is ignored.
+    // codes F8_E4M3 or U8 [N, K], or U32 [N, K/4]; scales [ceil(N / block_rows), G], which may also
+    // be F8_E8M0 or U8 exponents. With G = 1 they may be a vector, and a single one a scalar.
+    // MXFP8 is this with exponents for groups of 32. `bits` is ignored.
     MIRCUDA_FORMAT_FP8 = 10,
 
     // The 4-bit layouts of the boostr library, which no checkpoint uses.
@@ -66,6 +67,46 @@ enum {
 
     // FP8 with codes [K, N] and scales [G, ceil(N / block_rows)], as in Qwen3-VL's experts.
     MIRCUDA_FORMAT_FP8_TRANSPOSED = 15,
+
+    // E2M1 codes, two to a byte with the even input low: U8 or I8 [N, K/2], or U32 [N, K/8].
+    // `bits` is ignored.
+    MIRCUDA_FORMAT_MXFP4 = 16,            // scales F8_E8M0 or U8 [N, G]
+    MIRCUDA_FORMAT_NVFP4 = 17,            // scales F8_E4M3 or U8 [N, G]
+    MIRCUDA_FORMAT_NVFP4_TRANSPOSED = 18, // codes U8 [K/2, N], scales [G, N]
+
+    // compressed-tensors' "int-quantized", 2 to 6 or 8 bits, w = (code - zero) * scale: codes I8
+    // [N, K], one to a byte; scales as for FP8, but floats; optionally zeros I8, shaped like them.
+    MIRCUDA_FORMAT_INT_QUANTIZED = 19,
+
+    // bitsandbytes' NF4 and FP4, w = table[code] * scale. Codes and groups run through the
+    // flattened
+    // matrix: codes of any type [n, 1] with ceil(N K / 2) bytes, the even code high; table F32
+    // [16];
+    // scales F32 [S], with S = ceil(N K / group_size). Or, with double quantization, scales U8 [S],
+    // which mean nested_table[byte] * nested_scales[index / nested_group_size] + nested_offset.
+    MIRCUDA_FORMAT_BITSANDBYTES_4BIT = 20,
+
+    // Plus ggml's number of a quantized type, such as 12 for Q4_K: codes U8 [N, bytes of a row].
+    // `bits` and `group_size` are ignored.
+    MIRCUDA_FORMAT_GGUF = 256,
+};
+
+// What `global_scale` holds.
+typedef int32_t mircuda_global_scale;
+enum {
+    MIRCUDA_GLOBAL_FACTOR = 0,  // multiplies every weight
+    MIRCUDA_GLOBAL_DIVISOR = 1, // divides it, as in compressed-tensors
+    MIRCUDA_GLOBAL_MAXIMUM = 2, // 2688 times the factor, as in MLX
+};
+
+// What packing makes of a plain matrix. Each scale is searched for the least squared error.
+typedef int32_t mircuda_quantize;
+enum {
+    MIRCUDA_QUANTIZE_NONE = 0,
+    MIRCUDA_QUANTIZE_FP8 = 1,   // a scale for each row
+    MIRCUDA_QUANTIZE_INT8 = 2,  // a scale for each row
+    MIRCUDA_QUANTIZE_INT4 = 3,  // a scale and a zero point for each group, by default of 128
+    MIRCUDA_QUANTIZE_NVFP4 = 4, // groups of 16, and a factor for each row
 };
 
 // Whether calls of more than 64 tokens round their activations to E4M3, with a scale for each token
@@ -85,7 +126,8 @@ struct mircuda_matrix {
     int64_t inputs;     // K, at most 2^24
     int64_t outputs;    // N, at most 2^24
     int64_t group_size; // inputs that share a scale; -1 for all of them (per channel)
-    int64_t block_rows; // FP8 only: rows that share a scale; 0 means 1, and -1 all of them
+    int64_t
+        block_rows; // FP8, INT_QUANTIZED: rows that share a scale; 0 means 1, and -1 all of them
 
     struct mircuda_tensor codes, scales, zeros, offsets;
     struct mircuda_tensor group_index; // I32: the group of each input, in any order
@@ -96,12 +138,29 @@ struct mircuda_matrix {
     int64_t row_step; // from one of them to the next; 0 means 1. 2 parts interleaved gate and up.
 
     mircuda_fp8_input fp8_input; // what the checkpoint asks for
-    uint32_t reserved[173];
+
+    mircuda_global_scale global_scale_kind;
+    struct mircuda_tensor global_scale; // one float, optional, for any format; not for the bias
+
+    // bitsandbytes only. Its nested_table is F32 [256], and nested_scales an F32 vector.
+    struct mircuda_tensor table, nested_table, nested_scales;
+    int64_t nested_group_size;
+    float nested_offset;
+
+    mircuda_quantize quantize; // plain formats only. `group_size` may then give INT4's group.
+    uint32_t reserved[40];
 };
 #define mircuda_matrix(...) MIRCUDA_PARAMS(mircuda_matrix, __VA_ARGS__)
 
-// A short name such as "awq" or "gptq_v2", or "none" for an unknown format.
+// A short name such as "awq", "gptq_v2" or "q4_k", or "none" for an unknown format.
 MIRCUDA_API const char *mircuda_format_name(mircuda_format format);
+
+// The format of that name, or 0.
+MIRCUDA_API mircuda_format mircuda_format_named(const char *name);
+
+// The weights and the bytes in one block of a GGUF format. Returns false for any other format, and
+// for a type that mircuda does not know.
+MIRCUDA_API bool mircuda_format_block(mircuda_format format, int32_t *weights, int32_t *bytes);
 
 // Checks the settings and every tensor's type, shape and size, and the values of a `group_index`
 // in host memory. Needs no GPU. The message names the tensor, what was expected and what came.

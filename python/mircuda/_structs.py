@@ -71,8 +71,12 @@ class Matrix(Params):
         (c_int64, "inputs outputs group_size block_rows"),
         (Tensor, "codes scales zeros offsets group_index bias"),
         (c_int64, "first_row row_count row_step"),
-        (c_int32, "fp8_input"),
-        (c_uint32 * 173, "reserved"),
+        (c_int32, "fp8_input global_scale_kind"),
+        (Tensor, "global_scale table nested_table nested_scales"),
+        (c_int64, "nested_group_size"),
+        (c_float, "nested_offset"),
+        (c_int32, "quantize"),
+        (c_uint32 * 40, "reserved"),
     )
 
 
