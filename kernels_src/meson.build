@@ -55,6 +55,7 @@ kernel_sources = files(
   'record/dequantize.cu',
   'record/dequantize_args.h',
   'record/format.h',
+  'record/gguf_codebooks.h',
   'record/pack.cu',
   'record/pack_args.h',
   'record/record.cuh',
