@@ -49,6 +49,7 @@ struct mircuda_moe_params {
     bool residual;
     mircuda_fp8_input fp8_input; // for the experts, as in mircuda_linear_params
     bool norm_adds_one;          // likewise, for rms_norm and not for router_norm
+    bool batch_invariant;        // likewise: a token's bits depend on no other token
 };
 #define mircuda_moe_params(...) MIRCUDA_PARAMS(mircuda_moe_params, __VA_ARGS__)
 
@@ -84,6 +85,10 @@ struct mircuda_moe_call {
     void *scratch; // as in mircuda_linear_call
     size_t scratch_bytes;
     void *stream;
+
+    // [tokens], optional, unless starting from ids. Where it is true, the token's ids are -1: it
+    // reads no routed expert, and gets only the shared one and the residual.
+    const bool *padding;
 };
 #define mircuda_moe_call(...) MIRCUDA_PARAMS(mircuda_moe_call, __VA_ARGS__)
 

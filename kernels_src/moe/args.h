@@ -33,6 +33,7 @@ struct route {
     void *weights; // likewise
     int tokens;
     int first_expert, experts; // in the bank
+    const bool *padding;       // by token, or NULL; such a token chooses no expert
 };
 
 struct tile_table {

@@ -22,7 +22,7 @@ DEVICE void find_slots(Slots &slots, const experts_down_args &all, bool selects,
     if (selects) {
         Selection selection(route, lane);
         selection.choose_and_weigh(token);
-        id = selection.ids[0], weight = selection.weights[0];
+        id = selection.id(0), weight = selection.weights[0];
     } else if (lane < SLOTS) {
         id = route.ids[token * SLOTS + lane];
         weight = load_number<WEIGHT_TYPE>(route.weights, token * SLOTS + lane);

@@ -26,7 +26,7 @@ DEVICE Slot find_slot(const route &route, Selection &selection, int token, int s
             if (Config::weighs_input || records_route)
                 selection.weigh();
             if (warp.lane == slot)
-                found = {selection.ids[0], selection.weights[0]};
+                found = {selection.id(0), selection.weights[0]};
             if (records_route)
                 selection.store(token);
         }
@@ -55,6 +55,8 @@ extern "C" __global__ void experts_up(const __grid_constant__ experts_up_args al
     const u8 *first_score = selection.first_score(token);
     if (SELECTS && warp.lane < EXPERTS) // it has the address worked out before the wait
         prefetch_to_l2(first_score);
+    if (SELECTS && all.route.padding && threadIdx.x == 0)
+        prefetch_to_l2(all.route.padding + token);
     prefetch_norm_weight<WARPS>(args.input);
 
     const auto start_expert = [&] {
@@ -70,7 +72,7 @@ extern "C" __global__ void experts_up(const __grid_constant__ experts_up_args al
     const auto wait_and_load_scores = [&] {
         wait_for_previous_kernel();
         if (SELECTS && warp.index == 0)
-            selection.load(first_score);
+            selection.load(first_score), selection.load_padding(token);
         let_next_kernel_start();
     };
     // Once all blocks ask for weights, any other load takes microseconds. So the input comes first,

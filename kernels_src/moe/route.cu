@@ -77,7 +77,7 @@ DEVICE void for_each_chosen(const route &route, const Selection &chosen, int war
     UNROLL
     for (int i = 0; i < LANE_SLOTS; i++)
         visit(warp * SLOTS + 32 * i + lane, warp < route.tokens && 32 * i + lane < SLOTS,
-              chosen.ids[i]);
+              chosen.id(i));
 }
 
 template <class Visit>

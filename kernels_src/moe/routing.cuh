@@ -51,6 +51,7 @@ class Selection {
     const int lane;
     float scores[EACH] = {}, biases[EACH] = {};
     u32 keys[EACH] = {};
+    u32 is_padding = 0;
 
     DEVICE int expert(int index) const { return 32 * index + lane; }
 
@@ -161,6 +162,8 @@ class Selection {
     int ids[LANE_SLOTS] = {};
     float weights[LANE_SLOTS] = {};
 
+    DEVICE int id(int index) const { return is_padding ? -1 : ids[index]; }
+
     // A kernel can work this out before its wait.
     DEVICE const u8 *first_score(i64 token) const
     {
@@ -183,6 +186,15 @@ class Selection {
             if constexpr (BIAS_TYPE != TYPE_NONE)
                 biases[i] = load_fresh<BIAS_TYPE>(from.choice_bias, at);
         }
+    }
+
+    // Likewise. Without it no token is padding.
+    DEVICE void load_padding(i64 token)
+    {
+        asm volatile("{ .reg .pred p; setp.ne.b64 p, %1, 0; @p ld.relaxed.gpu.global.u8 %0, [%2]; }"
+                     : "+r"(is_padding)
+                     : "l"(from.padding), "l"(from.padding + token)
+                     : "memory");
     }
 
     // The first `count` slots.
@@ -246,6 +258,7 @@ class Selection {
     DEVICE void choose_and_weigh(i64 token)
     {
         load(first_score(token));
+        load_padding(token);
         choose(SLOTS);
         weigh();
     }
@@ -256,7 +269,7 @@ class Selection {
         for (int i = 0; i < LANE_SLOTS; i++) {
             if (32 * i + lane >= SLOTS)
                 break;
-            from.ids[token * SLOTS + 32 * i + lane] = ids[i];
+            from.ids[token * SLOTS + 32 * i + lane] = id(i);
             store_number<WEIGHT_TYPE>(from.weights, token * SLOTS + 32 * i + lane, weights[i]);
         }
     }

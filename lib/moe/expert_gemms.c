@@ -22,7 +22,7 @@ static double hit_rate(const struct mc_expert_gemms *gemms)
 static int count_direct_tokens(const struct mc_expert_gemms *gemms,
                                const struct mc_hardware *hardware)
 {
-    if (gemms->selection.slots > MAX_DIRECT_SLOTS)
+    if (gemms->invariant || gemms->selection.slots > MAX_DIRECT_SLOTS)
         return 0;
     if (!hardware->multiprocessors) // any card of this architecture may
         return MAX_DIRECT_TOKENS;
@@ -48,6 +48,7 @@ static struct mc_problem problem_of(const struct mc_expert_gemms *gemms,
         .activation = down ? ACTIVATION_NONE : gemms->activation,
         .norm = gemms->norm && !down,
         .norm_adds_one = gemms->norm_adds_one,
+        .invariant = gemms->invariant,
         .selection = gemms->selection,
         .experts = gemms->experts,
         .hit_rate = hit_rate(gemms),
@@ -72,7 +73,7 @@ static mircuda_status load_routing(struct mc_expert_gemms *gemms, int index)
                                gemms->dtype, &gemms->combine);
     if (index == 1)
         return mc_route_load(device, &given, true, &gemms->sort);
-    if (!selection->experts)
+    if (!selection->experts || (index == 2 && gemms->invariant))
         return MIRCUDA_OK;
     return mc_route_load(device, selection, index == 2,
                          index == 2 ? &gemms->select_and_sort : &gemms->select);

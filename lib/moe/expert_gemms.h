@@ -21,6 +21,7 @@ struct mc_expert_gemms {
     int dtype, activation, fp8_input, max_tokens;
     float activation_limit, norm_epsilon;
     bool norm, norm_adds_one, weighs_input;
+    bool invariant; // then every call takes the grouped path, with one order of sums
 
     int direct_tokens; // the most that take the direct path
     struct mc_gemm direct[MC_PROJECTIONS], grouped[MC_PROJECTIONS];

@@ -16,7 +16,8 @@ static mircuda_status sort(const struct mc_expert_gemms *gemms, const struct mc_
             buffers->tiles[projection], tile,
             (int)mc_tile_room(gemms->experts, gemms->selection.slots, tokens, tile)};
     }
-    if (gemms->selection.experts && tokens <= route_warps(true, true))
+    // Two kernels might round the weights differently, so batch invariance keeps to one.
+    if (gemms->selection.experts && !gemms->invariant && tokens <= route_warps(true, true))
         return mc_route_launch(gemms->select_and_sort, true, true, &args, call->stream);
     if (gemms->selection.experts)
         TRY(mc_route_launch(gemms->select, true, false, &args, call->stream));

@@ -74,6 +74,7 @@ static mircuda_status prepare_job(void *context, int index)
                                .input_dtype = params->dtype, .max_tokens = params->max_tokens,
                                .rms_norm = params->rms_norm && index != MC_SHARED_DOWN,
                                .norm_epsilon = params->norm_epsilon,
+                               .batch_invariant = params->batch_invariant,
                                .fp8_input = params->fp8_input);
     dense.norm_adds_one = params->norm_adds_one && dense.rms_norm;
     if (index == MC_ROUTER) {
@@ -119,6 +120,7 @@ mircuda_status mircuda_moe_create(mircuda_device *device, const struct mircuda_m
         .norm_adds_one = options.norm_adds_one,
         .norm_epsilon = options.norm_epsilon,
         .weighs_input = options.weight_on_input,
+        .invariant = options.batch_invariant,
     };
     if (options.start == MIRCUDA_MOE_FROM_IDS)
         made->gemms.selection.experts = 0;

@@ -52,6 +52,7 @@ enum array {
     ROUTER_INPUT,
     SCORES,
     GATE_SCORES,
+    PADDING,
     NORM_WEIGHT,
     RESIDUAL,
     ARRAYS
@@ -80,6 +81,7 @@ static mircuda_status check_arrays(const mircuda_moe *moe, const struct mircuda_
                     params->start == MIRCUDA_MOE_FROM_SCORES},
         [GATE_SCORES] = {{"shared_gate_scores", call->shared_gate_scores, tokens, 1, 0, 4},
                          params->shared_gate && !from_input},
+        [PADDING] = {{"padding", call->padding, tokens, 1, 0, 1}, call->padding && !from_ids},
         [NORM_WEIGHT] = {{"norm_weight", call->norm_weight, 1, hidden, 0, 2}, params->rms_norm},
         [RESIDUAL] = {{"residual", call->residual, tokens, hidden, call->residual_stride, 2},
                       params->residual},
@@ -162,6 +164,7 @@ static void complete_route(const mircuda_moe *moe, const struct mircuda_moe_call
     route->scores = moe->linears[MC_ROUTER] ? buffers->scores : call->scores;
     route->score_stride =
         moe->linears[MC_ROUTER] ? outputs_of(moe->linears[MC_ROUTER]) : moe->routing.experts;
+    route->padding = call->padding;
     route->ids = call->ids ? call->ids : buffers->ids;
     route->weights = call->weights ? call->weights : buffers->weights;
     route->tokens = (int)call->tokens;

@@ -165,7 +165,7 @@ class MoE(PackedModule):
         width: The part of each expert's intermediate width to hold, for a shard. The outputs of all
             shards add up to the block's.
         start: With "scores" or "ids", calls bring the routing that far.
-        residual, norm_epsilon, norm_adds_one, max_tokens: As in Linear.
+        residual, norm_epsilon, norm_adds_one, batch_invariant, max_tokens: As in Linear.
     """
 
     def __init__(
@@ -180,6 +180,7 @@ class MoE(PackedModule):
         residual: bool = False,
         norm_epsilon: float | None = None,
         norm_adds_one: bool = False,
+        batch_invariant: bool = False,
         fp8_input: Fp8Input | None = None,
         max_tokens: int = MAX_TOKENS,
     ) -> None:
@@ -187,6 +188,7 @@ class MoE(PackedModule):
         options = _structs.MoeParams(
             start=encode("start", start, MOE_STARTS),
             dtype=encode("dtype", dtype, DTYPES),
+            batch_invariant=batch_invariant,
             fp8_input=encode("fp8_input", fp8_input, FP8_INPUTS),
             **fusion_fields(residual, norm_epsilon, norm_adds_one, max_tokens),
         )

@@ -152,7 +152,7 @@ class MoeParams(Params):
         (c_float, "norm_epsilon"),
         (c_bool, "weight_on_input shared_gate residual"),
         (c_int32, "fp8_input"),
-        (c_bool, "norm_adds_one"),
+        (c_bool, "norm_adds_one batch_invariant"),
     )
 
 
@@ -165,6 +165,7 @@ class MoeCall(Params):
         (c_void_p, "scores shared_gate_scores ids weights"),
         *_rows("output", "residual"),
         *_CALL_END,
+        (c_void_p, "padding"),
     )
 
 

@@ -105,6 +105,68 @@ GPU_TEST(a_token_gives_the_same_bits_in_any_position, LENGTH(token_counts) - 1)
         job_fail(job, "the first token gave other bits as the last");
 }
 
+// A row's values depend only on its number, so each call is the start of the longest.
+GPU_TEST(batch_invariance_pins_the_bits, STARTS + 1)
+{
+    enum { MOST = 600 };
+    static const int64_t counts[] = {1, 4, 16, 17, 33, 64, 130, 257};
+    struct moe_case layer = common_moe(job->index % STARTS);
+    layer.options.batch_invariant = true;
+    if (job->index == STARTS) { // few large experts, whose sums could be split
+        layer.recipe.hidden = 1024, layer.recipe.width = 2048;
+        layer.recipe.routing = (struct mircuda_routing){.experts = 4, .top_k = 2};
+        layer.recipe.input_norm = true;
+    }
+    bool same = job_open_moe(job, layer, MOST) && job_check_moe(job, (struct moe_call){MOST}) &&
+                job_keep(job);
+    for (int i = 0; same && i < LENGTH(counts); i++) {
+        same = job_check_moe(job, (struct moe_call){counts[i]});
+        for (int64_t token = 0; same && token < counts[i]; token++)
+            same = job_expect(job, is_kept(job, OP_OUTPUT, token),
+                              "token %d has other bits among %d", (int)token, (int)counts[i]);
+    }
+}
+
+static void expect_only_padding_changed(struct job *job, const bool *padding)
+{
+    const struct guarded *ids = op_array(job, OP_IDS);
+    bool right = true;
+    for (int64_t token = 0; right && token < ids->rows; token++) {
+        right = padding[token]
+                    ? same_row(op_array(job, OP_OUTPUT), token, op_array(job, OP_RESIDUAL), token)
+                    : is_kept(job, OP_OUTPUT, token) && is_kept(job, OP_IDS, token);
+        for (int slot = 0; padding[token] && slot < ids->columns; slot++)
+            right &= op_load(job, OP_IDS, token, slot) == -1;
+        job_expect(job, right, "token %d is wrong %s padding", (int)token,
+                   padding[token] ? "as" : "beside");
+    }
+}
+
+// Every third token is padding, with NaN for its input. Without a shared expert, it then gets just
+// its residual.
+GPU_TEST(padding_chooses_no_expert, 2 * LENGTH(token_counts))
+{
+    const int64_t tokens = token_counts[job->index / 2];
+    struct moe_case layer = common_moe(job->index % 2);
+    layer.recipe.shared_width = layer.recipe.shared_gate = 0;
+    struct guarded padding = {0};
+    if (job_open_moe(job, layer, MAX_TOKENS) && job_check_moe(job, (struct moe_call){tokens}) &&
+        job_keep(job) &&
+        job_ok(job, guarded_create(&padding, job->device, job->moe.stream, MIRCUDA_U8, 1, tokens,
+                                   (struct placement){.shift = 1}))) {
+        bool *is_padding = guarded_row(&padding, 0);
+        for (int64_t token = 0; token < tokens; token++)
+            if ((is_padding[token] = token % 3 == 0))
+                spoil(op_array(job, OP_INPUT), token, 0);
+        struct mircuda_moe_call call = job->moe_run.call;
+        call.padding = padding.data;
+        if (job_ok(job, guarded_upload(&padding)) && job_upload(job) &&
+            job_ok(job, mircuda_moe_run(job->moe.moe, &call)) && job_download(job))
+            expect_only_padding_changed(job, is_padding);
+    }
+    guarded_destroy(&padding);
+}
+
 GPU_TEST(ids_and_weights_need_not_be_asked_for, 2 * LENGTH(token_counts))
 {
     if (!job_open_moe(job, common_moe(job->index % 2), MAX_TOKENS) ||

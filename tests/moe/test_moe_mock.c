@@ -303,9 +303,11 @@ static void a_later_start_needs_its_arrays_and_banks_of_one_range(void **state)
         REFUSED("router_input: expected NULL", bad.router_input = good.input);
         if (start == MIRCUDA_MOE_FROM_SCORES) {
             REFUSED("scores", bad.scores = NULL);
+            REFUSED("output overlaps padding", bad.padding = good.output);
         } else {
             REFUSED("ids", bad.ids = NULL);
             REFUSED("weights", bad.weights = NULL);
+            REFUSED("padding: expected NULL", bad.padding = good.input);
         }
         moe_end(&run);
         moe_close(&other);
@@ -339,6 +341,27 @@ static void one_token_takes_three_launches_and_no_call_waits_or_compiles(void **
     }
 }
 
+static void batch_invariance_launches_alike_at_every_count(void **state)
+{
+    (void)state;
+    struct moe_case layer = common_moe(MIRCUDA_MOE_FROM_INPUT);
+    layer.options.batch_invariant = true;
+    struct moe_trial trial;
+    struct moe_run run;
+    open_layer(&trial, layer);
+    assert_ok(moe_begin(&trial, &(struct moe_call){MAX_TOKENS}, &run));
+    mock.launches = 0;
+    assert_ok(mircuda_moe_run(trial.moe, &run.call));
+    const int launches = mock.launches;
+    while (--run.call.tokens) {
+        mock.launches = 0;
+        assert_ok(mircuda_moe_run(trial.moe, &run.call));
+        assert_int_equal(mock.launches, launches);
+    }
+    moe_end(&run);
+    moe_close(&trial);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -351,6 +374,7 @@ int main(void)
         mock_test(bad_calls_and_empty_ones_launch_nothing),
         mock_test(a_later_start_needs_its_arrays_and_banks_of_one_range),
         mock_test(one_token_takes_three_launches_and_no_call_waits_or_compiles),
+        mock_test(batch_invariance_launches_alike_at_every_count),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
