@@ -210,6 +210,7 @@ class MoE(PackedModule):
             Operand("norm_weight", dtype, shape=(hidden,)),
             Operand("scores", torch.float32, routing.experts),
             Operand("shared_gate_scores", torch.float32, 1),
+            Operand("padding", torch.bool, 1),
         ]
         if params.start == MOE_STARTS["ids"]:  # from any other, the library would write them
             inputs.append(Operand("ids", torch.int32, routing.top_k))
@@ -236,7 +237,7 @@ class MoE(PackedModule):
         params = _params_of(self._packed.layer).changed(**fields)
         if params.router_norm and not params.rms_norm:
             params.norm_epsilon = self._packed.block_epsilon
-        fused = MoE.__new__(MoE)
+        fused = type(self).__new__(type(self))
         fused._bind(Handle("moe", self._packed.gpu.handle, byref(params)), params, self._packed)
         return fused
 
@@ -257,6 +258,7 @@ class MoE(PackedModule):
         norm_weight: Tensor | None = None,
         scores: Tensor | None = None,
         shared_gate_scores: Tensor | None = None,
+        padding: Tensor | None = None,
         ids: Tensor | None = None,
         weights: Tensor | None = None,
         out: Tensor | None = None,
@@ -267,9 +269,12 @@ class MoE(PackedModule):
             scores: float32 [..., experts], the router's output, when starting from scores.
             ids, weights: int32 and float32 [..., top_k], when starting from ids.
             shared_gate_scores: float32 [..., 1], with either if the block has a shared gate.
+            padding: bool [..., 1], unless starting from ids: the tokens that choose no expert.
         """
-        more = (residual, router_input, norm_weight, scores, shared_gate_scores, ids, weights)
-        output: Tensor = self._call(_ops.moe, input, *more, out=out)
+        routing = (scores, shared_gate_scores, padding, ids, weights)
+        output: Tensor = self._call(
+            _ops.moe, input, residual, router_input, norm_weight, *routing, out=out
+        )
         return output
 
     def extra_repr(self) -> str:

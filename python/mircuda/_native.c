@@ -7,7 +7,13 @@
 #include "mircuda/mircuda.h"
 #include "weights/weights.h"
 
-enum { MAX_INPUTS = 9, MAX_OUTPUTS = 2, MAX_PARTS = 8, ROW_ALIGNMENT = 16, PACKED_ALIGNMENT = 256 };
+enum {
+    MAX_INPUTS = 10,
+    MAX_OUTPUTS = 2,
+    MAX_PARTS = 8,
+    ROW_ALIGNMENT = 16,
+    PACKED_ALIGNMENT = 256
+};
 enum { PACKED = 1 };   // the input that holds the packed weights
 enum { PREFETCH = 4 }; // of a linear layer: another's packed weights
 
@@ -55,8 +61,9 @@ static mircuda_status run_moe(const void *moe, union call call, const struct bat
     call.moe.norm_weight = batch->inputs[4];
     call.moe.scores = batch->inputs[5];
     call.moe.shared_gate_scores = batch->inputs[6];
-    call.moe.ids = batch->inputs[7];
-    call.moe.weights = batch->inputs[8];
+    call.moe.padding = batch->inputs[7];
+    call.moe.ids = batch->inputs[8];
+    call.moe.weights = batch->inputs[9];
     call.moe.output = batch->outputs[0];
     return mircuda_moe_run(moe, &call.moe);
 }

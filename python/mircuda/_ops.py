@@ -200,7 +200,8 @@ def _optional(names: str) -> str:
 
 linear = _define("linear", _optional("residual norm_weight prefetch"))
 moe = _define(
-    "moe", _optional("residual router_input norm_weight scores shared_gate_scores ids weights")
+    "moe",
+    _optional("residual router_input norm_weight scores shared_gate_scores padding ids weights"),
 )
 head = _define("head", ", Tensor weight", "(Tensor, Tensor)")
 embedding = _define("embedding", "")

@@ -154,6 +154,7 @@ def run_moe(
     norm_weight=None,
     scores=None,
     gate_scores=None,
+    padding=None,
     ids=None,
     weights=None,
 ):
@@ -168,6 +169,7 @@ def run_moe(
         scores, gate_scores = scores[..., : routing.experts], scores[..., -1:]
     if ids is None:
         weights = route(routing, call, scores)
+        weights = weights if padding is None else weights.masked_fill(padding, 0)
     else:
         weights = ((ids[..., None] == torch.arange(routing.experts)) * weights[..., None]).sum(-2)
     ups, downs = call.up, call.down

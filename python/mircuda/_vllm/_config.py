@@ -20,6 +20,10 @@ class MircudaConfig(QuantizationConfig):
     def __init__(self) -> None:
         _check_version()
         super().__init__()
+        self.mappers: list[Any] = []  # for vLLM's own config, should a layer need that
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self.mappers.append(hf_to_vllm_mapper)
 
     @classmethod
     def override_quantization_method(

@@ -1,11 +1,8 @@
 """vLLM's linear layers."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor
-from vllm import envs
 from vllm.model_executor.layers.linear import (
     LinearMethodBase,
     UnquantizedLinearMethod,
@@ -14,6 +11,7 @@ from vllm.model_executor.layers.linear import (
 
 from .._library import UnsupportedError
 from .._linear import Linear
+from .._matrix import Matrix
 from .._structs import MAX_JOINED
 from ._method import PackingMethod
 from ._stand_ins import Recorder
@@ -29,7 +27,7 @@ class MircudaLinearMethod(PackingMethod, LinearMethodBase):
     def create_placeholders(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
         self.unquantized_method().create_weights(layer, *arguments, **keywords)
 
-    def plan(self, layer: Any, recorder: Recorder) -> Callable[..., Linear]:
+    def read(self, layer: Any, recorder: Recorder) -> tuple[list[Matrix], range]:
         pieces = recorder.pieces(layer.weight)
         if not pieces or len({(x.matrix.inputs, x.columns) for x in pieces}) > 1:
             raise UnsupportedError("the model transposes, pads or interleaves its weights")
@@ -42,9 +40,13 @@ class MircudaLinearMethod(PackingMethod, LinearMethodBase):
         if self._has_bias:
             biases = layer.bias.split([len(x.rows) for x in pieces])
             matrices = [x.with_bias(bias) for x, bias in zip(matrices, biases, strict=True)]
-        return partial(
-            Linear, *matrices, columns=columns, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT)
-        )
+        return matrices, columns
+
+    def make(self, weights: tuple[list[Matrix], range], **options: Any) -> Linear:
+        return Linear(*weights[0], columns=weights[1], **options)
+
+    def repack(self, layer: Any, weights: tuple[list[Matrix], range]) -> None:
+        layer.mircuda.repack(*weights[0])
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._has_bias and bias is None:

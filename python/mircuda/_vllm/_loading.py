@@ -1,11 +1,10 @@
 """Gives vLLM's layers their methods, and then their weights."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from functools import cache, partialmethod
+from collections.abc import Callable
+from functools import cache, partial, partialmethod
 from typing import Any
 
-from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
@@ -13,25 +12,21 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader import DefaultModelLoader
-from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
+from vllm.model_executor.model_loader.reload import inplace
 
 from .. import _gpu
-from .._checkpoint import Checkpoint
 from .._generate._refusal import Refusal
 from .._library import UnsupportedError
-from .._matrix import Matrix
 from .._module import PackedModule
-from .._transformers import _mlx
-from .._transformers._download import HUB_KEYWORDS, open_checkpoint
-from .._transformers._families import FAMILIES
 from . import NAME
-from ._experts import MircudaMoEMethod, obstacle
+from ._experts import MircudaMoEMethod, WholeMoE, obstacle
+from ._feeding import open_weights, packing_layers, record
 from ._fusion import Fusion
 from ._linear import MircudaLinearMethod
 from ._log import leave_to_vllm, logger
-from ._method import PackingMethod
 from ._options import check_options
-from ._stand_ins import Recorder, read_weights
+from ._reloading import hollow_out, reload_from_files, reload_from_tensors
+from ._stock import leave_experts
 
 
 def method_for(quant_config: Any, layer: Any, prefix: str) -> Any:
@@ -45,7 +40,7 @@ def method_for(quant_config: Any, layer: Any, prefix: str) -> Any:
     if isinstance(layer, RoutedExperts):
         if not (reason := obstacle(layer)):
             return MircudaMoEMethod(layer.moe_config)
-        leave_to_vllm(prefix, f"{reason}, so they run in 16 bits")
+        return leave_experts(get_current_vllm_config(), layer, prefix, reason)
     if isinstance(layer, Attention) and layer.kv_cache_dtype not in ("auto", "fp8_e5m2"):
         return BaseKVCacheMethod(quant_config)  # which takes the checkpoint's scales
     return None
@@ -54,63 +49,28 @@ def method_for(quant_config: Any, layer: Any, prefix: str) -> Any:
 @cache
 def _take_over_loading() -> None:
     """vLLM has chosen its loader by now, and lets no quantization method choose another."""
-    DefaultModelLoader.load_weights = partialmethod(_load, DefaultModelLoader.load_weights)
-
-
-class _NoReloading(nn.Module, WeightReloadValidator):
-    def validate_weight_reload(self) -> None:
-        raise UnsupportedError(f"reload_weights does not work with --quantization {NAME}")
-
-
-def _open(model_config: Any, load_config: Any) -> Checkpoint:
-    hub = HUB_KEYWORDS | {"revision": model_config.revision, "cache_dir": load_config.download_dir}
-    _, checkpoint = open_checkpoint(model_config.model, hub)
-    architecture = model_config.architecture
-    if _mlx.wrote(checkpoint) and architecture.removesuffix("ForCausalLM") not in FAMILIES:
-        raise UnsupportedError(
-            f"{architecture}: mlx-lm may have changed its other tensors, which vLLM would misread"
-        )
-    return checkpoint
-
-
-def _weights(
-    loader: Any, model: Any, model_config: Any, recorder: Recorder
-) -> Iterator[tuple[str, Tensor]]:
-    if model_config.quantization != NAME:  # a draft model that was made with its target's methods
-        yield from loader.get_all_weights(model_config, model)
-        return
-    if getattr(model, "secondary_weights", None):
-        raise UnsupportedError(f"{model_config.model}: its weights are in several checkpoints")
-    experts = next((x for x in model.modules() if isinstance(x, RoutedExperts)), None)
-    projections = [getattr(experts, f"ckpt_{x}_proj_name", None) for x in ("gate", "up", "down")]
-    for name, x in read_weights(_open(model_config, loader.load_config), projections):
-        yield name, recorder.stand_in(name, x) if isinstance(x, Matrix) else x
-    if not recorder.saw_matrices:
-        raise UnsupportedError(f"{model_config.model}: it has no quantized layer for mircuda")
-
-
-def _note_dequantized(name: str) -> None:
-    if ".experts." not in name:  # method_for() has said why
-        leave_to_vllm(name, "vLLM needs its values, so it is held in 16 bits")
+    loader = DefaultModelLoader
+    loader.load_weights = partialmethod(_load, loader.load_weights)
+    loader.reload_model = partialmethod(reload_from_files, loader.reload_model)
+    from_tensors = inplace.reload_weights_from_iterator
+    inplace.reload_weights_from_iterator = partial(reload_from_tensors, from_tensors)
 
 
 def _load(loader: Any, stock_load: Callable[..., None], model: Any, model_config: Any) -> None:
-    methods = {x: getattr(x, "quant_method", None) for x in model.modules()}
-    layers = {path: x for path, x in model.named_modules() if isinstance(methods[x], PackingMethod)}
-    if not layers:
-        if model_config.quantization == NAME:
+    is_ours = model_config.quantization == NAME  # a draft model may just have its target's methods
+    if not (layers := packing_layers(model)):
+        if is_ours:
             raise UnsupportedError(f"{type(model).__name__} has no layer that mircuda can run")
         return stock_load(loader, model, model_config)
-    first: Any = methods[next(iter(layers.values()))]
-    placeholders = {
-        f"{path}.{name}": getattr(layer, name)
-        for path, layer in layers.items()
-        for name in layer.quant_method.weights
-    }
-    with Recorder(placeholders, first.dtype, first.device, _note_dequantized) as recorder:
-        model.load_weights(_weights(loader, model, model_config, recorder))
+    first = next(iter(layers.values())).quant_method
+    if is_ours:
+        recorder = record(model, layers, open_weights(model, model_config, loader.load_config))
+    else:
+        recorder = record(model, layers, loader.get_all_weights(model_config, model))
     settled = {x: x.quant_method.settle(x, path, recorder) for path, x in layers.items()}
     packers = {layer: pack for layer, pack in settled.items() if pack}
+    if is_ours and not packers:
+        raise UnsupportedError(f"{model_config.model}: it has no quantized layer for mircuda")
     for runner in model.modules():
         if isinstance(runner, MoERunner) and runner.routed_experts in packers:
             runner.routed_experts.quant_method.router_masks_padding = runner.router.masks_padding
@@ -123,10 +83,18 @@ def _load(loader: Any, stock_load: Callable[..., None], model: Any, model_config
     for layer, pack in packers.items():
         if not hasattr(layer, "mircuda"):
             pack()
+    _free_routers(model)
     _gpu.open_gpu(first.device).release_staging()
     logger.info("mircuda runs %d layers of %s", len(packers), model_config.model)
-    model.mircuda_guard = _NoReloading()
     _key_compiled_code(model, first.config)
+
+
+def _free_routers(model: Any) -> None:
+    for block in model.modules():
+        experts: Any = getattr(getattr(block, "experts", None), "routed_experts", None)
+        if isinstance(getattr(experts, "mircuda", None), WholeMoE):
+            experts.quant_method.gate = block.gate
+            hollow_out(block.gate)
 
 
 def _key_compiled_code(model: Any, config: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
@@ -37,43 +38,56 @@ class PackingMethod(QuantizeMethodBase):
     def unquantized_method(self) -> Any: ...
 
     @abstractmethod
-    def plan(self, layer: Any, recorder: Recorder) -> Callable[..., Any]:
-        """What packs the module, given more options. Raises UnsupportedError if nothing can."""
+    def read(self, layer: Any, recorder: Recorder) -> Any:
+        """The weights that were loaded. Raises UnsupportedError if they cannot be packed."""
+
+    @abstractmethod
+    def make(self, weights: Any, **options: Any) -> Any:
+        """The module."""
+
+    @abstractmethod
+    def repack(self, layer: Any, weights: Any) -> None: ...
 
     def create_weights(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
         self._arguments, self._keywords = arguments, keywords
         with torch.device("meta"):
             self.create_placeholders(layer, *arguments, **keywords)
+        self.placeholders: dict[str, Tensor] = {x: getattr(layer, x) for x in self.weights}
 
-    def placeholders(self, layer: Any) -> list[Tensor]:
-        return [getattr(layer, name) for name in self.weights]
-
-    def settle(self, layer: Any, path: str, recorder: Recorder) -> Callable[..., Any] | None:
-        """What packs the layer and gives its module, or None if it has been handed to vLLM."""
-        placeholders = self.placeholders(layer)
-        for x in placeholders:
+    def check_complete(self, path: str, recorder: Recorder) -> None:
+        for x in self.placeholders.values():
             loaded, size = recorder.loaded_elements(x), getattr(x, "weight_loader_numel", x.numel())
             if loaded < size:
                 raise ArgumentError(f"{path}: the checkpoint has {loaded} of its {size} weights")
+
+    def is_quantized(self, recorder: Recorder) -> bool:
+        return any(map(recorder.is_quantized, self.placeholders.values()))
+
+    def settle(self, layer: Any, path: str, recorder: Recorder) -> Callable[..., Any] | None:
+        """What packs the layer and gives its module, or None if it has been handed to vLLM."""
+        self.check_complete(path, recorder)
         try:
-            if not any(map(recorder.is_quantized, placeholders)):
+            if not self.is_quantized(recorder):
                 raise UnsupportedError("it is not quantized")
-            return partial(self._pack, layer, self.plan(layer, recorder))
+            return partial(self._pack, layer, self.read(layer, recorder))
         except UnsupportedError as error:
+            layer.quant_method = self.unquantized_method()
             leave_to_vllm(path, f"{error}, so it runs in 16 bits")
-        layer.quant_method = self.unquantized_method()
         with self.device:
             layer.quant_method.create_weights(layer, *self._arguments, **self._keywords)
-        for placeholder, weight in zip(placeholders, self.placeholders(layer), strict=True):
-            recorder.replay(placeholder, weight.data)
+        for name, placeholder in self.placeholders.items():
+            recorder.replay(placeholder, getattr(layer, name).data)
         return None
 
-    def _pack(self, layer: Any, make: Callable[..., Any], **options: Any) -> Any:
+    def _pack(self, layer: Any, weights: Any, **options: Any) -> Any:
         defaults = {"dtype": self.dtype, "device": self.device, "max_tokens": self.max_tokens}
-        layer.mircuda = make(**defaults | options)
+        defaults["batch_invariant"] = bool(envs.VLLM_BATCH_INVARIANT)
+        layer.mircuda = self.make(weights, **defaults | options)
         for name in self.weights:
             delattr(layer, name)
-        layer.qweight = layer.mircuda.packed  # where LoRA and MLA look for the layer's device
+        # LoRA and MLA look here for the layer's device, and sleep drops parameters at level 2.
+        layer.qweight = nn.Parameter(layer.mircuda.packed, False)
+        layer._skip_layerwise_reload = layer.mircuda._skip_layerwise_reload = True
         if hasattr(layer, "_use_min_latency_gemm"):  # DeepSeek's took the placeholder for a weight
             layer._use_min_latency_gemm = False
         return layer.mircuda

@@ -5,7 +5,7 @@ be packed have such weights too. The engine's own code then renames, joins and s
 model, and knows no format.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,58 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from .. import _gpu
-from .._checkpoint import Checkpoint
 from .._library import UnsupportedError
 from .._linear import Embedding
 from .._matrix import Matrix
 
 aten = torch.ops.aten
 _READS_NOTHING = (aten.empty.memory_format, aten.zero_.default, aten.fill_.Scalar)
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-# What lies beside a matrix, and is the engine's to load.
-_BESIDE = ("bias", "e_score_correction_bias", "q_scale", "k_scale", "v_scale", "kv_scale")
-
-
-def read_weights(
-    checkpoint: Checkpoint, projections: Sequence[str | None]
-) -> Iterator[tuple[str, Tensor | Matrix]]:
-    """With the names of an unquantized checkpoint.
-
-    Args:
-        projections: What to call the gate, up and down of experts that are stored stacked.
-    """
-    modules: dict[str, list[str]] = {}
-    for name in checkpoint.tensors:
-        modules.setdefault(name.rpartition(".")[0], []).append(name)
-    layers, blocks, unstacked = set(checkpoint.layers), set(checkpoint.blocks), set()
-    for path, names in modules.items():
-        block = next((x for x in _parents(path) if x in blocks), None)
-        stored = [checkpoint.tensor(name, meta=True) for name in names] if block else []
-        code_rank = max((x.ndim for x in stored if x.dtype not in _FLOATS), default=0)
-        if block and code_rank > 2:
-            if block not in unstacked:
-                unstacked.add(block)
-                yield from _unstack(checkpoint, block, projections)
-            continue
-        if path in layers or code_rank == 2:
-            yield f"{path}.weight", checkpoint.matrix(path)
-            names = [name for name in names if name.rpartition(".")[2] in _BESIDE]
-        yield from ((name, checkpoint.tensor(name)) for name in names)
-
-
-def _parents(path: str) -> Iterator[str]:
-    while path := path.rpartition(".")[0]:
-        yield path
-
-
-def _unstack(
-    checkpoint: Checkpoint, block: str, projections: Sequence[str | None]
-) -> Iterator[tuple[str, Matrix]]:
-    for index, expert in enumerate(checkpoint.experts(block)):
-        for name, matrix in zip(filter(None, projections), filter(None, expert), strict=True):
-            if matrix.has_bias:
-                raise UnsupportedError(f"{block}: vLLM cannot load stacked experts with a bias")
-            yield f"{block}.experts.{index}.{name}.weight", matrix
 
 
 class Region(NamedTuple):
@@ -119,10 +73,6 @@ class Recorder(TorchDispatchMode):
         tensor = torch.empty(matrix.outputs, matrix.inputs, dtype=self._dtype, device="meta")
         self._matrices[_memory(tensor)] = name, matrix.with_bias(None), tensor
         return tensor
-
-    @property
-    def saw_matrices(self) -> bool:
-        return bool(self._matrices)
 
     def __torch_dispatch__(
         self, op: Any, types: Any, arguments: Any = (), keywords: Any = None

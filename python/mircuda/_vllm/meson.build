@@ -3,13 +3,17 @@ sources = [
   '_attention.py',
   '_config.py',
   '_experts.py',
+  '_feeding.py',
   '_fusion.py',
   '_linear.py',
   '_loading.py',
   '_log.py',
   '_method.py',
   '_options.py',
+  '_reloading.py',
   '_stand_ins.py',
+  '_stock.py',
+  '_weights.py',
 ]
 foreach source : sources
   configure_file(input: source, output: source, copy: true)

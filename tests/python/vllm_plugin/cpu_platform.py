@@ -66,8 +66,13 @@ def attend(*, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale,
         mask = mask if slopes is None else mask - slopes[:, None, None] * back
         seen = (x[block_table[index]].flatten(0, 1)[:length] for x in (k, v))
         heads = (x.transpose(0, 1).float() for x in (q[new], *seen))
+        queries, keys, values = heads
+        if (sinks := more.get("s_aux")) is not None:  # one more position, with a value of zero
+            keys, values = (functional.pad(x, (0, 0, 0, 1)) for x in (keys, values))
+            scores = sinks.float()[:, None, None].expand(-1, len(mask), 1)
+            mask = torch.cat([mask.expand(len(sinks), -1, -1), scores], -1)
         out[new] = functional.scaled_dot_product_attention(
-            *heads, mask, scale=softmax_scale, enable_gqa=True
+            queries, keys, values, mask, scale=softmax_scale, enable_gqa=True
         ).transpose(0, 1)
 
 
@@ -120,3 +125,4 @@ def install():
     _custom_ops.rms_norm, _custom_ops.rotary_embedding = normalize, rotate
     flash_attn.reshape_and_cache_flash, flash_attn.flash_attn_varlen_func = append, attend
     flash_attn.get_flash_attn_version = lambda **_: 2
+    flash_attn.flash_attn_supports_sinks = lambda: True

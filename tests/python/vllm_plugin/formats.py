@@ -52,6 +52,16 @@ def fp8(weight):
     return {"weight": codes, "weight_scale_inv": scales}, codes.float() * each
 
 
+def mxfp4(weight):
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values, groups = torch.cat([values, -values]), weight.unflatten(-1, (-1, 32))
+    powers = groups.abs().amax(-1, keepdim=True).log2().floor() - 2
+    codes = (groups[..., None] / powers[..., None].exp2() - values).abs().argmin(-1)
+    packed = (codes[..., ::2] | codes[..., 1::2] << 4).flatten(-2).byte()
+    stored = {"weight_packed": packed, "weight_scale": (powers[..., 0] + 127).byte()}
+    return stored, (values[codes] * powers.exp2()).flatten(-2)
+
+
 SCHEME = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group"}
 GROUPS = {"all": {"targets": ["Linear"], "weights": SCHEME | {"group_size": GROUP}}}
 FORMATS = {
@@ -62,7 +72,7 @@ FORMATS = {
 }
 
 
-def save_quantized(folder, model_type, format="awq", quantized=LAYERS, **settings):
+def save_quantized(folder, model_type, format="awq", quantized=LAYERS, shuffled=False, **settings):
     """Gives the same model in f32, as transformers loads it from the weights that are meant."""
     save_model(folder, model_type, quantized="^$", **{"head_dim": 64} | settings)
     convert, quantization = FORMATS[format]
@@ -70,6 +80,8 @@ def save_quantized(folder, model_type, format="awq", quantized=LAYERS, **setting
 
     def dequantize(tensors):
         for name, weight in tensors.items():
+            if shuffled:  # another model of the same shape
+                weight = tensors[name] = weight[torch.randperm(len(weight))]
             path = name.removesuffix(".weight")
             if path != name and weight.ndim == 2 and re.search(quantized, path):
                 parts, tensors[name] = convert(weight.float())
@@ -77,6 +89,11 @@ def save_quantized(folder, model_type, format="awq", quantized=LAYERS, **setting
             else:
                 stored[name] = weight
 
+    return replace_weights(folder, dequantize, stored, quantization | {"quant_method": format})
+
+
+def replace_weights(folder, dequantize, stored, quantization):
+    """Loads the twin from what `dequantize` leaves, and saves what it has put into `stored`."""
     edit_tensors(folder, dequantize)
     edit_config(folder, quantization=None)
     twin = AutoModelForCausalLM.from_pretrained(
@@ -84,5 +101,28 @@ def save_quantized(folder, model_type, format="awq", quantized=LAYERS, **setting
     )
     (folder / "model.safetensors").unlink()  # which the twin may still have mapped
     save_file(stored, folder / "model.safetensors")
-    edit_config(folder, quantization_config=quantization | {"quant_method": format})
+    edit_config(folder, quantization_config=quantization)
     return twin.requires_grad_(False)
+
+
+def save_gpt_oss(folder, **settings):
+    """Its experts are stacked, with biases and alternating rows of gate and up."""
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 3, "head_dim": 64}
+    save_model(folder, "gpt_oss", "^$", **sizes | settings)
+    stored = {}
+
+    def dequantize(tensors):
+        for name, weight in tensors.items():
+            if name.endswith("_proj"):
+                # Large enough for the clamps to act.
+                weight = weight.float().mT * (30 if "gate_up" in name else 1 / 30)
+                parts, meant = mxfp4(weight)
+                stored[f"{name}_blocks"] = parts["weight_packed"].unflatten(-1, (-1, 16))
+                stored[f"{name}_scales"], tensors[name] = (
+                    parts["weight_scale"],
+                    meant.mT.contiguous(),
+                )
+            else:
+                stored[name] = weight
+
+    return replace_weights(folder, dequantize, stored, {"quant_method": "mxfp4"})

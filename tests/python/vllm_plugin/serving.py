@@ -15,6 +15,7 @@ from vllm.engine.arg_utils import EngineArgs  # noqa: E402
 from vllm.forward_context import set_forward_context  # noqa: E402
 from vllm.model_executor.layers.attention import Attention  # noqa: E402
 from vllm.model_executor.model_loader import get_model  # noqa: E402
+from vllm.model_executor.model_loader.reload import inplace  # noqa: E402
 from vllm.sequence import IntermediateTensors  # noqa: E402
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata  # noqa: E402
 
@@ -97,6 +98,10 @@ class Server:
             ids, received = None, IntermediateTensors(stages.recv_object(0))
         output = self.model(input_ids=ids, positions=positions, intermediate_tensors=received)
         return output if stages.is_last_rank else stages.send_object(output.tensors, 1)
+
+    def reload(self, weights=None, folder=None):
+        with set_current_vllm_config(self.config):
+            inplace.reload_weights(self.config, self.model, weights, folder and str(folder), True)
 
     def logits(self, ids):
         """Of ids [3, 7], through chunked prompts, mixed batches and padded decoding."""

@@ -70,25 +70,14 @@ def test_refused_checkpoints(folder):
         Server(save_model(folder / "mlx", "olmo2"))
 
 
-def test_reloading_is_refused_before_anything_changes(folder):
-    from vllm.model_executor.model_loader.reload.inplace import reload_weights
-
-    server, ids = Server(folder), prompt(3, 7)
-    before = server.logits(ids)
-    with pytest.raises(mircuda.UnsupportedError, match="reload_weights"):
-        reload_weights(server.config, server.model, None, None, True)
-    assert torch.equal(server.logits(ids), before)
-
-
 def test_batch_invariance(tmp_path, monkeypatch, left):
     twin = save_quantized(tmp_path, "qwen3_moe", **EXPERTS)
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    layer = Server(tmp_path).model.model.layers[1]
+    server = Server(tmp_path)
+    layer = server.model.model.layers[1]
     assert layer.self_attn.o_proj.mircuda._params.batch_invariant
-    assert "layers.*.mlp.experts to vLLM: VLLM_BATCH_INVARIANT" in left()[0]
-    experts, expected = layer.mlp.experts.routed_experts, twin.model.layers[1].mlp.experts
-    assert torch.equal(experts.w13_weight, expected.gate_up_proj.bfloat16())
-    assert torch.equal(experts.w2_weight, expected.down_proj.bfloat16())
+    assert layer.mlp.experts.routed_experts.mircuda._packed.options.batch_invariant
+    assert server.error(twin) < BOUND and not any("experts" in line for line in left())
 
 
 def test_experts_that_cannot_share_a_bank_are_vllms(tmp_path, left):
