@@ -55,11 +55,15 @@ kernel_sources = files(
   'record/dequantize.cu',
   'record/dequantize_args.h',
   'record/format.h',
+  'record/gguf.cuh',
   'record/gguf_codebooks.h',
   'record/pack.cu',
   'record/pack_args.h',
+  'record/quantize.cu',
   'record/record.cuh',
   'record/row_decoder.cuh',
+  'record/source.cuh',
+  'record/tables.h',
 )
 
 embedded_kernels = custom_target(

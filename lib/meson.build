@@ -46,7 +46,9 @@ library_sources = files(
   'weights/bank.c',
   'weights/columns.c',
   'weights/formats.c',
+  'weights/gguf_types.c',
   'weights/layout.c',
+  'weights/source.c',
   'weights/vector.c',
   'weights/weights.c',
 )

@@ -16,20 +16,21 @@
 #define MIRCUDA_ARCH 90
 struct Config {
     static constexpr int code_type = TYPE_U4, group = 128, scale_type = TYPE_BF16, zero_bits = 4,
-                         fixed_zero = 0, offset_type = TYPE_BF16, input_type = TYPE_BF16,
-                         operand_type = TYPE_BF16, factor_group = 128, output_type = TYPE_BF16,
-                         gating = 1, activation = 1, scoring = 2, tokens = 8, tiles = 2,
-                         row_warps = LINT_ROW_WARPS, k_slices = 2, input_stages = LINT_STAGES,
-                         blocks = 1, batch = 4, widths = 1, head_size = 128, query_heads = 4,
-                         rotary_size = 64, angle_type = TYPE_F32, sink_type = TYPE_F32, slots = 8,
+                         fixed_zero = 0, super_type = TYPE_NONE, source = 0,
+                         offset_type = TYPE_BF16, input_type = TYPE_BF16, operand_type = TYPE_BF16,
+                         factor_group = 128, output_type = TYPE_BF16, gating = 1, activation = 1,
+                         scoring = 2, tokens = 8, tiles = 2, row_warps = LINT_ROW_WARPS,
+                         k_slices = 2, input_stages = LINT_STAGES, blocks = 1, batch = 4,
+                         widths = 1, head_size = 128, query_heads = 4, rotary_size = 64,
+                         angle_type = TYPE_F32, sink_type = TYPE_F32, slots = 8,
                          weight_type = TYPE_F32, experts = 128, expert_groups = 8, top_groups = 4,
                          choice_bias_type = TYPE_F32, expert_scale_type = TYPE_F32;
-    static constexpr bool shared_scales = false, gather = true, norm = true, norm_adds_one = true,
-                          residual = true, rounds_inner = true, scale_sums = true, grouped = false,
-                          fused = true, alternates = false, is_split_k = true,
-                          swapped = LINT_SWAPPED, staged_store = true, rotary_pairs = false,
-                          soft_cap = true, renormalize = true, best_two = true,
-                          rounds_scores = true, weighs_input = true, sorts = true;
+    static constexpr bool shared_scales = false, rounds_table = false, gather = true, norm = true,
+                          norm_adds_one = true, residual = true, rounds_inner = true,
+                          scale_sums = true, grouped = false, fused = true, alternates = false,
+                          is_split_k = true, swapped = LINT_SWAPPED, staged_store = true,
+                          rotary_pairs = false, soft_cap = true, renormalize = true,
+                          best_two = true, rounds_scores = true, weighs_input = true, sorts = true;
 };
 #define WGMMA_FUNCTIONS                                                                            \
     template <int WIDTH>                                                                           \
@@ -82,10 +83,10 @@ T __reduce_min_sync(unsigned mask, T value);
 template <class T>
 T __reduce_add_sync(unsigned mask, T value);
 unsigned __ballot_sync(unsigned mask, bool value);
-int __ffs(unsigned), __clz(int);
+int __popc(unsigned), __ffs(unsigned), __clz(int);
 int __float_as_int(float);
 bool isnan(float), isfinite(float);
-float fabsf(float), tanhf(float);
+float fabsf(float), rintf(float), tanhf(float);
 float fminf(float, float), fmaxf(float, float);
 float __frcp_rn(float);
 float copysignf(float, float), __fdiv_rn(float, float), __fmaf_ru(float, float, float);

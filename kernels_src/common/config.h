@@ -10,7 +10,9 @@
 #define MC_EACH_CONSTANT(X) \
     /* The weights: the fields of a record_format. */ \
     X(int, code_type) X(int, group) X(int, scale_type) X(int, zero_bits) X(int, fixed_zero) \
-    X(int, offset_type) X(bool, shared_scales) \
+    X(int, offset_type) X(bool, shared_scales) X(int, super_type) \
+    X(bool, rounds_table) /* its entries become one operand each, and not exact terms */ \
+    X(int, source)        /* what pack.cu reads: a SOURCE_ value */ \
     \
     /* The activations: their type in memory, and as the tensor cores take them. */ \
     X(int, input_type) X(int, operand_type) \

@@ -4,6 +4,11 @@
 #include "common/ptx.cuh"
 #include "common/types.h"
 
+DEVICE float not_a_number()
+{
+    return __uint_as_float(0x7fffffff);
+}
+
 template <int TYPE>
 DEVICE float2 widen(u32 pair)
 {
@@ -57,6 +62,51 @@ DEVICE constexpr u32 pair_constant(int mantissa, int exponent = 0)
     const u32 bits = ((bias + exponent + top - 1) << fraction_bits) +
                      (magnitude << (fraction_bits - top)) + (mantissa < 0 ? 0x8000 : 0);
     return mantissa ? bits * 0x10001 : 0;
+}
+
+// The bits of a term of a constant. Term 0 is the nearest number, and each later one the nearest to
+// what is left. They must be normal numbers or zero.
+template <int TYPE>
+DEVICE constexpr u32 constant_term(double value, int term)
+{
+    const int fraction_bits = TYPE == TYPE_BF16 ? 7 : 10;
+    int exponent = fraction_bits;
+    double step = 1;
+    const double size = value < 0 ? -value : value;
+    while (size != 0 && size < step * (1 << fraction_bits))
+        step /= 2, exponent--;
+    const u32 steps = (u32)(size / step + 0.5);
+    if (term)
+        return constant_term<TYPE>(value - (value < 0 ? -step : step) * steps, term - 1);
+    const u32 bits = (((TYPE == TYPE_BF16 ? 127 : 15) + exponent - 1) << fraction_bits) + steps;
+    return size == 0 ? 0 : bits | (value < 0 ? 0x8000 : 0);
+}
+
+// Adding 2^20 times its power of two leaves a number three mantissa bits, rounded to nearest even.
+DEVICE u32 e4m3_by_arithmetic(float value)
+{
+    constexpr u32 SMALLEST_NORMAL = (127 - 6) << 23;
+    const float size = fminf(fabsf(value), 448);
+    const u32 power = max(__float_as_uint(size) & 0x7f800000, SMALLEST_NORMAL);
+    const u32 large = power + (20 << 23);
+    const u32 eighths = __float_as_uint(size + __uint_as_float(large)) - large;
+    const u32 code = eighths + ((power - SMALLEST_NORMAL) >> 20);
+    return isnan(value) ? 0x7f : code | __float_as_uint(value) >> 31 << 7;
+}
+
+DEVICE u32 e4m3_pair(float low, float high)
+{
+    if constexpr (MIRCUDA_ARCH < 89)
+        return e4m3_by_arithmetic(low) | e4m3_by_arithmetic(high) << 8;
+    u16 codes;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    return codes;
+}
+
+// Without the sign, and with 0x7f as the number 480.
+DEVICE float e4m3_magnitude(u32 code)
+{
+    return __uint_as_float(code % 128 << 20) * 0x1p120f;
 }
 
 // Takes the leading bf16 term off two floats. Three terms give an f32 exactly, two an f16.

@@ -327,9 +327,14 @@ DEVICE u32 mask_and_set(u32 value, u32 mask, u32 bits)
     return value;
 }
 
-// Picks four bytes; a selector of 8 or more spreads that byte's sign instead.
+// Picks four of eight bytes; a selector of 8 or more spreads that byte's sign instead.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selectors)
+{
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+    return low;
+}
+
 DEVICE u32 pick_bytes(u32 value, u32 selectors)
 {
-    asm("prmt.b32 %0, %0, 0, %1;" : "+r"(value) : "r"(selectors));
-    return value;
+    return pick_bytes(value, 0, selectors);
 }

@@ -13,11 +13,13 @@
 // clang-format off
 enum {
     TYPE_NONE, TYPE_BF16, TYPE_F16, TYPE_F32, // these equal their mircuda_dtype
-    TYPE_E4M3, TYPE_E8M0, TYPE_U2, TYPE_U3, TYPE_U4, TYPE_U5, TYPE_U6, TYPE_U8, TYPE_COUNT
+    TYPE_E4M3, TYPE_E8M0, TYPE_U2, TYPE_U3, TYPE_U4, TYPE_U5, TYPE_U6, TYPE_U8,
+    TYPE_E2M1, TYPE_E5M3, TYPE_IQ4, TYPE_IQ3, TYPE_IQ2, TYPE_ODD, TYPE_NF4, TYPE_BNB_FP4, TYPE_COUNT
 };
 // clang-format on
 
-enum { KIND_NONE, KIND_INTEGER, KIND_FLOAT };
+// The tables are in record/tables.h.
+enum { KIND_NONE, KIND_INTEGER, KIND_FLOAT, KIND_INTEGER_TABLE, KIND_FLOAT_TABLE };
 
 struct number_type {
     int kind, bits;
@@ -32,19 +34,27 @@ SHARED_FUNCTION struct number_type number_type_of(int type)
 {
     // clang-format off
     SHARED_TABLE struct number_type table[TYPE_COUNT] = {
-        // kind      bits terms instructions registers
-        {KIND_NONE,     0,  0,     0,   0, 0},
-        {KIND_FLOAT,   16,  1,   128,   0, 0}, // BF16
-        {KIND_FLOAT,   16,  2,   128,   0, 0}, // F16
-        {KIND_FLOAT,   32,  3,   128,   0, 0}, // F32
-        {KIND_FLOAT,    8,  1,   128,   0, 4}, // E4M3
-        {KIND_FLOAT,    8,  1,     0,   0, 0}, // E8M0, which only scales have
-        {KIND_INTEGER,  2,  1,    72,   0, 0}, // U2
-        {KIND_INTEGER,  3,  1,    84,   2, 0}, // U3
-        {KIND_INTEGER,  4,  1,    72,   0, 0}, // U4
-        {KIND_INTEGER,  5,  1,   132,   0, 0}, // U5
-        {KIND_INTEGER,  6,  1,    96,   0, 0}, // U6
-        {KIND_INTEGER,  8,  1,    72,   0, 0}, // U8
+        // kind            bits terms instructions registers
+        {KIND_NONE,           0,  0,     0,   0, 0},
+        {KIND_FLOAT,         16,  1,   128,   0, 0}, // BF16
+        {KIND_FLOAT,         16,  2,   128,   0, 0}, // F16
+        {KIND_FLOAT,         32,  3,   128,   0, 0}, // F32
+        {KIND_FLOAT,          8,  1,   128,   0, 4}, // E4M3
+        {KIND_FLOAT,          8,  1,     0,   0, 0}, // E8M0, which only scales have
+        {KIND_INTEGER,        2,  1,    72,   0, 0}, // U2
+        {KIND_INTEGER,        3,  1,    84,   2, 0}, // U3
+        {KIND_INTEGER,        4,  1,    72,   0, 0}, // U4
+        {KIND_INTEGER,        5,  1,   132,   0, 0}, // U5
+        {KIND_INTEGER,        6,  1,    96,   0, 0}, // U6
+        {KIND_INTEGER,        8,  1,    72,   0, 0}, // U8
+        {KIND_FLOAT,          4,  1,   104,   0, 0}, // E2M1
+        {KIND_FLOAT,          8,  1,     0,   0, 0}, // E5M3: a record's form of an E4M3 scale
+        {KIND_INTEGER_TABLE,  4,  1,   152,   0, 4}, // IQ4
+        {KIND_INTEGER_TABLE,  4,  1,   152,   0, 4}, // IQ3
+        {KIND_INTEGER_TABLE,  4,  1,   152,   0, 4}, // IQ2
+        {KIND_INTEGER_TABLE,  4,  1,   152,   0, 4}, // ODD
+        {KIND_FLOAT_TABLE,    4,  3,   168,   0, 8}, // NF4
+        {KIND_FLOAT_TABLE,    4,  1,   168,   0, 8}, // BNB_FP4
     };
     // clang-format on
     return table[type];

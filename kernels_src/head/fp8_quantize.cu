@@ -4,27 +4,6 @@
 
 constexpr int BLOCK_LANES = FP8_BLOCK / 8;
 
-// Adding 2^20 times its power of two leaves a number three mantissa bits, rounded to nearest even.
-DEVICE u32 e4m3_by_arithmetic(float value)
-{
-    constexpr u32 SMALLEST_NORMAL = (127 - 6) << 23;
-    const float size = fminf(fabsf(value), 448);
-    const u32 power = max(__float_as_uint(size) & 0x7f800000, SMALLEST_NORMAL);
-    const u32 large = power + (20 << 23);
-    const u32 eighths = __float_as_uint(size + __uint_as_float(large)) - large;
-    const u32 code = eighths + ((power - SMALLEST_NORMAL) >> 20);
-    return isnan(value) ? 0x7f : code | __float_as_uint(value) >> 31 << 7;
-}
-
-DEVICE u32 e4m3_pair(float low, float high)
-{
-    if constexpr (MIRCUDA_ARCH < 89)
-        return e4m3_by_arithmetic(low) | e4m3_by_arithmetic(high) << 8;
-    u16 codes;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
-    return codes;
-}
-
 // With all lanes of a warp. fmaxf() leaves NaN out.
 DEVICE float block_scale(const Eight &values)
 {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "record/record.cuh"
+#include "record/tables.h"
 
 template <int TYPE>
 class Converter {
@@ -9,6 +10,8 @@ class Converter {
     static constexpr int SCALE_WORDS = GROUPS * type_bits(SCALE_TYPE) / 16;
     static constexpr int OFFSET_WORDS = GROUPS * type_bits(OFFSET_TYPE) / 16;
     static constexpr int ZERO_BYTES = GROUPS * ZERO_BITS / 4;
+    static constexpr bool E2M1 = CODE_TYPE == TYPE_E2M1;
+    static constexpr bool WHOLE_NUMBERS = INTEGER || CODE_KIND == KIND_INTEGER_TABLE;
 
     // A code at bit p of a half becomes a float without a conversion. In bf16 it is the subnormal
     // code * 2^(p - 133), and one fma lifts it to (code - zero) / 64. In f16 it is set into the
@@ -17,7 +20,7 @@ class Converter {
     static constexpr int LIFT = BF16 ? 127 : 0;
 
     u32 words[LANE_WORDS], scales[SCALE_WORDS + 1], offsets[OFFSET_WORDS + 1];
-    u32 zeros[ZERO_BYTES / 4 + 1];
+    u32 zeros[ZERO_BYTES / 4 + 1], supers[SUPER_BYTES / 4 + 1];
 
     static DEVICE u32 field(u32 halves, int position, int bits)
     {
@@ -25,11 +28,11 @@ class Converter {
     }
 
     // What the fma adds to a code at bit `position`.
-    DEVICE u32 minus_zero(int group, int row, int position) const
+    DEVICE u32 minus_zero(int group, int row, int position, int fixed_zero) const
     {
         const int host = BF16 ? 0 : 1024 >> position;
         if constexpr (!ZERO_BITS)
-            return pair_constant<TYPE>(-host - FIXED_ZERO, BF16 ? -6 : 0);
+            return pair_constant<TYPE>(-host - fixed_zero, BF16 ? -6 : 0);
         const int bit = (2 * group + row) * ZERO_BITS, at = bit % 8;
         const u32 zero = field(pick_bytes(zeros[bit / 32], bit / 8 % 4 * 0x1111), at, ZERO_BITS);
         return pair_fma<TYPE>(zero, pair_constant<TYPE>(-1, LIFT - at),
@@ -49,14 +52,68 @@ class Converter {
         return joined;
     }
 
+    // Bits `shift` on of four entries of the table, from `first` on, as a source of prmt.
+    static DEVICE constexpr u32 table_bytes(int first, int term = 0, int shift = 0)
+    {
+        u32 bytes = 0;
+        for (int i = 0; i < 4; i++) {
+            const float entry = table_entry(CODE_TYPE, first + i);
+            const u32 bits = WHOLE_NUMBERS ? (u32)(entry < 0 ? -entry : entry)
+                                           : constant_term<TYPE>(entry, term);
+            bytes |= (bits >> shift & 0xff) << 8 * i;
+        }
+        return bytes;
+    }
+
+    template <int FIRST, int TERM = 0, int SHIFT = 0>
+    static DEVICE u32 look_up(u32 selectors)
+    {
+        constexpr u32 LOW = table_bytes(FIRST, TERM, SHIFT);
+        constexpr u32 HIGH = table_bytes(FIRST + 4, TERM, SHIFT);
+        return pick_bytes(LOW, HIGH, selectors);
+    }
+
     // The decoders each give register i of a fragment, exactly.
 
-    DEVICE u32 decode_integer(int fragment, int i) const
+    DEVICE u32 decode_integer(int fragment, int i, int fixed_zero) const
     {
         const int quad = 2 * fragment + i % 2, position = quad % WORD_QUADS * BITS;
         const u32 codes = field(quad_word(quad / WORD_QUADS) >> i / 2 * 8, position, BITS);
         return pair_fma<TYPE>(codes, pair_constant<TYPE>(1, LIFT - position),
-                              minus_zero(fragment * 16 / GROUP, i % 2, position));
+                              minus_zero(fragment * 16 / GROUP, i % 2, position, fixed_zero));
+    }
+
+    // A selector past 7 spreads the sign of a magnitude, which is 0. So each half of the table
+    // answers for its own codes alone, and together they give bytes with a zero point of 128.
+    DEVICE u32 decode_integer_table(int fragment, int i) const
+    {
+        const u32 word = words[fragment], shift = i % 2 * 16;
+        const u32 bytes =
+            0x80808080 + look_up<8>((word ^ 0x88888888) >> shift) - look_up<0>(word >> shift);
+        const u32 codes = pick_bytes(bytes, HOST_BITS, i / 2 ? 0x5351 : 0x5250);
+        return pair_fma<TYPE>(codes, pair_constant<TYPE>(1, LIFT), minus_zero(0, 0, 0, 128));
+    }
+
+    template <int TERM = 0>
+    DEVICE u32 decode_float_table(int fragment, int i, int term) const
+    {
+        if constexpr (TERM + 1 < TERMS)
+            if (term > TERM)
+                return decode_float_table<TERM + 1>(fragment, i, term);
+        const u32 word = words[fragment], selectors = (word & 0x77777777) >> i % 2 * 16;
+        const u32 is_upper = pick_bytes(word << 4, word, i % 2 ? 0xfbea : 0xd9c8);
+        const u32 low =
+            look_up<8, TERM>(selectors) & is_upper | look_up<0, TERM>(selectors) & ~is_upper;
+        const u32 high =
+            look_up<8, TERM, 8>(selectors) & is_upper | look_up<0, TERM, 8>(selectors) & ~is_upper;
+        return pick_bytes(low, high, i / 2 ? 0x7351 : 0x6240);
+    }
+
+    // Times a pair of scales in the form of lifted_scales(). f16 has its exponent 3 bits higher.
+    DEVICE u32 decode_e2m1(int fragment, int i, u32 lifted) const
+    {
+        const u32 tiny = e2m1_register(words[fragment], i);
+        return pair_multiply<TYPE>(BF16 ? tiny : tiny * 9 & 0x8e008e00, lifted);
     }
 
     // Shifted into a wider float, E4M3's bits differ only by the exponent's bias. Packing has moved
@@ -78,13 +135,18 @@ class Converter {
         return taken;
     }
 
-    DEVICE u32 decode(int fragment, int i, int term) const
+    DEVICE u32 decode(int fragment, int i, int term, int fixed_zero) const
     {
-        static_assert(INTEGER || CODE_TYPE == TYPE_E4M3 || PLAIN, "this type has no decoder");
         if constexpr (CODE_TYPE == TYPE) // for FP8 operands a fragment has 32 columns
             return words[4 * fragment + i];
         else if constexpr (INTEGER)
-            return decode_integer(fragment, i);
+            return decode_integer(fragment, i, fixed_zero);
+        else if constexpr (CODE_KIND == KIND_INTEGER_TABLE)
+            return decode_integer_table(fragment, i);
+        else if constexpr (CODE_KIND == KIND_FLOAT_TABLE)
+            return decode_float_table(fragment, i, term);
+        else if constexpr (E2M1)
+            return decode_e2m1(fragment, i, pair_constant<TYPE>(1, BF16 ? SCALE_LIFT : 7));
         else if constexpr (CODE_TYPE == TYPE_E4M3)
             return decode_e4m3(fragment, i);
         else
@@ -93,11 +155,52 @@ class Converter {
 
     static DEVICE u32 both(u32 pair, int row) { return pick_bytes(pair, row ? 0x3232 : 0x1010); }
 
+    // E2M1's scales for the two rows, as record.cuh describes them.
+    template <int AS>
+    DEVICE u32 lifted_scales(int group) const
+    {
+        const u32 bytes = pick_bytes(scales[group / 2], group % 2 ? 0x4342 : 0x4140);
+        return SCALE_TYPE == TYPE_E5M3 && AS == TYPE_BF16 ? bytes * 16 + 0x70007000 : bytes << 7;
+    }
+
+    // A byte goes into the mantissa of 2^15, and one fma gives (byte - 128) * super, exactly.
+    static DEVICE float2 of_two_levels(const u32 *bytes, int group, float2 super)
+    {
+        const auto of_row = [&](int row, float factor) {
+            const u32 selectors = 0x7404 | (group % 2 * 2 + row) << 4;
+            const float hosted =
+                __uint_as_float(pick_bytes(bytes[group / 2], 0x47000000, selectors));
+            return fmaf(hosted, factor, factor * -(32768 + 128));
+        };
+        return {of_row(0, super.x), of_row(1, super.y)};
+    }
+
+    // A scale rounded to 16 bits would shift its whole group, so it comes in two terms. An offset
+    // is first moved to the middle code, where it is small beside the weights.
+    DEVICE u32 with_wide_scale(int fragment, int i) const
+    {
+        constexpr int MIDDLE = OFFSET_TYPE == TYPE_NONE ? FIXED_ZERO : 1 << (BITS - 1);
+        const int group = fragment * 16 / GROUP, row = i % 2;
+        const u32 exact = decode(fragment, i, 0, MIDDLE);
+        const float2 wide = scale(group), base = offset(group);
+        const u32 high = narrow<TYPE>(wide.x, wide.y);
+        const float2 taken = widen<TYPE>(high);
+        const u32 low = narrow<TYPE>(wide.x - taken.x, wide.y - taken.y);
+        constexpr float STEPS = (MIDDLE - FIXED_ZERO) / FACTOR;
+        const u32 rest = OFFSET_TYPE == TYPE_NONE
+                             ? pair_multiply<TYPE>(exact, both(low, row))
+                             : pair_fma<TYPE>(exact, both(low, row),
+                                              both(narrow<TYPE>(fmaf(wide.x, STEPS, base.x),
+                                                                fmaf(wide.y, STEPS, base.y)),
+                                                   row));
+        return pair_fma<TYPE>(exact, both(high, row), rest);
+    }
+
   public:
     // Operands are the weights over this.
-    static constexpr float FACTOR = INTEGER && BF16 ? 64 : 1;
+    static constexpr float FACTOR = E2M1 ? 128 : WHOLE_NUMBERS && BF16 ? 64 : 1;
     // Plain weights of another type are exact only as a sum of bf16 terms.
-    static constexpr int TERMS = terms_of(CODE_TYPE, TYPE);
+    static constexpr int TERMS = Config::rounds_table ? 1 : terms_of(CODE_TYPE, TYPE);
     static_assert(!PLAIN || CODE_TYPE == TYPE || BF16);
 
     // Reads all that it needs, so the record may then be overwritten.
@@ -122,6 +225,7 @@ class Converter {
         const int first = field_index(lane / 4, 0);
         load_words<SCALE_WORDS>(scales, record + SCALES_AT + first * type_bits(SCALE_TYPE) / 8);
         load_words<OFFSET_WORDS>(offsets, record + OFFSETS_AT + first * type_bits(OFFSET_TYPE) / 8);
+        load_words<SUPER_BYTES / 4>(supers, record + SUPERS_AT + lane / 4 * SUPER_BYTES);
         const u8 *my_zeros = record + ZEROS_AT + lane / 4 * ZERO_BYTES;
         if constexpr (ZERO_BYTES == 1)
             zeros[0] = *my_zeros;
@@ -134,19 +238,29 @@ class Converter {
     // For the lane's two rows.
     DEVICE float2 scale(int group) const
     {
-        if constexpr (SCALE_TYPE == TYPE_NONE)
+        if constexpr (SCALE_TYPE == TYPE_NONE) {
             return {1, 1};
-        else
+        } else if constexpr (SUPER_TYPE != TYPE_NONE) {
+            return of_two_levels(scales, group, two_of<SUPER_TYPE>(supers, 0));
+        } else if constexpr (E2M1) {
+            const float2 lifted = widen<TYPE_BF16>(lifted_scales<TYPE_BF16>(group));
+            const float down = __uint_as_float((127 - SCALE_LIFT) << 23);
+            return {lifted.x * down, lifted.y * down};
+        } else {
             return two_of<SCALE_TYPE>(scales, group);
+        }
     }
 
     // Over FACTOR, like the operands.
     DEVICE float2 offset(int group) const
     {
+        const auto shrunk = [](float2 two) { return float2{two.x / FACTOR, two.y / FACTOR}; };
         if constexpr (OFFSET_TYPE == TYPE_NONE)
             return {0, 0};
-        const float2 stored = two_of<OFFSET_TYPE>(offsets, group);
-        return {stored.x / FACTOR, stored.y / FACTOR};
+        else if constexpr (SUPER_TYPE != TYPE_NONE)
+            return of_two_levels(offsets, group, shrunk(two_of<SUPER_TYPE>(supers, 1)));
+        else
+            return shrunk(two_of<OFFSET_TYPE>(offsets, group));
     }
 
     // Without SCALED the operand is exact, and scale and offset are left to the caller. With it the
@@ -158,27 +272,22 @@ class Converter {
         UNROLL
         for (int i = 0; i < 4; i++) {
             const int row = i % 2;
-            const u32 exact = decode(fragment, i, term);
+            const auto exact = [&] { return decode(fragment, i, term, FIXED_ZERO); };
             if constexpr (!SCALED || (SCALE_TYPE == TYPE_NONE && OFFSET_TYPE == TYPE_NONE)) {
-                operand[i] = exact;
-            } else if constexpr (OFFSET_TYPE != TYPE_NONE) {
-                static_assert(SCALE_TYPE == TYPE);
-                static_assert(OFFSET_TYPE == TYPE);
+                operand[i] = exact();
+            } else if constexpr (E2M1) {
+                static_assert(BF16 || SCALE_TYPE == TYPE_E5M3);
+                operand[i] = decode_e2m1(fragment, i, both(lifted_scales<TYPE>(group), row));
+            } else if constexpr (SCALE_TYPE == TYPE && OFFSET_TYPE == TYPE) {
                 const u32 shrunk =
                     BF16 ? pair_multiply<TYPE>(offsets[group], pair_constant<TYPE>(1, -6))
                          : offsets[group];
-                operand[i] = pair_fma<TYPE>(exact, both(scales[group], row), both(shrunk, row));
-            } else if constexpr (SCALE_TYPE == TYPE) {
-                operand[i] = pair_multiply<TYPE>(exact, both(scales[group], row));
+                operand[i] = pair_fma<TYPE>(exact(), both(scales[group], row), both(shrunk, row));
+            } else if constexpr (SCALE_TYPE == TYPE && OFFSET_TYPE == TYPE_NONE) {
+                operand[i] = pair_multiply<TYPE>(exact(), both(scales[group], row));
             } else {
-                // A scale rounded to bf16 would shift its whole group, so it comes in two terms.
-                static_assert(BF16);
-                const float2 wide = scale(group);
-                const u32 high = narrow<TYPE>(wide.x, wide.y);
-                const float2 taken = widen<TYPE>(high);
-                const u32 low = narrow<TYPE>(wide.x - taken.x, wide.y - taken.y);
-                operand[i] = pair_fma<TYPE>(exact, both(high, row),
-                                            pair_multiply<TYPE>(exact, both(low, row)));
+                static_assert(BF16 || SUPER_TYPE == TYPE_F16);
+                operand[i] = with_wide_scale(fragment, i);
             }
         }
     }

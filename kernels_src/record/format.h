@@ -18,6 +18,9 @@ struct record_format {
     int fixed_zero;
     int offset_type;
     int shared_scales; // the even rows of a band have one scale, and so have the odd ones
+    // GGUF's two levels. Scales and offsets are then bytes, which less 128 multiply a row's
+    // super-scale and super-offset. A record has one of each for a row.
+    int super_type;
 };
 
 SHARED_FUNCTION int record_scales_at(struct record_format format)
@@ -40,10 +43,21 @@ SHARED_FUNCTION int record_zeros_at(struct record_format format)
     return record_offsets_at(format) + record_field_bytes(format, type_bits(format.offset_type));
 }
 
+SHARED_FUNCTION int record_supers_at(struct record_format format)
+{
+    return record_zeros_at(format) + record_field_bytes(format, format.zero_bits);
+}
+
+// Those of two rows.
+SHARED_FUNCTION int record_super_bytes(struct record_format format)
+{
+    return (format.offset_type == TYPE_NONE ? 2 : 4) * type_bits(format.super_type) / 8;
+}
+
 // A multiple of 16, as asynchronous copies need.
 SHARED_FUNCTION int record_bytes(struct record_format format)
 {
-    return (record_zeros_at(format) + record_field_bytes(format, format.zero_bits) + 15) / 16 * 16;
+    return (record_supers_at(format) + TILE_ROWS / 2 * record_super_bytes(format) + 15) / 16 * 16;
 }
 
 #endif

@@ -1,71 +1,5 @@
 // Packs a matrix of any checkpoint format. A warp writes its rows of one record.
-#include "record/pack_args.h"
-#include "record/record.cuh"
-
-DEVICE i64 element_of(const pack_field &field, int row, int column)
-{
-    if (field.arrangement == MARLIN_GROUP_SCALES)
-        row = row / 64 * 64 + row % 8 * 8 + row % 64 / 8;
-    else if (field.arrangement == MARLIN_CHANNEL_SCALES)
-        row = row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2;
-    return row * field.row_stride + column * field.column_stride;
-}
-
-DEVICE float read_float(const pack_field &field, int row, int column)
-{
-    const i64 at = element_of(field, row, column);
-    if (field.type == TYPE_E8M0) {
-        const u32 exponent = ((const u8 *)field.data)[at];
-        // The ends of the range, 2^-127 and NaN, both need the mantissa's first bit.
-        return __uint_as_float(exponent << 23 | (exponent % 255 ? 0 : 1 << 22));
-    }
-    return field.type == TYPE_F32   ? load_number<TYPE_F32>(field.data, at)
-           : field.type == TYPE_F16 ? load_number<TYPE_F16>(field.data, at)
-                                    : load_number<TYPE_BF16>(field.data, at);
-}
-
-DEVICE int awq_nibble(int index)
-{
-    return index / 2 + index % 2 * 4;
-}
-
-// Without a branch, so that a thread can have all of its loads in flight together.
-DEVICE u32 read_integer(const pack_field &field, u32 row, u32 column, const u32 *word_addends)
-{
-    const bool marlin = BITS == 4 && field.arrangement == MARLIN_CODES;
-    const bool along_rows = field.arrangement != STREAM_ALONG_COLUMNS && !marlin;
-    const u32 index = field.arrangement == AWQ_NIBBLES ? row / 8 * 8 + awq_nibble(row % 8) : row;
-    const u32 row_bit = along_rows ? index * BITS : marlin ? row % 16 / 8 * 8 : 0;
-    const u32 column_bit = along_rows || marlin ? 0 : column * BITS, tiled = marlin ? column : 0;
-    // Marlin has 16 columns of 64 rows in 128 words.
-    const u32 row_word = along_rows ? row_bit / 32
-                         : marlin   ? row / 64 * 128 + row % 8 * 16 + row % 64 / 16
-                                    : row;
-    const u32 column_word = along_rows ? column : tiled / 16 + column_bit / 32;
-    const u32 shift = (row_bit + column_bit + (tiled & 8) / 2 + tiled % 2 * 16) % 32;
-    const u32 *first = (const u32 *)field.data + row_word * (marlin ? 1 : field.row_stride) +
-                       column_word * field.column_stride + (tiled & 6) * 2;
-    const auto word = [&](u32 further) {
-        const u32 i = ((along_rows ? row_word : column_word) + further) % 3;
-        const u32 addend = !word_addends ? 0
-                           : i == 0      ? word_addends[0]
-                           : i == 1      ? word_addends[1]
-                                         : word_addends[2];
-        return first[further * (along_rows ? field.row_stride : field.column_stride)] + addend;
-    };
-    const u32 high = 32 % BITS ? word(shift + BITS > 32) : 0;
-    return __funnelshift_r(word(0), high, shift) & ((1ull << BITS) - 1);
-}
-
-DEVICE u32 read_code(const pack_field &field, int row, int column)
-{
-    if constexpr (INTEGER)
-        return read_integer(field, row, column, nullptr);
-    const i64 at = row * field.row_stride + column * field.column_stride;
-    return BITS == 8    ? ((const u8 *)field.data)[at]
-           : BITS == 16 ? ((const u16 *)field.data)[at]
-                        : ((const u32 *)field.data)[at];
-}
+#include "record/source.cuh"
 
 // -1 for padding.
 DEVICE int source_column(const pack_args &args, int packed_column)
@@ -75,7 +9,15 @@ DEVICE int source_column(const pack_args &args, int packed_column)
     return (u32)column < (u32)args.inputs ? args.first_column + column : -1;
 }
 
-// Adds one row's codes to a lane's words. Returns a bit for each fragment with an FP8 NaN.
+// A record's E5M3 scale is positive, so the codes take over a scale's sign, or its being zero.
+DEVICE u32 with_sign_of_scale(const pack_args &args, u32 code, int row, int column)
+{
+    const float scale = read_scale(args.source, row, column / args.source.group_size);
+    return scale == 0 ? 0 : scale < 0 ? code ^ 8 : code;
+}
+
+// Adds one row's codes to a lane's words. Returns a bit for each fragment with a code that is no
+// number.
 DEVICE u32 gather_codes(const pack_args &args, u32 *words, int row, int half, int first_column)
 {
     u32 nans = 0;
@@ -88,57 +30,95 @@ DEVICE u32 gather_codes(const pack_args &args, u32 *words, int row, int half, in
         UNROLL
         for (int byte = 0; byte < 4; byte++) {
             const int column = columns[4 * fragment + byte];
-            const u32 code = read_code(args.source.codes, row, max(column, 0)) & ~(column >> 31);
-            const int quad = 2 * fragment + half;
-            [[maybe_unused]] const int pair = 4 * fragment + byte % 2 * 2 + half;
-            const int bit = PLAIN ? (2 * pair + byte / 2) * BITS
-                                  : quad / WORD_QUADS * 32 + 8 * byte + quad % WORD_QUADS * BITS;
-            words[bit / 32] |= code << bit % 32;
+            u32 code = read_code(args.source, row, max(column, 0)) & ~(column >> 31);
+            if constexpr (SCALE_TYPE == TYPE_E5M3)
+                code = with_sign_of_scale(args, code, row, max(column, 0));
+            if constexpr (FROM_BYTES && INTEGER) {
+                nans |= (code >> BITS != 0) << fragment;
+                code %= 1 << BITS;
+            }
             nans |= (CODE_TYPE == TYPE_E4M3 && code % 128 == 127) << fragment;
+            const int quad = 2 * fragment + half, i = byte % 2 * 2 + half;
+            const int bit = PLAIN   ? (2 * (4 * fragment + i) + byte / 2) * BITS
+                            : TABLE ? (4 * quad + byte) * BITS
+                                    : quad / WORD_QUADS * 32 + 8 * byte + quad % WORD_QUADS * BITS;
+            words[bit / 32] |=
+                CODE_TYPE == TYPE_E2M1 ? e2m1_bits(code, i, byte / 2) : code << bit % 32;
         }
     }
     return nans;
+}
+
+// `largest` is the row's largest exponent, for E8M0.
+template <int TYPE>
+DEVICE void store_field(u8 *array, int index, float value, int largest = 0)
+{
+    if constexpr (TYPE == TYPE_U8)
+        array[index] = (int)value + 128;
+    else if constexpr (TYPE == TYPE_E8M0)
+        array[index] = max((int)value - largest + E8M0_LARGEST, 0);
+    else if constexpr (TYPE == TYPE_E5M3)
+        array[index] = isnan(value) ? 0xff
+                       : value == 0 ? 0
+                                    : (__float_as_uint(fabsf(value)) >> 20) - (127 - E5M3_BIAS) * 8;
+    else if constexpr (TYPE != TYPE_NONE)
+        store_number<TYPE>(array, index, value);
+}
+
+// What is left of 2^(largest - 127) when the record has E8M0_LARGEST in its place.
+DEVICE float scale_of_exponents(int largest)
+{
+    constexpr float SHIFT = 1.f / (1 << (E8M0_LARGEST - 127 - SCALE_LIFT - 1));
+    const float half = __uint_as_float(largest < 2 ? 1 << (21 + largest) : (largest - 1) << 23);
+    return largest == NAN_EXPONENT ? not_a_number() : half * SHIFT;
 }
 
 DEVICE void write_group(const pack_args &args, u8 *record, int index, int row, int packed_row,
                         int group, bool has_nan)
 {
     const pack_source &source = args.source;
-    if constexpr (!PLAIN) {
-        // A NaN goes into a scale that only its own row has.
-        float scale = has_nan && !Config::shared_scales
-                          ? __uint_as_float(0x7fffffff)
-                          : read_float(source.scales, row / source.scale_rows, group);
-        if (CODE_TYPE == TYPE_E4M3 && source.scales.arrangement == DIVISORS)
-            scale = __frcp_rn(scale);
-        if constexpr (SCALE_TYPE != TYPE_NONE)
-            store_number<SCALE_TYPE>(record + SCALES_AT, index, scale);
-        // Every record writes the row's scale, and a NaN must win.
-        if constexpr (SCALE_TYPE == TYPE_NONE || Config::shared_scales)
-            atomicMax((u32 *)args.row_scales + packed_row,
-                      has_nan ? ~0u : __float_as_uint(Config::shared_scales ? 1 : scale));
-        if constexpr (OFFSET_TYPE != TYPE_NONE)
-            store_number<OFFSET_TYPE>(
-                record + OFFSETS_AT, index,
-                source.offsets.data ? read_float(source.offsets, row, group)
-                                    : (FIXED_ZERO - read_float(source.zeros, row, group)) * scale);
-    }
-    if constexpr (ZERO_BITS) {
-        const u32 stored = read_integer(source.zeros, row, group, source.zero_word_addends);
+    // A NaN goes into a scale that only its own row has.
+    constexpr bool OWN_SCALES = SCALE_TYPE != TYPE_NONE && !Config::shared_scales;
+    const float scale = PLAIN                   ? 1
+                        : has_nan && OWN_SCALES ? not_a_number()
+                                                : read_scale(source, row, group);
+    const int largest = SCALE_TYPE == TYPE_E8M0 ? (int)args.largest_exponents[packed_row] : 0;
+    store_field<SCALE_TYPE>(record + SCALES_AT, index, scale, largest);
+    if constexpr (OFFSET_TYPE != TYPE_NONE)
+        store_field<OFFSET_TYPE>(record + OFFSETS_AT, index, read_offset(source, row, group));
+    if constexpr (ZERO_BITS)
         atomicOr((u32 *)(record + ZEROS_AT) + index * ZERO_BITS / 32,
-                 ((stored + source.zero_addend) & source.zero_mask) << index * ZERO_BITS % 32);
+                 read_zero(source, row, group) << index * ZERO_BITS % 32);
+    if constexpr (FROM_GGUF && SUPER_TYPE != TYPE_NONE) {
+        const GgufWeight first = read_gguf(source, row, group * source.group_size);
+        u16 *supers = (u16 *)(record + SUPERS_AT + packed_row % TILE_ROWS / 2 * SUPER_BYTES);
+        supers[packed_row % 2] = first.super_scale;
+        if constexpr (OFFSET_TYPE != TYPE_NONE)
+            supers[2 + packed_row % 2] = first.super_offset;
     }
+    if (!args.row_scales)
+        return;
+    const float row_scale =
+        read_factor(source, row) * (SCALE_TYPE == TYPE_NONE   ? scale
+                                    : SCALE_TYPE == TYPE_E8M0 ? scale_of_exponents(largest)
+                                                              : 1);
+    // Every record writes the row's scale, and a NaN must win.
+    atomicMax((u32 *)args.row_scales + packed_row,
+              has_nan && !OWN_SCALES ? ~0u : __float_as_uint(row_scale));
 }
 
 // A block takes one K tile of a band, and the grid's x runs over the K tiles first.
-extern "C" __global__ void __launch_bounds__(BAND_TILES * 32, PLAIN || MIRCUDA_ARCH > 90 ? 2 : 4)
-    pack(pack_args args)
+extern "C" __global__ void __launch_bounds__(BAND_TILES * 32, !INTEGER && CODE_TYPE != TYPE_E4M3 ||
+                                                                      FROM_GGUF || MIRCUDA_ARCH > 90
+                                                                  ? 2
+                                                                  : 4) pack(pack_args args)
 {
     const int lane = threadIdx.x % 32, k_tile = blockIdx.x % args.k_tiles;
     const int band = args.first_packed_row / BAND_ROWS + blockIdx.x / args.k_tiles;
     const int tile = band * BAND_TILES + threadIdx.x / 32;
     u8 *record = args.records + record_offset(tile, k_tile, args.k_tiles);
 
+    const bool finds_exponents = SCALE_TYPE == TYPE_E8M0 && args.finds_exponents;
     u32 words[PLAIN ? LANE_WORDS : QUAD_WORDS] = {};
     UNROLL
     for (int half = 0; half < 2; half++) {
@@ -148,15 +128,19 @@ extern "C" __global__ void __launch_bounds__(BAND_TILES * 32, PLAIN || MIRCUDA_A
         const int row = args.first_row + index * args.row_step;
         const bool mine =
             distance >= 0 && distance % args.packed_row_step == 0 && index < args.rows;
-        u32 nans =
-            mine ? gather_codes(args, words, row, half, k_tile * RECORD_COLUMNS + lane % 4 * 2) : 0;
+        u32 nans = mine && !finds_exponents ? gather_codes(args, words, row, half,
+                                                           k_tile * RECORD_COLUMNS + lane % 4 * 2)
+                                            : 0;
         nans |= __shfl_xor_sync(~0u, nans, 1);
         nans |= __shfl_xor_sync(~0u, nans, 2);
         if (!mine)
             continue;
         for (int group = lane % 4; group < GROUPS; group += 4) {
             const int source_group = args.groups[k_tile * GROUPS + group];
-            if (source_group >= 0)
+            if (source_group >= 0 && finds_exponents)
+                atomicMax(args.largest_exponents + packed_row,
+                          (u32)read_scale(args.source, row, source_group));
+            else if (source_group >= 0)
                 write_group(args, record, field_index(lane / 4, group) + half, row, packed_row,
                             source_group, nans >> group * (GROUP / 16) & ((1 << GROUP / 16) - 1));
         }

@@ -27,7 +27,8 @@ int mc_sum_registers(const struct mc_kernel_config *kernel)
 int mc_record_registers(struct record_format format)
 {
     const struct number_type codes = number_type_of(format.code_type);
-    const int widened_fields = format.group < RECORD_COLUMNS ? 6 : 0;
+    const int widened_fields = (format.group < RECORD_COLUMNS ? 6 : 0) +
+                               (format.super_type ? record_super_bytes(format) : 0);
     return 2 * codes.bits + (int)ceil_div(record_bytes(format) - record_scales_at(format), 32) +
            widened_fields + codes.record_registers;
 }
@@ -40,11 +41,18 @@ double mc_record_instructions(const struct mc_problem *problem,
     const int each_term =
         format->code_type == operand ? 0 : number_type_of(format->code_type).instructions;
     const int decoding = each_term * mc_weight_terms(problem);
+    const int fields = format->offset_type != TYPE_NONE ? 2 : 1;
+    // Making floats of two rows' bytes.
+    const int widening = type_bits(format->scale_type) == 8 ? 4 * fields * groups : 0;
     if (kernel->scale_sums) {
-        const int factors = format->offset_type != TYPE_NONE || problem->quantization.type ? 2 : 1;
-        return decoding + groups * (12 + factors * MAX(kernel->tokens, MMA_TOKENS) / 2.0);
+        const int factors = problem->quantization.type ? 2 : fields;
+        return decoding + widening +
+               groups * (12 + factors * MAX(kernel->tokens, MMA_TOKENS) / 2.0);
     }
     if (format->scale_type == TYPE_NONE)
         return decoding;
-    return decoding + (format->scale_type == operand ? 32 + 2 * groups : 68 + 10 * groups);
+    if (format->code_type == TYPE_E2M1) // the decoder's own product scales
+        return decoding + 2 * groups;
+    return decoding +
+           (format->scale_type == operand ? 32 + 2 * groups : 68 + 10 * groups + widening / 2);
 }

@@ -17,12 +17,19 @@ struct mc_problem mc_problem_at(const struct mc_problem *problem, int64_t tokens
     return solved;
 }
 
+bool mc_rounds_table(const struct mc_problem *problem)
+{
+    return number_type_of(problem->format.code_type).kind == KIND_FLOAT_TABLE && !problem->precise;
+}
+
 int mc_operand_type(const struct mc_problem *problem)
 {
     if (problem->quantization.type)
         return problem->quantization.type;
     const int codes = problem->format.code_type;
-    const bool f16_holds_codes = type_bits(codes) <= 8 || codes == TYPE_F16;
+    const bool f16_holds_codes = terms_of(codes, TYPE_BF16) == 1
+                                     ? type_bits(codes) <= 8
+                                     : codes == TYPE_F16 || mc_rounds_table(problem);
     return problem->input_type == TYPE_F16 && f16_holds_codes ? TYPE_F16 : TYPE_BF16;
 }
 
@@ -33,7 +40,8 @@ int mc_input_terms(const struct mc_problem *problem)
 
 int mc_weight_terms(const struct mc_problem *problem)
 {
-    return terms_of(problem->format.code_type, mc_operand_type(problem));
+    return mc_rounds_table(problem) ? 1
+                                    : terms_of(problem->format.code_type, mc_operand_type(problem));
 }
 
 int mc_column_bytes(const struct mc_problem *problem)
@@ -51,11 +59,15 @@ bool mc_must_scale_sums(const struct mc_problem *problem)
 {
     const struct record_format *format = &problem->format;
     const int operand = mc_operand_type(problem);
-    const bool foreign_scale = format->scale_type != TYPE_NONE && format->scale_type != operand;
-    if (format->offset_type != TYPE_NONE && (foreign_scale || format->offset_type != operand))
+    const bool has_offset = format->offset_type != TYPE_NONE;
+    const bool foreign = (format->scale_type != TYPE_NONE && format->scale_type != operand) ||
+                         (has_offset && format->offset_type != operand);
+    // A rounded offset shifts its whole group, which only small groups are worth.
+    if (has_offset && foreign && format->group > 32)
         return true;
+    const bool within_f16 = format->super_type == TYPE_F16 || format->scale_type == TYPE_E5M3;
     return problem->precise || problem->quantization.type ||
-           (foreign_scale && operand == TYPE_F16); // f16 lacks the range
+           (foreign && operand == TYPE_F16 && !within_f16);
 }
 
 // An expert's load is binomial. It is taken as normal, between whole tokens.

@@ -62,6 +62,9 @@ static inline bool mc_has_fusions(const struct mc_problem *problem)
     return problem->norm || problem->residual || problem->gating;
 }
 
+// Whether a table's floats are rounded to one operand, as weights may be.
+bool mc_rounds_table(const struct mc_problem *problem);
+
 int mc_operand_type(const struct mc_problem *problem);
 int mc_input_terms(const struct mc_problem *problem);
 int mc_weight_terms(const struct mc_problem *problem);

@@ -18,6 +18,7 @@ struct mc_config mc_config_of_kernel(const struct mc_problem *problem,
 {
     struct mc_config config = mc_config_of_format(problem->format);
     configure_input(&config, problem, kernel->fused);
+    config.rounds_table = mc_rounds_table(problem);
     config.output_type = problem->output_type;
     config.gating = problem->gating;
     config.activation = problem->activation;

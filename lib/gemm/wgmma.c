@@ -205,7 +205,8 @@ static void for_each_plan(const struct mc_plan_query *query, struct mc_kernel_co
         const bool crowded =
             split_k * kernel.k_slices > 1 &&
             work_tiles > hardware->clusters[split_k] * kernel.blocks * (split_k > 2 ? 1 : 2);
-        if (query->problem.invariant ? split_k > 2 || kernel.k_slices > 1 : crowded)
+        const int invariant_splits = query->problem.kind == MC_GROUPED ? 1 : 2;
+        if (query->problem.invariant ? split_k > invariant_splits || kernel.k_slices > 1 : crowded)
             continue;
         struct mc_launch_config config = {
             .kernel = kernel, .split_k = split_k, .blocks_per_sm = kernel.blocks};

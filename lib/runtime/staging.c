@@ -146,15 +146,21 @@ static mircuda_status send_chunk(struct transfer *transfer, size_t begin)
 
 static mircuda_status upload_all(struct transfer *transfer, struct mc_upload *uploads)
 {
-    for (int i = 0; i < transfer->count; i++)
-        transfer->bytes += round_up((int64_t)uploads[i].bytes, ALIGNMENT);
-    if (!transfer->bytes)
-        return MIRCUDA_OK;
-    TRY(reserve(transfer->device, transfer->staging, transfer->bytes));
-    char *to = transfer->staging->memory;
+    size_t all = 0;
     for (int i = 0; i < transfer->count; i++) {
-        uploads[i].to = to;
-        to += round_up((int64_t)uploads[i].bytes, ALIGNMENT);
+        const size_t bytes = round_up((int64_t)uploads[i].bytes, ALIGNMENT);
+        all += bytes;
+        transfer->bytes += uploads[i].from ? bytes : 0;
+    }
+    if (!all)
+        return MIRCUDA_OK;
+    TRY(reserve(transfer->device, transfer->staging, all));
+    // What is only reserved lies after all that is sent.
+    char *sent = transfer->staging->memory, *reserved = sent + transfer->bytes;
+    for (int i = 0; i < transfer->count; i++) {
+        char **to = uploads[i].from ? &sent : &reserved;
+        uploads[i].to = *to;
+        *to += round_up((int64_t)uploads[i].bytes, ALIGNMENT);
     }
     for (size_t begin = 0; begin < transfer->bytes; begin += CHUNK_BYTES)
         TRY(send_chunk(transfer, begin));

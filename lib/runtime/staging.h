@@ -5,7 +5,7 @@
 #include "runtime/device.h"
 
 struct mc_upload {
-    const void *from;
+    const void *from; // NULL only reserves the room
     size_t bytes;
     void *to; // set by mc_staging_begin()
 };

@@ -47,9 +47,17 @@ static bool keeps_order(const struct census *census, int record_group)
     return kept;
 }
 
+// A record has one super-scale for a row, so a shard keeps its columns' places within records.
+static int skipped_columns(const struct census *census)
+{
+    const struct mc_source *source = census->source;
+    return source->format.super_type ? census->first_group * source->format.group % RECORD_COLUMNS
+                                     : 0;
+}
+
 static int count_k_tiles(const struct census *census, int record_group)
 {
-    int64_t padded = 0;
+    int64_t padded = skipped_columns(census);
     for (int group = census->first_group; group <= census->last_group; group++)
         padded += round_up(census->sizes[group], record_group);
     return (int)ceil_div(padded, RECORD_COLUMNS);
@@ -76,7 +84,9 @@ static mircuda_status arrange(struct mc_columns *columns, struct census *census,
     const int record_group = columns->format.group, k_tiles = count_k_tiles(census, record_group);
     const bool kept = !room.mapped && keeps_order(census, record_group);
     columns->k_tiles = MAX(MAX(k_tiles, room.k_tiles), 1);
-    if (kept && census->first_group != census->last_group)
+    if (kept && columns->format.super_type)
+        columns->lead = census->first % RECORD_COLUMNS;
+    else if (kept && census->first_group != census->last_group)
         columns->lead = -census->sizes[census->first_group] & (record_group - 1);
     if (!(columns->groups = malloc(mc_columns_groups_bytes(columns))) ||
         (!kept && !(columns->map = malloc(mc_columns_map_bytes(columns)))))
@@ -84,7 +94,8 @@ static mircuda_status arrange(struct mc_columns *columns, struct census *census,
 
     // From here on `sizes` holds the next free column of each group.
     memset(columns->groups, -1, mc_columns_groups_bytes(columns));
-    for (int group = census->first_group, slot = 0; group <= census->last_group; group++) {
+    int slot = skipped_columns(census) / record_group;
+    for (int group = census->first_group; group <= census->last_group; group++) {
         const int end = slot + (int)ceil_div(census->sizes[group], record_group);
         census->sizes[group] = slot * record_group;
         while (slot < end)
@@ -111,15 +122,18 @@ mircuda_status mc_columns_init(struct mc_columns *columns, const struct mc_sourc
         return OUT_OF_MEMORY;
     count_groups(&census);
 
-    columns->format.group = RECORD_COLUMNS;
-    if (source->groups == 1 && columns->format.offset_type == TYPE_NONE)
+    // Scales of one byte are loaded in whole words, so a record has at least two groups of them.
+    const bool byte_scales = type_bits(source->format.scale_type) == 8;
+    if (!source->format.super_type)
+        columns->format.group = RECORD_COLUMNS / (byte_scales ? 2 : 1);
+    if (source->groups == 1 && columns->format.offset_type == TYPE_NONE && !byte_scales)
         columns->format.scale_type = TYPE_NONE;
     // FP8 input has a scale for each whole record, so FP8 weights keep theirs that way if they can.
     const bool whole = source->format.code_type == TYPE_E4M3 &&
                        (source->groups == 1 || source->matrix.group_size % RECORD_COLUMNS == 0);
-    if (room)
+    if (room && !source->format.super_type)
         columns->format.group = room->group;
-    else if (!whole)
+    else if (!whole && !source->format.super_type)
         choose_group(&census, &columns->format);
     const mircuda_status status =
         arrange(columns, &census, room ? *room : (struct mc_column_room){0});

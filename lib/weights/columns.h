@@ -3,7 +3,7 @@
 #ifndef MC_COLUMNS_H
 #define MC_COLUMNS_H
 
-#include "weights/formats.h"
+#include "weights/source.h"
 
 struct mc_columns {
     struct record_format format; // the source's, completed

@@ -1,91 +1,17 @@
+// What each format's tensors must be, and where they keep each number.
 #include "weights/formats.h"
 
-#include <stdio.h>
+#include <math.h>
 #include <string.h>
 
+#include "record/tables.h"
 #include "runtime/error.h"
 #include "runtime/numbers.h"
+#include "weights/gguf_types.h"
 
-enum { MAX_DIMENSION = 1 << 24 };
-
-// Sets of dtypes and of bit widths.
-#define BIT(n) (1u << (n))
 #define WORDS (BIT(MIRCUDA_I32) | BIT(MIRCUDA_U32))
-#define FLOATS (BIT(MIRCUDA_BF16) | BIT(MIRCUDA_F16) | BIT(MIRCUDA_F32))
 #define EXPONENTS (BIT(MIRCUDA_F8_E8M0) | BIT(MIRCUDA_U8))
-#define GPTQ_WIDTHS (BIT(2) | BIT(3) | BIT(4) | BIT(8))
-#define ALL_WIDTHS (GPTQ_WIDTHS | BIT(5) | BIT(6))
-
-static const char *const role_names[MC_ROLES] = {"codes", "scales", "zeros", "offsets", "bias"};
-
-const struct mircuda_tensor *mc_source_tensor(const struct mc_source *source, enum mc_role role)
-{
-    const struct mircuda_matrix *m = &source->matrix;
-    return (const struct mircuda_tensor *[]){&m->codes, &m->scales, &m->zeros, &m->offsets,
-                                             &m->bias}[role];
-}
-
-struct pack_field *mc_source_field(struct pack_source *where, enum mc_role role)
-{
-    return (struct pack_field *[]){&where->codes, &where->scales, &where->zeros, &where->offsets,
-                                   &where->bias}[role];
-}
-
-static const char *name_of(const struct mircuda_tensor *tensor, const char *role)
-{
-    return tensor->name ? tensor->name : role;
-}
-
-struct text {
-    char chars[256];
-};
-
-// Such as "BF16 or F16 [4, 128]".
-static struct text describe(unsigned dtypes, int rank, const int64_t *shape)
-{
-    struct text text = {""};
-    FILE *out = fmemopen(text.chars, sizeof text.chars, "w");
-    if (!out)
-        return text;
-    for (int dtype = 0; dtype < MIRCUDA_DTYPE_COUNT; dtype++)
-        if (dtypes & BIT(dtype))
-            fprintf(out, "%s%s", mircuda_dtype_name(dtype), dtypes >> dtype > 1 ? " or " : " [");
-    for (int i = 0; i < MIN(rank, MIRCUDA_MAX_RANK); i++)
-        fprintf(out, "%s%" PRId64, i ? ", " : "", shape[i]);
-    fputc(']', out);
-    fclose(out);
-    return text;
-}
-
-static mircuda_status check_tensor(const struct mircuda_tensor *tensor, const char *role,
-                                   unsigned dtypes, int rank, const int64_t *shape, size_t *bytes)
-{
-    const char *name = name_of(tensor, role);
-    REQUIRE(tensor->data, "%s: expected %s, got no such tensor", name,
-            describe(dtypes, rank, shape).chars);
-    TRY(CHECK_RESERVED(*tensor, name));
-    const size_t each = mircuda_dtype_size(tensor->dtype);
-    const unsigned given = BIT(each ? tensor->dtype : MIRCUDA_DTYPE_NONE);
-    REQUIRE(dtypes & given && tensor->rank == rank &&
-                !memcmp(tensor->shape, shape, rank * sizeof *shape),
-            "%s: expected %s, got %s", name, describe(dtypes, rank, shape).chars,
-            describe(given, tensor->rank, tensor->shape).chars);
-    *bytes = each;
-    for (int i = 0; i < rank; i++)
-        *bytes *= shape[i];
-    REQUIRE(tensor->bytes >= *bytes, "%s: expected %zu bytes, got a buffer of %zu", name, *bytes,
-            tensor->bytes);
-    REQUIRE(!tensor->on_device || is_aligned(tensor->data, each),
-            "%s: expected a device address aligned to %zu bytes, got %p", name, each, tensor->data);
-    return MIRCUDA_OK;
-}
-
-mircuda_status mc_check_vector(const struct mircuda_tensor *vector, const char *role,
-                               int64_t length)
-{
-    size_t bytes;
-    return check_tensor(vector, role, FLOATS, 1, &length, &bytes);
-}
+#define FP8_BYTES (BIT(MIRCUDA_F8_E4M3) | BIT(MIRCUDA_U8))
 
 // Which of a tensor's two dimensions runs over the matrix's rows.
 enum order { ROWS_FIRST, ROWS_LAST };
@@ -109,8 +35,7 @@ static mircuda_status take(struct mc_source *source, enum mc_role role, struct e
     const struct mircuda_tensor *tensor = mc_source_tensor(source, role);
     const int64_t shape[] = {order == ROWS_FIRST ? rows : columns,
                              order == ROWS_FIRST ? columns : rows};
-    TRY(check_tensor(tensor, role_names[role], elements.dtypes, role == MC_BIAS ? 1 : 2, shape,
-                     &source->bytes[role]));
+    TRY(mc_check_role(source, role, elements.dtypes, 2, shape));
     *mc_source_field(&source->where, role) = (struct pack_field){
         .data = tensor->data,
         .row_stride = order == ROWS_FIRST ? columns : 1,
@@ -236,32 +161,159 @@ static mircuda_status read_plain(struct mc_source *source)
                 m->format == MIRCUDA_FORMAT_PLAIN ? ROWS_FIRST : ROWS_LAST, m->outputs, m->inputs);
 }
 
-static mircuda_status read_fp8(struct mc_source *source)
+// Rows of bytes, which a stream of words is too.
+static mircuda_status take_code_bytes(struct mc_source *source, struct elements elements,
+                                      int arrangement, enum order order, int64_t bytes)
 {
-    struct mircuda_matrix *m = &source->matrix;
-    const enum order order = m->format == MIRCUDA_FORMAT_FP8_TRANSPOSED ? ROWS_LAST : ROWS_FIRST;
-    TRY(take(source, MC_CODES, (struct elements){BIT(MIRCUDA_F8_E4M3) | BIT(MIRCUDA_U8), TYPE_E4M3},
-             ARRAY, order, m->outputs, m->inputs));
-    source->where.scale_rows = (int)m->block_rows;
-    const int64_t rows = ceil_div(m->outputs, m->block_rows);
-    // Trailing dimensions of 1 are often left out.
-    if (source->groups == 1 &&
-        (m->scales.rank == 0 ? rows == 1 : m->scales.rank == 1 && m->scales.shape[0] == rows)) {
-        m->scales.rank = 2;
-        m->scales.shape[order == ROWS_LAST] = rows;
-        m->scales.shape[order == ROWS_FIRST] = 1;
-    }
-    return take(source, MC_SCALES, (struct elements){FLOATS | EXPONENTS, TYPE_E8M0},
-                m->format == MIRCUDA_FORMAT_FP8_DIVIDING ? DIVISORS : ARRAY, order, rows,
-                source->groups);
+    const struct mircuda_matrix *m = &source->matrix;
+    const bool in_words = m->codes.dtype == MIRCUDA_U32 && order == ROWS_FIRST && bytes % 4 == 0;
+    elements.dtypes |= in_words ? WORDS : 0;
+    TRY(take(source, MC_CODES, elements, arrangement, order, m->outputs,
+             bytes / (in_words ? 4 : 1)));
+    source->where.codes.row_stride *= in_words ? 4 : 1;
+    return MIRCUDA_OK;
 }
 
-static const struct format {
-    const char *name;
-    mircuda_status (*read)(struct mc_source *source);
-    unsigned widths; // 0 where the codes' type decides
-    bool whole_groups, has_group_index;
-} formats[] = {
+// One for each group and block of rows. Trailing dimensions of 1 are often left out.
+static mircuda_status take_per_block(struct mc_source *source, enum mc_role role,
+                                     struct elements elements, int arrangement, enum order order)
+{
+    struct mircuda_matrix *m = &source->matrix;
+    struct mircuda_tensor *tensor = role == MC_SCALES ? &m->scales : &m->zeros;
+    source->where.scale_rows = (int)m->block_rows;
+    const int64_t rows = ceil_div(m->outputs, m->block_rows);
+    if (source->groups == 1 &&
+        (tensor->rank == 0 ? rows == 1 : tensor->rank == 1 && tensor->shape[0] == rows)) {
+        tensor->rank = 2;
+        tensor->shape[order == ROWS_LAST] = rows;
+        tensor->shape[order == ROWS_FIRST] = 1;
+    }
+    return take(source, role, elements, arrangement, order, rows, source->groups);
+}
+
+static mircuda_status read_fp8(struct mc_source *source)
+{
+    const struct mircuda_matrix *m = &source->matrix;
+    const enum order order = m->format == MIRCUDA_FORMAT_FP8_TRANSPOSED ? ROWS_LAST : ROWS_FIRST;
+    const bool divides = m->format == MIRCUDA_FORMAT_FP8_DIVIDING;
+    TRY(take_code_bytes(source, (struct elements){FP8_BYTES, TYPE_E4M3}, ARRAY, order, m->inputs));
+    TRY(take_per_block(source, MC_SCALES, (struct elements){FLOATS | EXPONENTS, TYPE_E8M0},
+                       divides ? DIVISORS : ARRAY, order));
+    // bf16 holds a power of two as well, which matters where there are many.
+    if (source->where.scales.type == TYPE_E8M0 && m->group_size < RECORD_COLUMNS && !divides)
+        source->format.scale_type = TYPE_BF16;
+    else if (source->where.scales.type == TYPE_E8M0 || divides)
+        source->format.scale_type = TYPE_F32;
+    return MIRCUDA_OK;
+}
+
+static mircuda_status read_float4(struct mc_source *source)
+{
+    const struct mircuda_matrix *m = &source->matrix;
+    const enum order order = m->format == MIRCUDA_FORMAT_NVFP4_TRANSPOSED ? ROWS_LAST : ROWS_FIRST;
+    const bool microscaled = m->format == MIRCUDA_FORMAT_MXFP4;
+    TRY(require_multiple("inputs", m->inputs, 2));
+    TRY(take_code_bytes(source, (struct elements){BIT(MIRCUDA_U8) | BIT(MIRCUDA_I8), TYPE_E2M1},
+                        PAIRS, order, m->inputs / 2));
+    source->format.scale_type = microscaled ? TYPE_E8M0 : TYPE_E5M3;
+    return take(source, MC_SCALES, (struct elements){microscaled ? EXPONENTS : FP8_BYTES}, ARRAY,
+                order, m->outputs, source->groups);
+}
+
+static mircuda_status read_int_quantized(struct mc_source *source)
+{
+    const struct mircuda_matrix *m = &source->matrix;
+    const struct elements bytes = {BIT(MIRCUDA_I8), integer_type(m->bits)};
+    source->kind = SOURCE_BYTES;
+    source->where.zero_addend = BIT(m->bits - 1);
+    TRY(take(source, MC_CODES, bytes, ARRAY, ROWS_FIRST, m->outputs, m->inputs));
+    TRY(take_per_block(source, MC_SCALES, floats, ARRAY, ROWS_FIRST));
+    if (!m->zeros.data) {
+        source->format.fixed_zero = (int)BIT(m->bits - 1);
+        return MIRCUDA_OK;
+    }
+    source->format.zero_bits = m->bits <= 4 ? 4 : 8;
+    source->where.zero_mask = BIT(m->bits) - 1;
+    return take_per_block(source, MC_ZEROS, bytes, ARRAY, ROWS_FIRST);
+}
+
+static mircuda_status take_vector(struct mc_source *source, enum mc_role role, mircuda_dtype dtype,
+                                  int64_t length)
+{
+    mc_source_field(&source->where, role)->data = mc_source_tensor(source, role)->data;
+    return mc_check_role(source, role, BIT(dtype), 1, &length);
+}
+
+// The kernels have the tables compiled in.
+static mircuda_status recognize_table(struct mc_source *source)
+{
+    const struct mircuda_tensor *table = &source->matrix.table;
+    float entries[16];
+    size_t bytes;
+    TRY(mc_check_tensor(table, "table", BIT(MIRCUDA_F32), 1, (int64_t[]){COUNT_OF(entries)},
+                        &bytes));
+    REQUIRE(!table->on_device, "%s: expected host memory", mc_tensor_name(table, "table"));
+    memcpy(entries, table->data, bytes);
+    const int type = entries[0] < 0 ? TYPE_NF4 : TYPE_BNB_FP4;
+    source->where.codes.type = type;
+    source->where.divisor = type == TYPE_NF4 ? 1 : 12;
+    for (int code = 0; code < (int)COUNT_OF(entries); code++) {
+        const float expected = table_entry(type, code) / source->where.divisor;
+        if (!(fabsf(entries[code] - expected) <= 0x1p-23F * fabsf(expected)))
+            return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
+                        "%s: expected the table of NF4 or FP4, got %.9g for code %d",
+                        mc_tensor_name(table, "table"), entries[code], code);
+    }
+    return MIRCUDA_OK;
+}
+
+static mircuda_status read_bitsandbytes(struct mc_source *source)
+{
+    struct mircuda_matrix *m = &source->matrix;
+    struct pack_source *where = &source->where;
+    const int64_t weights = m->outputs * m->inputs, scales = ceil_div(weights, m->group_size);
+    const int64_t each = MAX(mircuda_dtype_size(m->codes.dtype), 1);
+    TRY(take(source, MC_CODES, (struct elements){FLOATS | BIT(MIRCUDA_U8) | BIT(MIRCUDA_I8)},
+             FLATTENED, ROWS_FIRST, ceil_div(weights, 2 * each), 1));
+    where->codes.row_stride = m->inputs;
+    TRY(recognize_table(source));
+
+    // Where blocks run on into the next row, they start at multiples of a common divisor.
+    where->block_size = (int)m->group_size;
+    for (int64_t other = m->inputs, rest; other; other = rest) {
+        rest = m->group_size % other;
+        m->group_size = other;
+    }
+    source->groups = m->inputs / m->group_size;
+    where->scales = (struct pack_field){NULL, m->inputs, m->group_size, FLATTENED, TYPE_F32};
+    TRY(take_vector(source, MC_SCALES, m->nested_table.data ? MIRCUDA_U8 : MIRCUDA_F32, scales));
+    if (!m->nested_table.data)
+        return MIRCUDA_OK;
+    REQUIRE(m->nested_group_size >= 1, "nested_group_size: expected at least 1, got %" PRId64,
+            m->nested_group_size);
+    where->nested_group_size = MIN(m->nested_group_size, scales);
+    where->nested_offset = m->nested_offset;
+    TRY(take_vector(source, MC_NESTED_TABLE, MIRCUDA_F32, 256));
+    return take_vector(source, MC_NESTED_SCALES, MIRCUDA_F32,
+                       ceil_div(scales, where->nested_group_size));
+}
+
+static mircuda_status read_gguf(struct mc_source *source)
+{
+    const struct mircuda_matrix *m = &source->matrix;
+    const struct mc_gguf_type *type = mc_gguf_type_of(m->format);
+    TRY(require_multiple("inputs", m->inputs, type->block_size));
+    TRY(take(source, MC_CODES, (struct elements){BIT(MIRCUDA_U8), type->format.code_type}, ARRAY,
+             ROWS_FIRST, m->outputs, m->inputs / type->block_size * type->block_bytes));
+    source->kind = SOURCE_GGUF + m->format - MIRCUDA_FORMAT_GGUF;
+    source->format = type->format;
+    source->where.codes.column_stride = type->block_bytes;
+    source->where.block_size = type->block_size;
+    source->where.divisor = (float)MAX(type->divisor, 1);
+    return MIRCUDA_OK;
+}
+
+static const struct mc_format formats[] = {
     [MIRCUDA_FORMAT_AWQ] = {"awq", read_awq, BIT(4), true},
     [MIRCUDA_FORMAT_GPTQ_V1] = {"gptq", read_gptq, GPTQ_WIDTHS, false, true},
     [MIRCUDA_FORMAT_GPTQ_V2] = {"gptq_v2", read_gptq, GPTQ_WIDTHS, false, true},
@@ -270,123 +322,40 @@ static const struct format {
     [MIRCUDA_FORMAT_COMPRESSED_TENSORS] = {"compressed-tensors", read_compressed_tensors,
                                            ALL_WIDTHS, false, true},
     [MIRCUDA_FORMAT_MLX_AFFINE] = {"mlx", read_affine, ALL_WIDTHS, true},
-    [MIRCUDA_FORMAT_PLAIN] = {"plain", read_plain},
-    [MIRCUDA_FORMAT_PLAIN_TRANSPOSED] = {"plain_transposed", read_plain},
+    [MIRCUDA_FORMAT_PLAIN] = {"plain", read_plain, .is_plain = true},
+    [MIRCUDA_FORMAT_PLAIN_TRANSPOSED] = {"plain_transposed", read_plain, .is_plain = true},
     [MIRCUDA_FORMAT_FP8] = {"fp8", read_fp8},
     [MIRCUDA_FORMAT_BOOSTR_AWQ_FLOAT_ZEROS] = {"boostr_awq", read_awq, BIT(4), true},
     [MIRCUDA_FORMAT_BOOSTR_GPTQ_UNWRAPPED_ZEROS] = {"boostr_gptq", read_gptq, BIT(4), false, true},
     [MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS] = {"boostr_sequential", read_affine, BIT(4), true},
     [MIRCUDA_FORMAT_FP8_DIVIDING] = {"fp8_dividing", read_fp8},
     [MIRCUDA_FORMAT_FP8_TRANSPOSED] = {"fp8_transposed", read_fp8},
+    [MIRCUDA_FORMAT_MXFP4] = {"mxfp4", read_float4, 0, true, .default_group = 32},
+    [MIRCUDA_FORMAT_NVFP4] = {"nvfp4", read_float4, 0, true, .default_group = 16},
+    [MIRCUDA_FORMAT_NVFP4_TRANSPOSED] = {"nvfp4_transposed", read_float4, 0, true,
+                                         .default_group = 16},
+    [MIRCUDA_FORMAT_INT_QUANTIZED] = {"int-quantized", read_int_quantized, ALL_WIDTHS},
+    [MIRCUDA_FORMAT_BITSANDBYTES_4BIT] = {"bitsandbytes", read_bitsandbytes, .default_group = 64},
 };
 
-static const struct format *find_format(mircuda_format format)
+struct mc_format mc_format_of(mircuda_format format)
 {
-    return format > 0 && format < (int)COUNT_OF(formats) ? &formats[format] : NULL;
+    const struct mc_gguf_type *type = mc_gguf_type_of(format);
+    if (type)
+        return (struct mc_format){type->name, read_gguf, .default_group = type->format.group};
+    return formats[format > 0 && format < (int)COUNT_OF(formats) ? format : 0];
 }
 
 const char *mircuda_format_name(mircuda_format format)
 {
-    return find_format(format) ? find_format(format)->name : "none";
+    const char *name = mc_format_of(format).name;
+    return name ? name : "none";
 }
 
-static mircuda_status check_settings(struct mircuda_matrix *m, const struct format *format)
+mircuda_format mircuda_format_named(const char *name)
 {
-    if (format->widths && (m->bits < 1 || m->bits > 8 || !(format->widths & BIT(m->bits))))
-        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "bits: expected %s for %s, got %d",
-                    format->widths == ALL_WIDTHS    ? "2, 3, 4, 5, 6 or 8"
-                    : format->widths == GPTQ_WIDTHS ? "2, 3, 4 or 8"
-                                                    : "4",
-                    format->name, m->bits);
-    REQUIRE(m->inputs >= 1 && m->inputs <= MAX_DIMENSION, "inputs: expected 1 to %d, got %" PRId64,
-            MAX_DIMENSION, m->inputs);
-    REQUIRE(m->outputs >= 1 && m->outputs <= MAX_DIMENSION,
-            "outputs: expected 1 to %d, got %" PRId64, MAX_DIMENSION, m->outputs);
-
-    if (m->group_size == -1 || format->read == read_plain)
-        m->group_size = m->inputs;
-    REQUIRE(m->group_size >= 1, "group_size: expected at least 1, or -1 for all, got %" PRId64,
-            m->group_size);
-    REQUIRE(!format->whole_groups || m->inputs % m->group_size == 0,
-            "group_size: expected a divisor of the %" PRId64 " inputs for %s, got %" PRId64,
-            m->inputs, format->name, m->group_size);
-    m->group_size = MIN(m->group_size, m->inputs);
-    REQUIRE(m->block_rows >= -1, "block_rows: expected at least -1, got %" PRId64, m->block_rows);
-    m->block_rows = m->block_rows == -1 ? m->outputs : MIN(MAX(m->block_rows, 1), m->outputs);
-
-    REQUIRE(m->first_row >= 0 && m->first_row < m->outputs,
-            "first_row: expected 0 to %" PRId64 ", got %" PRId64, m->outputs - 1, m->first_row);
-    REQUIRE(m->row_step >= 0 && m->row_step <= MAX_DIMENSION,
-            "row_step: expected 0 to %d, got %" PRId64, MAX_DIMENSION, m->row_step);
-    m->row_step = MAX(m->row_step, 1);
-    const int64_t left = ceil_div(m->outputs - m->first_row, m->row_step);
-    REQUIRE(m->row_count >= 0 && m->row_count <= left,
-            "row_count: expected at most %" PRId64 ", got %" PRId64, left, m->row_count);
-    if (!m->row_count)
-        m->row_count = left;
-    REQUIRE(m->fp8_input >= 0 &&
-                m->fp8_input <= (format->read == read_fp8 ? MIRCUDA_FP8_INPUT_POWERS_OF_TWO
-                                                          : MIRCUDA_FP8_INPUT_NEVER),
-            "fp8_input: expected a MIRCUDA_FP8_INPUT value that suits the format %s, got %d",
-            format->name, m->fp8_input);
-    return MIRCUDA_OK;
-}
-
-mircuda_status mc_source_init(struct mc_source *source, const struct mircuda_matrix *matrix)
-{
-    *source = (struct mc_source){.where.scale_rows = 1};
-    struct mircuda_matrix *m = &source->matrix;
-    TRY(READ_PARAMS(*m, matrix));
-    TRY(CHECK_RESERVED(*m, "matrix"));
-    const struct format *format = find_format(m->format);
-    REQUIRE(format, "format: expected a MIRCUDA_FORMAT value, got %d", m->format);
-    TRY(check_settings(m, format));
-    source->groups = ceil_div(m->inputs, m->group_size);
-    TRY(format->read(source));
-    source->format.code_type = source->where.codes.type;
-    const struct pack_field *scales = &source->where.scales;
-    source->format.scale_type =
-        scales->type == TYPE_E8M0 || scales->arrangement == DIVISORS ? TYPE_F32 : scales->type;
-
-    if (m->bias.data)
-        TRY(take(source, MC_BIAS, floats, ARRAY, ROWS_FIRST, m->outputs, 1));
-    for (enum mc_role role = 0; role < MC_ROLES; role++) {
-        const struct mircuda_tensor *tensor = mc_source_tensor(source, role);
-        REQUIRE(source->bytes[role] || !tensor->data, "%s: the format %s has no %s",
-                name_of(tensor, role_names[role]), format->name, role_names[role]);
-    }
-    if (!m->group_index.data)
-        return MIRCUDA_OK;
-    REQUIRE(format->has_group_index, "%s: the format %s has no group_index",
-            name_of(&m->group_index, "group_index"), format->name);
-    size_t bytes;
-    return check_tensor(&m->group_index, "group_index", BIT(MIRCUDA_I32), 1, &m->inputs, &bytes);
-}
-
-mircuda_status mc_check_group_index(const struct mc_source *source, const void *index,
-                                    bool *ordered)
-{
-    const struct mircuda_matrix *m = &source->matrix;
-    bool unset = m->format == MIRCUDA_FORMAT_COMPRESSED_TENSORS;
-    *ordered = true;
-    for (int32_t k = 0, group; k < m->inputs; k++) {
-        memcpy(&group, (const char *)index + sizeof group * k, sizeof group);
-        unset &= k == 0 ? group == -1 : true;
-        REQUIRE(unset ? group == -1 : group >= 0 && group < source->groups,
-                "%s: expected groups 0 to %" PRId64 ", got %d at input %d",
-                name_of(&m->group_index, "group_index"), source->groups - 1, unset ? -1 : group,
-                unset ? 0 : k);
-        *ordered &= unset || group == k / (int32_t)m->group_size;
-    }
-    return MIRCUDA_OK;
-}
-
-mircuda_status mircuda_matrix_check(const struct mircuda_matrix *matrix)
-{
-    struct mc_source source;
-    TRY(mc_source_init(&source, matrix));
-    const struct mircuda_tensor *index = &source.matrix.group_index;
-    bool ordered;
-    return index->data && !index->on_device ? mc_check_group_index(&source, index->data, &ordered)
-                                            : MIRCUDA_OK;
+    for (mircuda_format format = 1; name && format < MIRCUDA_FORMAT_GGUF + MC_GGUF_TYPES; format++)
+        if (mc_format_of(format).name && !strcmp(mc_format_of(format).name, name))
+            return format;
+    return 0;
 }

@@ -79,6 +79,16 @@ static bool can_share_scales(const struct mc_member *member, bool gated)
            (gated || member->first_packed_row % BAND_ROWS == 0);
 }
 
+// Whether a row has a factor that its records lack.
+static bool has_row_scales(const struct mc_member *member)
+{
+    const struct mc_source *source = &member->source;
+    const struct record_format *format = &member->columns.format;
+    return source->bytes[MC_GLOBAL_SCALE] || source->where.divisor != 1 ||
+           source->matrix.quantize == MIRCUDA_QUANTIZE_NVFP4 || format->scale_type == TYPE_E8M0 ||
+           (format->scale_type == TYPE_NONE && source->format.scale_type != TYPE_NONE);
+}
+
 // Until assign_memory(), a part's offsets only say whether it has the array.
 static void assign_parts(struct mc_packing *packing, bool apart)
 {
@@ -90,6 +100,8 @@ static void assign_parts(struct mc_packing *packing, bool apart)
             layout->parts[layout->part_count++] = (struct mc_part){
                 columns->format, columns->k_tiles, columns->lead, .first_row = layout->rows};
         member->part = layout->part_count - 1;
+        layout->packers[layout->member_count++] =
+            (struct mc_packer){member->part, member->source.kind};
         struct mc_part *part = &layout->parts[member->part];
         if (!part->rows && member->source.matrix.codes.name)
             snprintf(layout->names[member->part], sizeof *layout->names, "%s",
@@ -104,7 +116,7 @@ static void assign_parts(struct mc_packing *packing, bool apart)
         }
         part->format.shared_scales = (!member->first_packed_row || part->format.shared_scales) &&
                                      can_share_scales(member, layout->gated);
-        part->row_scales_at = member->source.bytes[MC_SCALES] > 0;
+        part->row_scales_at |= has_row_scales(member);
         part->biases_at |= member->source.bytes[MC_BIAS] > 0;
         part->columns_at = columns->map != NULL;
         layout->fp8_input = MAX(layout->fp8_input, member->source.matrix.fp8_input);
@@ -117,8 +129,7 @@ static void assign_memory(mircuda_layout *layout)
     for (struct mc_part *part = layout->parts; part < layout->parts + layout->part_count; part++) {
         const int64_t rows = round_up(part->rows, BAND_ROWS);
         part->records_at = 1;
-        if (part->format.scale_type != TYPE_NONE)
-            part->row_scales_at = part->format.shared_scales;
+        part->row_scales_at |= part->format.shared_scales;
         const struct {
             int64_t *at, bytes;
         } arrays[] = {
@@ -153,6 +164,7 @@ mircuda_status mc_packing_init(struct mc_packing *packing, mircuda_device *devic
     assign_parts(packing, into && into->part_count > 1);
     for (int i = 0; into && i < layout->part_count; i++) {
         layout->parts[i].biases_at |= into->parts[i].biases_at;
+        layout->parts[i].row_scales_at |= into->parts[i].row_scales_at;
         layout->parts[i].format.shared_scales &= into->parts[i].format.shared_scales;
     }
     assign_memory(layout);
@@ -199,6 +211,7 @@ static bool merge_parts(struct mc_part *part, struct mc_part other)
     part->format.shared_scales = other.format.shared_scales &= part->format.shared_scales;
     part->k_tiles = MAX(part->k_tiles, other.k_tiles); // a smaller group never needs more
     part->biases_at |= other.biases_at;
+    part->row_scales_at |= other.row_scales_at;
     part->columns_at |= mapped;
     part->lead = part->columns_at ? 0 : part->lead;
     return part->rows == other.rows && !memcmp(&part->format, &other.format, sizeof other.format);
@@ -273,7 +286,7 @@ mircuda_status mc_require_layout(const mircuda_layout *expected, const mircuda_l
 
 struct mc_config mc_config_of_format(struct record_format format)
 {
-    return (struct mc_config){format.code_type,    format.group,      format.scale_type,
-                              format.zero_bits,    format.fixed_zero, format.offset_type,
-                              format.shared_scales};
+    return (struct mc_config){format.code_type,     format.group,      format.scale_type,
+                              format.zero_bits,     format.fixed_zero, format.offset_type,
+                              format.shared_scales, format.super_type};
 }

@@ -24,6 +24,12 @@ struct mircuda_layout {
     int64_t bytes;
     struct mc_part parts[MIRCUDA_MAX_JOINED];
     char names[MIRCUDA_MAX_JOINED][96]; // of each part's first codes, for messages; may be empty
+
+    // What each matrix needs of the pack kernel, so that it can be compiled ahead.
+    int member_count;
+    struct mc_packer {
+        int part, source_kind;
+    } packers[MIRCUDA_MAX_JOINED];
 };
 
 // Checked params: the layout, and how each matrix goes into it.

@@ -8,42 +8,101 @@
 #include "runtime/staging.h"
 
 MIRCUDA_EXPORT_STRUCT(pack, pack_args, NULL)
+MIRCUDA_EXPORT_STRUCT(quantize, quantize_args, NULL)
 
-// A member's uploads: its tensors by role, then these.
-enum { GROUPS_UPLOAD = MC_ROLES, MAP_UPLOAD, MEMBER_UPLOADS };
+// A member's uploads: its tensors by role, then these. The rooms are for kernels to write.
+enum {
+    GROUPS_UPLOAD = MC_ROLES,
+    MAP_UPLOAD,
+    EXPONENTS_ROOM,
+    CODES_ROOM,
+    SCALES_ROOM,
+    ZEROS_ROOM,
+    FACTORS_ROOM,
+    MEMBER_UPLOADS
+};
+
+struct kernels {
+    struct pack_kernel pack;
+    struct quantize_kernel quantize;
+};
 
 static mircuda_status load_kernels(mircuda_device *device, const mircuda_layout *layout,
-                                   struct pack_kernel kernels[MIRCUDA_MAX_JOINED])
+                                   struct kernels kernels[MIRCUDA_MAX_JOINED])
 {
-    for (int i = 0; i < layout->part_count; i++)
-        TRY(pack_load(device,
-                      MC_SPEC("record/pack.cu", mc_config_of_format(layout->parts[i].format)),
-                      &kernels[i]));
+    for (int i = 0; i < layout->member_count; i++) {
+        struct mc_config config =
+            mc_config_of_format(layout->parts[layout->packers[i].part].format);
+        config.source = layout->packers[i].source_kind;
+        TRY(pack_load(device, MC_SPEC("record/pack.cu", config), &kernels[i].pack));
+        if (config.source == SOURCE_QUANTIZED)
+            TRY(quantize_load(device, MC_SPEC("record/quantize.cu", config), &kernels[i].quantize));
+    }
     return MIRCUDA_OK;
 }
 
 mircuda_status mircuda_layout_warm(mircuda_device *device, const mircuda_layout *layout)
 {
     REQUIRE_GIVEN(layout);
-    struct pack_kernel kernels[MIRCUDA_MAX_JOINED];
+    struct kernels kernels[MIRCUDA_MAX_JOINED];
     return load_kernels(device, layout, kernels);
 }
 
-static void list_uploads(const struct mc_member *member, struct mc_upload uploads[MEMBER_UPLOADS])
+static void list_uploads(const struct mc_member *member, const struct mc_part *part,
+                         struct mc_upload uploads[MEMBER_UPLOADS])
 {
+    const struct mc_source *source = &member->source;
     for (enum mc_role role = 0; role < MC_ROLES; role++) {
-        const struct mircuda_tensor *tensor = mc_source_tensor(&member->source, role);
+        const struct mircuda_tensor *tensor = mc_source_tensor(source, role);
         uploads[role] =
-            (struct mc_upload){tensor->data, tensor->on_device ? 0 : member->source.bytes[role]};
+            (struct mc_upload){tensor->data, tensor->on_device ? 0 : source->bytes[role]};
     }
     const struct mc_columns *columns = &member->columns;
     uploads[GROUPS_UPLOAD] = (struct mc_upload){columns->groups, mc_columns_groups_bytes(columns)};
     uploads[MAP_UPLOAD] =
         (struct mc_upload){columns->map, columns->map ? mc_columns_map_bytes(columns) : 0};
+    if (part->format.scale_type == TYPE_E8M0)
+        uploads[EXPONENTS_ROOM].bytes = part->rows * sizeof(unsigned);
+    const size_t rows = source->kind == SOURCE_QUANTIZED ? source->matrix.outputs : 0;
+    uploads[CODES_ROOM].bytes = rows * source->matrix.inputs;
+    uploads[SCALES_ROOM].bytes = rows * source->groups * sizeof(float);
+    uploads[ZEROS_ROOM].bytes = rows * source->groups;
+    uploads[FACTORS_ROOM].bytes = rows * sizeof(float);
+}
+
+// Quantizes the rows that `pack` reads, and makes it read the result.
+static mircuda_status quantize_member(const struct mc_source *source, struct quantize_kernel kernel,
+                                      const struct mc_upload uploads[MEMBER_UPLOADS],
+                                      struct pack_args *pack, void *stream)
+{
+    struct pack_source *where = &pack->source;
+    const struct quantize_args args = {
+        where->codes,
+        pack->first_row,
+        pack->row_step,
+        pack->rows,
+        .inputs = (int)source->matrix.inputs,
+        .group_size = where->group_size,
+        .groups = (int)source->groups,
+        .codes = uploads[CODES_ROOM].to,
+        .zeros = uploads[ZEROS_ROOM].to,
+        .scales = uploads[SCALES_ROOM].to,
+        .factors = uploads[FACTORS_ROOM].to,
+    };
+    where->codes = (struct pack_field){args.codes, args.inputs, 1};
+    where->zeros = (struct pack_field){args.zeros, args.groups, 1};
+    where->zero_mask = 0xff;
+    where->scales = (struct pack_field){args.scales, args.groups, 1, .type = TYPE_F32};
+    if (source->matrix.quantize == MIRCUDA_QUANTIZE_NVFP4)
+        where->factors = (struct pack_field){args.factors, 1, .type = TYPE_F32};
+    return quantize_launch(kernel,
+                           mircuda_launch(.grid = {ceil_div(args.rows, QUANTIZE_THREADS / 32)},
+                                          .block = {QUANTIZE_THREADS}, .stream = stream),
+                           args);
 }
 
 static mircuda_status pack_member(const mircuda_weights *weights, const struct mc_packing *packing,
-                                  const struct mc_member *member, struct pack_kernel kernel,
+                                  const struct mc_member *member, struct kernels kernels,
                                   const struct mc_upload uploads[MEMBER_UPLOADS])
 {
     const mircuda_layout *layout = &weights->layout;
@@ -68,34 +127,45 @@ static mircuda_status pack_member(const mircuda_weights *weights, const struct m
         .records = weights->memory + part->records_at,
         .row_scales = mc_weights_array(weights, part->row_scales_at),
         .biases = mc_weights_array(weights, part->biases_at),
+        .largest_exponents = uploads[EXPONENTS_ROOM].to,
     };
     for (enum mc_role role = 0; role < MC_ROLES; role++)
         if (uploads[role].bytes)
             mc_source_field(&args.source, role)->data = uploads[role].to;
+    if (member->source.kind == SOURCE_QUANTIZED)
+        TRY(quantize_member(&member->source, kernels.quantize, uploads, &args, stream));
     const int last_row = args.first_packed_row + (args.rows - 1) * args.packed_row_step;
     const uint32_t bands = last_row / BAND_ROWS - args.first_packed_row / BAND_ROWS + 1;
-    return pack_launch(kernel,
-                       mircuda_launch(.grid = {bands * part->k_tiles}, .block = {BAND_TILES * 32},
-                                      .stream = stream),
-                       args);
+    const struct mircuda_launch *shape =
+        mircuda_launch(.grid = {bands * part->k_tiles}, .block = {BAND_TILES * 32},
+                       .stream = stream);
+    if (uploads[EXPONENTS_ROOM].bytes) {
+        struct pack_args first = args;
+        first.finds_exponents = true;
+        TRY(CU_ON(weights->device, MemsetD8Async, args.largest_exponents, 0,
+                  uploads[EXPONENTS_ROOM].bytes, stream));
+        TRY(pack_launch(kernels.pack, shape, first));
+    }
+    return pack_launch(kernels.pack, shape, args);
 }
 
 static mircuda_status fill(mircuda_weights *weights, const struct mc_packing *packing)
 {
     mircuda_device *device = weights->device;
     void *stream = packing->params.stream;
-    struct pack_kernel kernels[MIRCUDA_MAX_JOINED];
-    TRY(load_kernels(device, &weights->layout, kernels));
-    struct mc_upload uploads[MIRCUDA_MAX_JOINED * MEMBER_UPLOADS];
+    struct kernels kernels[MIRCUDA_MAX_JOINED];
+    TRY(load_kernels(device, &packing->layout, kernels));
+    struct mc_upload uploads[MIRCUDA_MAX_JOINED * MEMBER_UPLOADS] = {0};
     for (int i = 0; i < packing->count; i++)
-        list_uploads(&packing->members[i], &uploads[i * MEMBER_UPLOADS]);
+        list_uploads(&packing->members[i], &weights->layout.parts[packing->members[i].part],
+                     &uploads[i * MEMBER_UPLOADS]);
 
     TRY(mc_staging_begin(device, uploads, packing->count * MEMBER_UPLOADS, stream));
     mircuda_status status =
         CU_ON(device, MemsetD8Async, weights->memory, 0, weights->layout.bytes, stream);
     for (int i = 0; i < packing->count && !status; i++)
-        status = pack_member(weights, packing, &packing->members[i],
-                             kernels[packing->members[i].part], &uploads[i * MEMBER_UPLOADS]);
+        status = pack_member(weights, packing, &packing->members[i], kernels[i],
+                             &uploads[i * MEMBER_UPLOADS]);
     const mircuda_status finished = mc_staging_end(device, stream);
     weights->adds_residual = packing->params.first_input == 0;
     weights->incomplete = status || finished;
