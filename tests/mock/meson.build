@@ -13,9 +13,10 @@ mock_dep = declare_dependency(include_directories: test_includes, link_with: moc
 # The reference's decoder, for tests/python/emulation.py, which finds it beside the mock.
 mock_decoder = shared_library(
   'decoder',
-  files('../../tools/reference/decode.c', '../../tools/reference/elements.c'),
+  files('../../tools/reference/decode.c', '../../tools/reference/elements.c',
+        '../../tools/reference/gguf.c'),
   dependencies: reference_dependencies,
-  include_directories: tools_includes,
+  include_directories: [tools_includes, '../../kernels_src'],
 )
 
 # The user's own library path may be what leads to NVRTC.

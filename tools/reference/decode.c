@@ -2,11 +2,13 @@
 #include <math.h>
 #include <string.h>
 
+#include "reference/gguf.h"
 #include "reference/reference.h"
 
 // The weight of a code is (code - zero) * scale + offset.
 struct group {
     double zero, scale, offset;
+    double cancelled; // by a scale that is itself a sum: its terms' magnitudes less its own
 };
 
 // A run of words that is read as one little-endian bit string.
@@ -77,6 +79,11 @@ static int64_t marlin_scale_column(const struct mircuda_matrix *m, int64_t n)
     return n / 32 * 32 + n % 8 / 2 * 8 + n % 32 / 8 * 2 + n % 2;
 }
 
+static unsigned nibble_at(const struct mircuda_tensor *tensor, int64_t byte, bool high)
+{
+    return ((const uint8_t *)tensor->data)[byte] >> 4 * high & 15;
+}
+
 static double code_at(const struct mircuda_matrix *m, int64_t n, int64_t k)
 {
     switch (m->format) {
@@ -97,6 +104,17 @@ static double code_at(const struct mircuda_matrix *m, int64_t n, int64_t k)
         return element_load(m->codes.data, MIRCUDA_F8_E4M3, n * m->inputs + k);
     case MIRCUDA_FORMAT_FP8_TRANSPOSED:
         return element_load(m->codes.data, MIRCUDA_F8_E4M3, k * m->outputs + n);
+    case MIRCUDA_FORMAT_MXFP4:
+    case MIRCUDA_FORMAT_NVFP4:
+        return e2m1_value(nibble_at(&m->codes, n * (m->inputs / 2) + k / 2, k % 2));
+    case MIRCUDA_FORMAT_NVFP4_TRANSPOSED:
+        return e2m1_value(nibble_at(&m->codes, k / 2 * m->outputs + n, k % 2));
+    case MIRCUDA_FORMAT_INT_QUANTIZED:
+        return element_load(m->codes.data, MIRCUDA_I8, n * m->inputs + k);
+    case MIRCUDA_FORMAT_BITSANDBYTES_4BIT: {
+        const int64_t i = n * m->inputs + k;
+        return number_at(&m->table, nibble_at(&m->codes, i / 2, i % 2 == 0));
+    }
     default:
         return stream_element(tensor_column(&m->codes, n), m->bits, k);
     }
@@ -121,14 +139,30 @@ static unsigned gptq_zero(const struct mircuda_matrix *m, int64_t n, int64_t gro
     return stream_element(zeros, m->bits, n);
 }
 
-static double fp8_scale(const struct mircuda_matrix *m, int64_t n, int64_t group)
+// Where rows may share their scales.
+static int64_t block_index(const struct mircuda_matrix *m, int64_t n, int64_t group)
 {
     const int64_t block = m->block_rows < 0 ? 0 : m->block_rows ? n / m->block_rows : n;
     const int64_t columns = m->scales.rank == 2 ? m->scales.shape[1] : 1;
+    return m->format == MIRCUDA_FORMAT_FP8_TRANSPOSED ? group * columns + block
+                                                      : block * columns + group;
+}
+
+static double fp8_scale(const struct mircuda_matrix *m, int64_t n, int64_t group)
+{
     const mircuda_dtype dtype = m->scales.dtype == MIRCUDA_U8 ? MIRCUDA_F8_E8M0 : m->scales.dtype;
-    return element_load(m->scales.data, dtype,
-                        m->format == MIRCUDA_FORMAT_FP8_TRANSPOSED ? group * columns + block
-                                                                   : block * columns + group);
+    return element_load(m->scales.data, dtype, block_index(m, n, group));
+}
+
+static struct group bitsandbytes_group(const struct mircuda_matrix *m, int64_t group)
+{
+    const double stored = number_at(&m->scales, group);
+    if (m->scales.dtype != MIRCUDA_U8)
+        return (struct group){0, stored};
+    const double product = number_at(&m->nested_table, (int64_t)stored) *
+                           number_at(&m->nested_scales, group / m->nested_group_size);
+    const double scale = product + m->nested_offset;
+    return (struct group){0, scale, 0, fabs(product) + fabsf(m->nested_offset) - fabs(scale)};
 }
 
 static struct group group_at(const struct mircuda_matrix *m, int64_t n, int64_t group)
@@ -155,6 +189,17 @@ static struct group group_at(const struct mircuda_matrix *m, int64_t n, int64_t 
         return (struct group){0, fp8_scale(m, n, group)};
     case MIRCUDA_FORMAT_FP8_DIVIDING:
         return (struct group){0, (float)(1 / fp8_scale(m, n, group))};
+    case MIRCUDA_FORMAT_MXFP4:
+        return (struct group){0, element_load(m->scales.data, MIRCUDA_F8_E8M0, by_row)};
+    case MIRCUDA_FORMAT_NVFP4:
+        return (struct group){0, element_load(m->scales.data, MIRCUDA_F8_E4M3, by_row)};
+    case MIRCUDA_FORMAT_NVFP4_TRANSPOSED:
+        return (struct group){0, element_load(m->scales.data, MIRCUDA_F8_E4M3, by_group)};
+    case MIRCUDA_FORMAT_INT_QUANTIZED:
+        return (struct group){m->zeros.data ? number_at(&m->zeros, block_index(m, n, group)) : 0,
+                              number_at(&m->scales, block_index(m, n, group))};
+    case MIRCUDA_FORMAT_BITSANDBYTES_4BIT:
+        return bitsandbytes_group(m, group);
     case MIRCUDA_FORMAT_BOOSTR_AWQ_FLOAT_ZEROS: {
         // No code cancels a fractional zero exactly, so it counts as an offset from the middle.
         const double scale = number_at(&m->scales, by_group);
@@ -170,22 +215,61 @@ static struct group group_at(const struct mircuda_matrix *m, int64_t n, int64_t 
 size_t reference_matrix_bytes(const struct mircuda_matrix *matrix)
 {
     return matrix->codes.bytes + matrix->scales.bytes + matrix->zeros.bytes +
-           matrix->offsets.bytes + matrix->bias.bytes;
+           matrix->offsets.bytes + matrix->bias.bytes + matrix->global_scale.bytes +
+           matrix->table.bytes + matrix->nested_table.bytes + matrix->nested_scales.bytes;
+}
+
+static void decode_groups(const struct mircuda_matrix *m, int64_t row, double *weights,
+                          double *sizes)
+{
+    const bool indexed = m->group_index.data && (int32_t)word_at(&m->group_index, 0) >= 0;
+    const int64_t group_size = m->group_size > 0 ? m->group_size : m->inputs;
+    // The groups of bitsandbytes take no notice of where a row ends.
+    const int64_t start = m->format == MIRCUDA_FORMAT_BITSANDBYTES_4BIT ? row * m->inputs : 0;
+    struct group group = {0};
+    for (int64_t k = 0, loaded = -1; k < m->inputs; k++) {
+        const int64_t wanted = indexed ? word_at(&m->group_index, k) : (start + k) / group_size;
+        if (wanted != loaded)
+            group = group_at(m, row, loaded = wanted);
+        const double code = code_at(m, row, k) - group.zero;
+        weights[k] = code * group.scale + group.offset;
+        sizes[k] = fabs(code) * (fabs(group.scale) + group.cancelled) + fabs(group.offset);
+    }
+}
+
+static void decode_blocks(const struct mircuda_matrix *m, const struct gguf_type *type, int64_t row,
+                          double *weights, double *sizes)
+{
+    const uint8_t *blocks = (const uint8_t *)m->codes.data + row * m->codes.shape[1];
+    for (int k = 0; k < m->inputs; k++) {
+        const struct gguf_terms terms =
+            gguf_decode(type, blocks + k / type->weights * type->bytes, k % type->weights);
+        weights[k] = terms.product + terms.offset;
+        sizes[k] = fabs(terms.product) + fabs(terms.offset);
+    }
+}
+
+static double global_factor(const struct mircuda_matrix *m)
+{
+    const double stored = number_at(&m->global_scale, 0);
+    return m->global_scale_kind == MIRCUDA_GLOBAL_DIVISOR   ? 1 / stored
+           : m->global_scale_kind == MIRCUDA_GLOBAL_MAXIMUM ? stored / (6 * 448)
+                                                            : stored;
 }
 
 void reference_decode_row(const struct mircuda_matrix *matrix, int64_t row, double *weights,
                           double *sizes)
 {
-    const bool indexed = matrix->group_index.data && (int32_t)word_at(&matrix->group_index, 0) >= 0;
-    const bool grouped = matrix->group_size > 0 && matrix->group_size < matrix->inputs;
-    const uint32_t group_size = grouped ? matrix->group_size : matrix->inputs;
-    struct group group = {0};
-    for (uint32_t k = 0, loaded = UINT32_MAX; k < matrix->inputs; k++) {
-        const uint32_t wanted = indexed ? word_at(&matrix->group_index, k) : k / group_size;
-        if (wanted != loaded)
-            group = group_at(matrix, row, loaded = wanted);
-        const double product = (code_at(matrix, row, k) - group.zero) * group.scale;
-        weights[k] = product + group.offset;
-        sizes[k] = fabs(product) + fabs(group.offset);
+    const struct gguf_type *type = gguf_type_of(matrix->format);
+    if (type)
+        decode_blocks(matrix, type, row, weights, sizes);
+    else
+        decode_groups(matrix, row, weights, sizes);
+    if (!matrix->global_scale.data)
+        return;
+    const double factor = global_factor(matrix);
+    for (int64_t k = 0; k < matrix->inputs; k++) {
+        weights[k] *= factor;
+        sizes[k] *= fabs(factor);
     }
 }

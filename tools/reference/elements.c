@@ -29,6 +29,11 @@ static double from_f16(unsigned bits)
     return bits & 0x3ff ? NAN : bits >> 15 ? -INFINITY : INFINITY;
 }
 
+double e2m1_value(unsigned nibble)
+{
+    return small_float(nibble, 2, 1);
+}
+
 double element_load(const void *array, mircuda_dtype dtype, int64_t index)
 {
     const uint8_t *bytes = array;
@@ -39,6 +44,10 @@ double element_load(const void *array, mircuda_dtype dtype, int64_t index)
         return (bytes[index] & 0x7f) == 0x7f ? NAN : small_float(bytes[index], 4, 3);
     case MIRCUDA_F8_E8M0:
         return bytes[index] == 0xff ? NAN : ldexp(1, bytes[index] - 127);
+    case MIRCUDA_I8:
+        return (int8_t)bytes[index];
+    case MIRCUDA_U8:
+        return bytes[index];
     case MIRCUDA_BF16:
     case MIRCUDA_F16:
         memcpy(&half, bytes + index * sizeof half, sizeof half);
@@ -67,8 +76,23 @@ static uint16_t to_f16(float value)
     return bits | (signbit(value) ? 0x8000 : 0);
 }
 
+static uint8_t to_e4m3(float value)
+{
+    const union word size = {.value = fminf(fabsf(value), 448)};
+    const uint32_t bits = size.value < 0x1p-6f
+                              ? (uint32_t)lrintf(size.value * 0x1p9f)
+                              : shift_to_nearest_even(size.bits - ((127u - 7) << 23), 20);
+    return isnan(value) ? 0x7f : bits | (signbit(value) ? 0x80 : 0);
+}
+
 void element_store(void *array, mircuda_dtype dtype, int64_t index, float value)
 {
+    if (dtype == MIRCUDA_F8_E4M3 || dtype == MIRCUDA_F8_E8M0) {
+        ((uint8_t *)array)[index] = dtype == MIRCUDA_F8_E4M3 ? to_e4m3(value)
+                                    : value                  ? 127 + lroundf(log2f(value))
+                                                             : 0;
+        return;
+    }
     if (dtype == MIRCUDA_F32) {
         memcpy((char *)array + index * sizeof value, &value, sizeof value);
         return;

@@ -7,8 +7,6 @@
 #include "mircuda/fp8.h"
 #include "reference/random.h"
 
-enum { LARGEST_CODE = 0x7e, NAN_CODE = 0x7f, SIGN = 0x80 };
-
 static struct mircuda_tensor zeros(mircuda_dtype dtype, int64_t rows, int64_t columns)
 {
     const size_t bytes = rows * columns * mircuda_dtype_size(dtype);
@@ -36,29 +34,6 @@ void plain_store(const struct mircuda_matrix *matrix, int64_t row, int64_t colum
     element_store(plain_row(matrix, row), matrix->codes.dtype, column, value);
 }
 
-static double code_value(uint8_t code)
-{
-    return element_load(&code, MIRCUDA_F8_E4M3, 0);
-}
-
-// Searches the codes for the nearest, and of two takes the even one.
-static uint8_t nearest_code(float value)
-{
-    if (isnan(value))
-        return NAN_CODE;
-    const double size = fabsf(value);
-    int low = 0, high = LARGEST_CODE;
-    while (low < high) {
-        const int code = (low + high) / 2;
-        const double border = (code_value(code) + code_value(code + 1)) / 2;
-        if (size > border || (size == border && code % 2))
-            low = code + 1;
-        else
-            high = code;
-    }
-    return low | (signbit(value) ? SIGN : 0);
-}
-
 struct mircuda_matrix reference_fp8_quantize(const struct mircuda_matrix *plain)
 {
     const int64_t rows = plain->outputs, columns = plain->inputs;
@@ -81,7 +56,8 @@ struct mircuda_matrix reference_fp8_quantize(const struct mircuda_matrix *plain)
         const float scale = largest ? largest / 448 : 1;
         ((float *)quantized.scales.data)[i] = scale;
         for (int64_t k = first; k < end; k++)
-            codes[row * columns + k] = nearest_code((float)plain_load(plain, row, k) / scale);
+            element_store(codes, MIRCUDA_F8_E4M3, row * columns + k,
+                          (float)plain_load(plain, row, k) / scale);
     }
     return quantized;
 }

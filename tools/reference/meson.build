@@ -5,9 +5,9 @@ reference_dep = declare_dependency(
   include_directories: tools_includes,
   link_with: static_library(
     'reference',
-    files('attention.c', 'compare.c', 'decode.c', 'elements.c', 'fp8.c', 'linear.c', 'moe.c',
-          'random.c', 'random_block.c', 'router.c'),
+    files('attention.c', 'compare.c', 'decode.c', 'elements.c', 'fp8.c', 'gguf.c', 'linear.c',
+          'moe.c', 'random.c', 'random_block.c', 'router.c'),
     dependencies: reference_dependencies,
-    include_directories: tools_includes,
+    include_directories: [tools_includes, '../../kernels_src'], # for GGUF's codebooks
   ),
 )

@@ -9,10 +9,11 @@
 
 // Decodes all K weights of one row of the whole matrix, whatever its row range. `sizes` receives
 // what an f32 sum may handle in place of each weight: |weight|, or |code * scale| + |offset|.
+// A matrix that is to be quantized gives its original weights.
 void reference_decode_row(const struct mircuda_matrix *matrix, int64_t row, double *weights,
                           double *sizes);
 
-// Of its codes, scales, zeros, offsets and bias.
+// Of all its tensors but the group_index.
 size_t reference_matrix_bytes(const struct mircuda_matrix *matrix);
 
 // The shape that joining, gating and sharding give.

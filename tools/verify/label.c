@@ -12,6 +12,8 @@ static const char *const fp8_inputs[] = {"", " no fp8 input", " fp8 input", " ue
 static void print_recipe(FILE *out, const struct random_recipe *recipe)
 {
     static const char *const orders[] = {"", " ascending", " shuffled", " uneven"};
+    static const char *const globals[] = {"", " global factor", " global divisor", " global maximum"};
+    static const char *const schemes[] = {"", " to fp8", " to int8", " to int4", " to nvfp4"};
     fputs(mircuda_format_name(recipe->format), out);
     if (recipe->inputs)
         fprintf(out, " %" PRId64 "x%" PRId64, recipe->inputs, recipe->outputs);
@@ -21,8 +23,10 @@ static void print_recipe(FILE *out, const struct random_recipe *recipe)
         fprintf(out, " g%" PRId64, recipe->group_size);
     if (recipe->block_rows)
         fprintf(out, " block_rows %" PRId64, recipe->block_rows);
-    fprintf(out, " %s%s%s%s", mircuda_dtype_name(recipe->scale_dtype), orders[recipe->order],
-            recipe->symmetric ? " symmetric" : "", recipe->extremes ? " extremes" : "");
+    if (recipe->scale_dtype)
+        fprintf(out, " %s", mircuda_dtype_name(recipe->scale_dtype));
+    fprintf(out, "%s%s%s%s%s", orders[recipe->order], recipe->symmetric ? " symmetric" : "",
+            globals[recipe->global], schemes[recipe->quantize], recipe->extremes ? " extremes" : "");
     if (recipe->bias_dtype)
         fprintf(out, " bias %s", mircuda_dtype_name(recipe->bias_dtype));
     if (recipe->first_row || recipe->row_count)

@@ -7,13 +7,11 @@ mircuda_status trial_upload_matrix(struct device_matrix *to, mircuda_device *dev
                                    const struct mircuda_matrix *matrix)
 {
     *to = (struct device_matrix){*matrix};
-    struct mircuda_matrix *m = &to->matrix;
-    struct mircuda_tensor *tensors[TRIAL_TENSORS] = {&m->codes,   &m->scales, &m->zeros,
-                                                     &m->offsets, &m->bias,   &m->group_index};
-    for (int i = 0; i < TRIAL_TENSORS; i++) {
+    struct mircuda_tensor *tensors[MATRIX_TENSOR_COUNT] = MATRIX_TENSORS(&to->matrix);
+    for (int i = 0; i < MATRIX_TENSOR_COUNT; i++) {
         struct mircuda_tensor *tensor = tensors[i];
         struct guarded *copy = &to->copies[i];
-        if (!tensor->data)
+        if (!tensor->data || tensor == &to->matrix.table) // the host reads that
             continue;
         const struct placement shifted = {.shift = mircuda_dtype_size(tensor->dtype)};
         RETURN_IF_FAILED(
@@ -28,7 +26,7 @@ mircuda_status trial_upload_matrix(struct device_matrix *to, mircuda_device *dev
 
 void trial_release_matrix(struct device_matrix *matrix)
 {
-    for (int i = 0; i < TRIAL_TENSORS; i++)
+    for (int i = 0; i < MATRIX_TENSOR_COUNT; i++)
         guarded_destroy(&matrix->copies[i]);
 }
 

@@ -52,10 +52,9 @@ mircuda_status trial_open(struct trial *trial, mircuda_device *device,
 void trial_close(struct trial *trial);
 
 // A matrix whose tensors are in GPU memory, with no more than their types' alignment.
-enum { TRIAL_TENSORS = 6 };
 struct device_matrix {
     struct mircuda_matrix matrix;
-    struct guarded copies[TRIAL_TENSORS];
+    struct guarded copies[MATRIX_TENSOR_COUNT];
 };
 mircuda_status trial_upload_matrix(struct device_matrix *to, mircuda_device *device, void *stream,
                                    const struct mircuda_matrix *matrix);
