@@ -2,6 +2,8 @@
 
   --op linear  int4 weights in groups of 128, with zero points
   --op fp8     FP8 weights in blocks of 128x128; rounding the activations counts towards the time
+  --op mxfp4   E2M1 weights with a power of two for every 32
+  --op nvfp4   E2M1 weights with an E4M3 scale for every 16, and a global one
   --op head    the output head and its arg-max; mircuda's first pass is FP8
 
 Calls rotate through 200 MB or more of random weights, back to back in one CUDA graph, and each

@@ -1,4 +1,7 @@
-"""Checkpoints with real models' shapes and random weights: AWQ's int4, and a bf16 head."""
+"""Checkpoints with real models' shapes and random weights: AWQ's int4, and a bf16 head.
+
+gpt-oss is as it was released instead: its experts are MXFP4, and all else is bf16.
+"""
 
 import json
 from collections.abc import Iterator
@@ -15,6 +18,16 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 QUANTIZATION = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "zero_point": True}
+MXFP4 = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ],
+}
+DTYPE_NAMES = {DTYPE: "BF16", torch.int32: "I32", torch.uint8: "U8"}
 # So that the tokens still differ after many random blocks, and choose different experts.
 EMBEDDING_GAIN = 400
 
@@ -30,15 +43,28 @@ def quantized(outputs: int, inputs: int) -> dict[str, Tensor]:
     return {"qweight": codes, "qzeros": zeros, "scales": scales}
 
 
+@cache
+def mxfp4_stack(experts: int, inputs: int, outputs: int) -> dict[str, Tensor]:
+    """Every expert is a copy of one."""
+    blocks = torch.randint(256, (outputs, inputs // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(118, 121, (outputs, inputs // 32), dtype=torch.uint8)
+    return {"blocks": torch.stack([blocks] * experts), "scales": torch.stack([scales] * experts)}
+
+
 def random_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
+    is_mxfp4 = model.config.quantization_config is MXFP4
     for name, empty in model.named_parameters():
         path, _, leaf = name.rpartition(".")
-        if empty.ndim == 3:  # transformers stacks the experts, and joins gate and up
+        if is_mxfp4 and empty.ndim == 3:
+            yield from ((f"{name}_{part}", x) for part, x in mxfp4_stack(*empty.shape).items())
+        elif leaf.endswith("bias"):
+            yield name, torch.zeros(empty.shape, dtype=DTYPE)
+        elif empty.ndim == 3:  # transformers stacks the experts, and joins gate and up
             members = [f"{x}_proj" for x in leaf.split("_")[:-1]]
             paths = [f"{path}.{expert}.{x}" for expert in range(len(empty)) for x in members]
             parts = quantized(empty.shape[1] // len(members), empty.shape[2])
             yield from ((f"{x}.{part}", tensor) for x in paths for part, tensor in parts.items())
-        elif path.endswith("_proj"):
+        elif path.endswith("_proj") and not is_mxfp4:
             yield from ((f"{path}.{part}", x) for part, x in quantized(*empty.shape).items())
         elif empty.ndim == 1:
             yield name, torch.ones(empty.shape, dtype=DTYPE)
@@ -51,7 +77,7 @@ def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
     """The safetensors package would refuse tensors that share memory."""
     header, end = {}, 0
     for name, x in tensors.items():
-        kind, end = "BF16" if x.dtype == DTYPE else "I32", end + x.nbytes
+        kind, end = DTYPE_NAMES[x.dtype], end + x.nbytes
         header[name] = {"dtype": kind, "shape": x.shape, "data_offsets": (end - x.nbytes, end)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -64,7 +90,9 @@ def write_checkpoint(folder: Path, settings: dict[str, Any]) -> None:
     config = AutoConfig.for_model(**{"max_position_embeddings": 32768} | settings)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
-    config.quantization_config, config.dtype = QUANTIZATION, DTYPE
+    quantization = MXFP4 if config.model_type == "gpt_oss" else QUANTIZATION
+    model.config.quantization_config = config.quantization_config = quantization
+    config.dtype = DTYPE
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     places: dict[str, str] = {}

@@ -1,7 +1,8 @@
 """Times mircuda.from_pretrained(folder).generate(ids, max_new_tokens=256) on one sequence.
 
-The checkpoint is random int4 in groups of 128, with a bf16 head. It goes into a temporary folder
-(17 GB for the largest; see TMPDIR). Every call has a prompt of a length not seen before.
+The checkpoint is random int4 in groups of 128, with a bf16 head; gpt-oss has MXFP4 experts and is
+otherwise bf16, as released. It goes into a temporary folder (17 GB for the largest; see TMPDIR).
+Every call has a prompt of a length not seen before.
 
   greedy    no other argument
   sampled   do_sample=True, temperature=0.7, top_k=50, top_p=0.9
@@ -35,7 +36,14 @@ MODELS = geometries.MODELS | {
         "intermediate_size": 12800,
         "num_hidden_layers": 40,
         "tie_word_embeddings": True,
-    }
+    },
+    # transformers' defaults are those of gpt-oss-120b.
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 24,
+        "num_local_experts": 32,
+        "max_position_embeddings": 131072,
+    },
 }
 SAMPLED = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
 MODES: dict[str, dict[str, Any]] = {

@@ -111,6 +111,39 @@ class Fp8Layer(Layer):
         return self.codes.float().view(*scales.shape, GROUP).mul_(scales[..., None]).flatten(1)
 
 
+@dataclass(frozen=True)
+class Fp4Layer(Layer):
+    """A linear layer of E2M1 codes, times a scale for each group and a factor for all."""
+
+    scales: Tensor  # E8M0 or E4M3 [N, groups]
+    factor: float = 1
+
+    @staticmethod
+    def random_codes(shape: Shape, device: torch.device) -> Tensor:
+        return torch.randint(16, (shape.n, shape.k), dtype=torch.uint8, device=device)
+
+    def dequantize(self) -> Tensor:
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=self.codes.device)
+        values = torch.cat((sizes, -sizes))[self.codes.int()].view(*self.scales.shape, -1)
+        return values.mul_(self.scales.float()[..., None] * self.factor).flatten(1)
+
+
+class Mxfp4Layer(Fp4Layer):
+    @staticmethod
+    def random(shape: Shape, device: torch.device) -> "Mxfp4Layer":
+        groups = (shape.n, shape.k // 32)
+        exponents = torch.randint(118, 121, groups, dtype=torch.uint8, device=device)
+        codes = Fp4Layer.random_codes(shape, device)
+        return Mxfp4Layer(codes, exponents.view(torch.float8_e8m0fnu))
+
+
+class Nvfp4Layer(Fp4Layer):
+    @staticmethod
+    def random(shape: Shape, device: torch.device) -> "Nvfp4Layer":
+        scales = torch.empty(shape.n, shape.k // 16, device=device).uniform_(FP8_MAX / 4, FP8_MAX)
+        return Nvfp4Layer(Fp4Layer.random_codes(shape, device), scales.to(FP8), 2e-5)
+
+
 class Head(Layer):
     """An output head with DTYPE weights, whose result is each token's arg-max."""
 

@@ -24,6 +24,8 @@ from layers import (
     Int4Layer,
     Kernel,
     Layer,
+    Mxfp4Layer,
+    Nvfp4Layer,
     Peer,
     Shape,
     Weights,
@@ -40,6 +42,13 @@ class Operation:
     peers: dict[str, str]  # imported on use, since a peer need not be installed
     shapes: str  # the defaults
     tokens: str
+    bench: str = ""  # the arguments of `mircuda bench`, if not just the operation's name
+
+
+def fp4_operation(layer: type[Layer], humming: str, name: str) -> Operation:
+    peers = {"cublas": "peer_torch:Cublas", "humming": f"peer_humming:{humming}"}
+    shapes = "4096x4096 4096x28672 14336x4096"
+    return Operation(layer, peers, shapes, "1,16,256,4096", f"linear --format {name}")
 
 
 OPERATIONS = {
@@ -63,6 +72,8 @@ OPERATIONS = {
         "7168x2112 7168x4096 2048x7168 16384x7168",
         "1,16,64,128,4096",
     ),
+    "mxfp4": fp4_operation(Mxfp4Layer, "HummingMxfp4", "mxfp4"),
+    "nvfp4": fp4_operation(Nvfp4Layer, "HummingNvfp4", "nvfp4"),
     "head": Operation(Head, {"cublas": "peer_torch:CublasArgmax"}, "4096x128256 2816x262144", "1"),
 }
 
@@ -202,7 +213,15 @@ def time_mircuda(
     token_counts: Sequence[int],
     contexts: Sequence[int] = (),
 ) -> Results:
-    command = [program, "bench", op, "--tokens", ",".join(map(str, token_counts)), "--csv"]
+    bench = (OPERATIONS[op].bench if op in OPERATIONS else "") or op
+    command = [
+        program,
+        "bench",
+        *bench.split(),
+        "--tokens",
+        ",".join(map(str, token_counts)),
+        "--csv",
+    ]
     command += ["--shape", ",".join(map(str, shapes))]
     if contexts:
         command += ["--context", ",".join(map(str, contexts))]

@@ -18,33 +18,60 @@ from humming.schema import HummingWeightSchema
 from humming.transform import prepare_layer_config, transform_humming_tensors
 from humming.tune import get_heuristics_config
 from humming.utils.cpu import get_parallel_build_workers
-from layers import DTYPE, GROUP, ExpertKernel, Int4Layer, Kernel, Peer, Shape, Weights
+from layers import (
+    DTYPE,
+    GROUP,
+    ExpertKernel,
+    Fp4Layer,
+    Int4Layer,
+    Kernel,
+    LayerType,
+    Peer,
+    Shape,
+    Weights,
+    pack_rows,
+)
 
 INDEXED = '{"gemm_type": "indexed"}'
+SCHEMAS: dict[str, dict[str, Any]] = {
+    "int4": {
+        "b_dtype": humming.dtypes.uint4,
+        "weight_scale_group_size": GROUP,
+        "has_zero_point": True,
+    },
+    "mxfp4": {
+        "b_dtype": humming.dtypes.float4e2m1,
+        "bs_dtype": humming.dtypes.float8e8m0,
+        "weight_scale_group_size": 32,
+    },
+    "nvfp4": {
+        "b_dtype": humming.dtypes.float4e2m1,
+        "bs_dtype": humming.dtypes.float8e4m3,
+        "weight_scale_group_size": 16,
+        "weight_scale_2_type": "tensor",
+    },
+}
 
 
 @cache
-def layer_config(shape: Shape, experts: int | None = None) -> LayerConfig:
-    schema = HummingWeightSchema(
-        b_dtype=humming.dtypes.uint4, weight_scale_group_size=GROUP, has_zero_point=True
-    )
+def layer_config(shape: Shape, experts: int | None = None, schema: str = "int4") -> LayerConfig:
     return prepare_layer_config(
         shape_n=shape.n,
         shape_k=shape.k,
-        weight_schema=schema,
+        weight_schema=HummingWeightSchema(**SCHEMAS[schema]),
         num_experts=experts,
         torch_dtype=DTYPE,
     )
 
 
-def tunings(shape: Shape, tokens: int) -> dict[str, str]:
+def tunings(config: LayerConfig, tokens: int) -> dict[str, str]:
     """Humming's own choice of kernel, and the same with dependent launch, as JSON by column name.
 
     A call without a tuning runs the former too, but first builds kernels for every token count.
     """
-    default = get_heuristics_config(layer_config(shape), shape_m=tokens)
+    default = get_heuristics_config(config, shape_m=tokens)
     settings = {"humming": default}
-    if layer_config(shape).sm_version >= 90:
+    if config.sm_version >= 90:
         settings["humming-pdl"] = default | {"use_pdl": True}
     return {name: json.dumps(tuning) for name, tuning in settings.items()}
 
@@ -67,22 +94,55 @@ def tensors_of(layer: Int4Layer) -> Weights:
     return {"weight": codes, "weight_scale": layer.scales, "zero_point": zeros}
 
 
-class Humming(Peer[Int4Layer]):
+class Dense(Peer[LayerType]):
     version = humming.__version__
+    schema: str
 
     def __init__(self) -> None:
         # Kernels that split K leave these zeroed, so calls on one stream can share them.
         count = humming.ops.get_stream_k_locks_numel()
         self.locks = torch.zeros(count, dtype=torch.int32, device="cuda")
 
+    def config(self, shape: Shape) -> LayerConfig:
+        return layer_config(shape, schema=self.schema)
+
     def compile(self, shapes: Sequence[Shape], token_counts: Sequence[int]) -> None:
         builds = set()
         for shape, tokens in product(shapes, token_counts):
             # A case that fails here fails again when it is timed, and is reported then.
             with suppress(Exception):
-                layer = layer_config(shape).to_str()
-                builds |= {(layer, None, tuning) for tuning in tunings(shape, tokens).values()}
+                config = self.config(shape)
+                builds |= {(config.to_str(), None, x) for x in tunings(config, tokens).values()}
         build_in_parallel(builds)
+
+    def kernels(self, shape: Shape, tokens: int) -> dict[str, Kernel]:
+        config = self.config(shape)
+
+        def kernel(tuning: str) -> Kernel:
+            return lambda inputs, weights: humming_forward(
+                config, inputs, **weights, locks=self.locks, tuning_config=tuning
+            )
+
+        return {name: kernel(tuning) for name, tuning in tunings(config, tokens).items()}
+
+
+class HummingMxfp4(Dense[Fp4Layer]):
+    schema = "mxfp4"
+
+    def pack(self, layer: Fp4Layer) -> Weights:
+        tensors = {"weight": pack_rows(layer.codes), "weight_scale": layer.scales}
+        if "weight_scale_2_type" in SCHEMAS[self.schema]:
+            tensors["weight_scale_2"] = torch.tensor([layer.factor], device=layer.codes.device)
+        weights: Weights = transform_humming_tensors(self.config(layer.shape), tensors)
+        return weights
+
+
+class HummingNvfp4(HummingMxfp4):
+    schema = "nvfp4"
+
+
+class Humming(Dense[Int4Layer]):
+    schema = "int4"
 
     def compile_experts(self, shapes: Sequence[Shape], experts: int, slots: int) -> None:
         configs = [layer_config(shape, experts) for shape in shapes]
@@ -92,16 +152,8 @@ class Humming(Peer[Int4Layer]):
         )
 
     def pack(self, layer: Int4Layer) -> Weights:
-        weights: Weights = transform_humming_tensors(layer_config(layer.shape), tensors_of(layer))
+        weights: Weights = transform_humming_tensors(self.config(layer.shape), tensors_of(layer))
         return weights
-
-    def kernels(self, shape: Shape, tokens: int) -> dict[str, Kernel]:
-        def kernel(tuning: str) -> Kernel:
-            return lambda inputs, weights: humming_forward(
-                layer_config(shape), inputs, **weights, locks=self.locks, tuning_config=tuning
-            )
-
-        return {name: kernel(tuning) for name, tuning in tunings(shape, tokens).items()}
 
     def pack_experts(self, layer: Int4Layer, experts: int) -> Weights:
         """A bank in which every expert is a copy of the layer."""
