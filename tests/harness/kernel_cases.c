@@ -1,5 +1,7 @@
 #include "harness/kernel_cases.h"
 
+#include "harness/random_cases.h"
+
 struct op_case matrix_op_case(const struct op_kind *kind, int64_t tokens, int64_t inputs,
                               int64_t outputs)
 {
@@ -105,8 +107,29 @@ static struct op_case uneven(struct op_case asked)
     return with_new_tokens(9, asked);
 }
 
+// The kinds take turns at the decode and the batched kernels.
+static struct op_case decoder_case(int kind)
+{
+    const struct drawn_format format = decoder_format(kind);
+    struct op_case asked = matrix_op_case(&linear_op, kind % 2 ? 70 : 3, 0, 0);
+    asked.layer.recipes[0] = format.recipe;
+    asked.layer.recipes[0].inputs = roundup(1160, format.input_multiple);
+    asked.layer.recipes[0].outputs = 136;
+    asked.layer.from_device = true;
+    return asked;
+}
+
+static struct op_case with_nvfp4_experts(struct op_case asked)
+{
+    asked.moe.recipe.up = (struct random_recipe){MIRCUDA_FORMAT_NVFP4, .group_size = 16,
+                                                 MIRCUDA_F8_E4M3, .global = GLOBAL_FACTOR};
+    return asked;
+}
+
 struct op_case kernel_case(int index)
 {
+    if (index >= KERNEL_CASES - DECODER_KINDS)
+        return decoder_case(index - (KERNEL_CASES - DECODER_KINDS));
     const struct op_case all[] = {
         matrix_op_case(&linear_op, 1, 4096, 136),
         matrix_op_case(&linear_op, 13, 4096, 136),
@@ -130,12 +153,14 @@ struct op_case kernel_case(int index)
         moe_op_case(&moe_op, 3, 264, 136, 36, 33), // one block selects and groups
         moe_op_case(&moe_op, 24, 264, 136, 4, 2),
         gathered(moe_op_case(&moe_op, 18, 264, 136, 4, 2)),
+        with_nvfp4_experts(moe_op_case(&moe_op, 1, 272, 144, 4, 2)),
+        with_nvfp4_experts(moe_op_case(&moe_op, 24, 272, 144, 4, 2)),
         attention_op_case(IN_A_CLUSTER, 1),
         uneven(attention_op_case(IN_ONE_BLOCK, 3)),
         uneven(attention_op_case(IN_A_CLUSTER, 2)),
         uneven(attention_op_case(BY_STREAM_K, 3)),
     };
-    _Static_assert(LENGTH(all) == KERNEL_CASES, "the header counts them");
+    _Static_assert(LENGTH(all) + DECODER_KINDS == KERNEL_CASES, "the header counts them");
     return all[index];
 }
 

@@ -2,7 +2,10 @@
 #ifndef TEST_RANDOM_CASES_H
 #define TEST_RANDOM_CASES_H
 
+#include <sys/param.h>
+
 #include "harness/jobs.h"
+#include "reference/gguf.h"
 
 // A number from the environment.
 int64_t test_setting(const char *name, int64_t otherwise);
@@ -33,6 +36,16 @@ struct drawn_format {
     int64_t input_multiple, output_multiple;
 };
 struct drawn_format draw_format(struct rng *rng, mircuda_format format);
+
+// Formats by number, for taking turns. All of GGUF's types count as one, which draw_format() draws
+// from.
+enum { FORMAT_TURNS = MIRCUDA_FORMAT_BITSANDBYTES_4BIT + 1 };
+mircuda_format format_in_turn(uint64_t turn);
+
+// Every variant of the 4-bit floats, MXFP8, int-quantized and bitsandbytes, and every GGUF type.
+// The first DECODER_KINDS have each kind of code and of scale once.
+enum { DECODER_KINDS = 9, DECODER_FORMATS = 13 + GGUF_TYPES };
+struct drawn_format decoder_format(int index);
 
 // `aligned` keeps 16-bit rows on multiples of 16 bytes.
 struct placement draw_placement(struct rng *rng, bool aligned);

@@ -105,9 +105,7 @@ static struct random_recipe draw_matrix(struct rng *rng, mircuda_format format, 
 {
     for (;;) {
         struct drawn_format drawn =
-            draw_format(rng, format ? format
-                                    : between(rng, MIRCUDA_FORMAT_AWQ,
-                                              MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS));
+            draw_format(rng, format ? format : format_in_turn(draw_bits(rng)));
         const struct random_recipe *recipe = &drawn.recipe;
         const int64_t needed = common_multiple(common_multiple(*multiple, drawn.input_multiple),
                                                drawn.output_multiple);

@@ -1,6 +1,6 @@
 # The large test fills the GPU's memory and the soak test measures it, so they run alone.
 foreach name : ['property', 'formats', 'fusions', 'tokens', 'launch', 'dequantize', 'refusals', 'fp8',
-                'head', 'large', 'soak', 'operations_property']
+                'head', 'large', 'soak', 'operations_property', 'decoders', 'quantize']
   file = 'test_@0@_gpu'.format(name)
   test(name, executable(file, file + '.c', dependencies: [harness_dep, trial_dep]), kwargs: gpu_test,
        is_parallel: name not in ['large', 'soak'])
@@ -10,6 +10,10 @@ test('surroundings',
      executable('test_surroundings_gpu', 'test_surroundings_gpu.c',
                 dependencies: [harness_dep, mircuda_internal_dep, trial_code_dep]),
      kwargs: gpu_test)
+
+test('packed size',
+     executable('test_packed_size', 'test_packed_size.c', dependencies: [harness_dep, trial_dep]),
+     kwargs: host_test)
 
 test('fp8 and head refusals',
      executable('test_fp8_head_refusals', 'test_fp8_head_refusals.c',

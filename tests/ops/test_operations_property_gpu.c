@@ -25,7 +25,7 @@ static int64_t draw_size(struct rng *rng, int64_t least, int64_t most)
 static struct drawn_format draw_any_format(struct rng *rng)
 {
     struct drawn_format drawn = draw_format(
-        rng, between(rng, MIRCUDA_FORMAT_AWQ, MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS));
+        rng, format_in_turn(draw_bits(rng)));
     drawn.recipe.bias_dtype = one_in(rng, 2) ? draw_type(rng) : MIRCUDA_DTYPE_NONE;
     drawn.recipe.fp8_input = MIRCUDA_FP8_INPUT_DEFAULT;
     drawn.recipe.seed = drawn.recipe.order_seed = draw_bits(rng);

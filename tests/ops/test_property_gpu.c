@@ -7,7 +7,7 @@
 
 #include "harness/random_cases.h"
 
-enum { DEFAULT_SPECS = 13, CALLS = 6 };
+enum { DEFAULT_SPECS = FORMAT_TURNS, CALLS = 6 };
 
 static int spec_count(void)
 {
@@ -27,9 +27,9 @@ static struct spec draw_spec(uint64_t seed)
     struct rng *rng = &(struct rng){seed};
     struct spec spec = {0};
     // Formats take turns, so that a short run still meets them all.
-    spec.format = draw_format(rng, 1 + seed % MIRCUDA_FORMAT_BOOSTR_SEQUENTIAL_OFFSETS);
+    spec.format = draw_format(rng, format_in_turn(seed));
     struct mircuda_linear_params *options = &spec.layer.options;
-    if (spec.format.recipe.format == MIRCUDA_FORMAT_FP8)
+    if (is_fp8(spec.format.recipe.format))
         options->fp8_input = PICK(rng, 0, 0, MIRCUDA_FP8_INPUT_NEVER, MIRCUDA_FP8_INPUT_SCALED);
     options->input_dtype =
         PICK(rng, MIRCUDA_BF16, MIRCUDA_BF16, MIRCUDA_F16, MIRCUDA_F16, MIRCUDA_F32);

@@ -1,6 +1,7 @@
 // The reference's decoding, against words whose meaning was worked out by hand.
 #include <math.h>
 
+#include "reference/gguf.h"
 #include "reference/reference.h"
 #include "support/testing.h"
 
@@ -257,6 +258,78 @@ static void boostr_zeros_count_codes_and_its_offsets_weights(void **state)
     assert_exactly(weight(sequential, 0, 3), (6 - 8) * 2 + 0.25);
 }
 
+static void fp4_has_the_even_input_low_and_a_global_scale_of_three_kinds(void **state)
+{
+    (void)state;
+    const uint8_t codes[16] = {0x21, 0xf7, [8] = 0x5c}, scales[2] = {0x40, 0x01}; // 2 and 2^-9
+    const float global[] = {672};
+    const double factors[] = {672, 1.0 / 672, 0.25}, expected[] = {1, 2, 12, -12};
+    struct mircuda_matrix m =
+        *mircuda_matrix(.format = MIRCUDA_FORMAT_NVFP4, .inputs = 32, .outputs = 1,
+                        .group_size = 16, .codes = TENSOR(U8, 1, 16, codes),
+                        .scales = TENSOR(U8, 1, 2, scales),
+                        .global_scale = {global, sizeof global, NULL, MIRCUDA_F32});
+    for (m.global_scale_kind = 0; m.global_scale_kind < 3; m.global_scale_kind++)
+        for (int k = 0; k < 4; k++)
+            assert_exactly(weight(&m, 0, k), expected[k] * factors[m.global_scale_kind]);
+    m.global_scale = (struct mircuda_tensor){0};
+    m.global_scale_kind = 0;
+    assert_exactly(weight(&m, 0, 17), 3 * 0x1p-9);
+    m.format = MIRCUDA_FORMAT_MXFP4;
+    m.group_size = 32;
+    m.scales.shape[1] = 1;
+    assert_exactly(weight(&m, 0, 16), -2 * 0x1p-63);
+}
+
+static void bitsandbytes_has_the_even_code_high_and_groups_that_run_on(void **state)
+{
+    (void)state;
+    uint8_t codes[2 * 48 / 2] = {0x31, [24] = 0xb2, [32] = 0x30};
+    const uint8_t scales[] = {1, 2};
+    const float nested_table[256] = {0, 0.5f, -1}, nested_scales[] = {4};
+    float table[16] = {0, 0.0625f, 8, 12, 4, 6, 2, 3};
+    for (int i = 0; i < 8; i++)
+        table[8 + i] = -(table[i] /= 12);
+    const struct mircuda_matrix *m = mircuda_matrix(
+            .format = MIRCUDA_FORMAT_BITSANDBYTES_4BIT, .inputs = 48, .outputs = 2,
+            .group_size = 64, .codes = TENSOR(U8, 48, 1, codes),
+            .scales = {scales, 2, NULL, MIRCUDA_U8, 1, {2}},
+            .table = {table, sizeof table, NULL, MIRCUDA_F32, 1, {16}},
+            .nested_table = {nested_table, sizeof nested_table, NULL, MIRCUDA_F32, 1, {256}},
+            .nested_scales = {nested_scales, sizeof nested_scales, NULL, MIRCUDA_F32, 1, {1}},
+            .nested_group_size = 256, .nested_offset = 1);
+    assert_exactly(weight(m, 0, 0), 3);
+    assert_exactly(weight(m, 1, 0), -3);
+    assert_exactly(weight(m, 1, 16), -3);
+    assert_exactly(weight(m, 1, 1), 3.0 * table[2]);
+}
+
+// tests/python/formats holds the other types against the package gguf, which lacks these.
+static void gguf_blocks_of_one_and_two_bits(void **state)
+{
+    (void)state;
+    const uint8_t block[18] = {0x00, 0xc0, 0xe4, 0x01}; // the factor is -2
+    struct mircuda_matrix m = *mircuda_matrix(.format = GGUF_FORMAT(Q2_0), .inputs = 64,
+                                              .outputs = 1, .codes = TENSOR(U8, 1, 18, block));
+    for (int k = 0; k < 4; k++)
+        assert_exactly(weight(&m, 0, k), -2 * (k - 1));
+    m.format = GGUF_FORMAT(Q1_0);
+    m.inputs = 128;
+    for (int k = 0; k < 10; k++)
+        assert_exactly(weight(&m, 0, k), 0x1e4 >> k & 1 ? -2 : 2);
+}
+
+static void the_library_knows_the_same_gguf_blocks(void **state)
+{
+    (void)state;
+    for (mircuda_format format = MIRCUDA_FORMAT_GGUF; format < MIRCUDA_FORMAT_GGUF + 64; format++) {
+        const struct gguf_type *type = gguf_type_of(format);
+        int32_t weights, bytes;
+        assert_int_equal(mircuda_format_block(format, &weights, &bytes), type != NULL);
+        assert_true(!type || (weights == type->weights && bytes == type->bytes));
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -271,6 +344,10 @@ int main(void)
         cmocka_unit_test(fp8_scales_may_divide),
         cmocka_unit_test(fp8_may_be_transposed_with_its_scales),
         cmocka_unit_test(boostr_zeros_count_codes_and_its_offsets_weights),
+        cmocka_unit_test(fp4_has_the_even_input_low_and_a_global_scale_of_three_kinds),
+        cmocka_unit_test(bitsandbytes_has_the_even_code_high_and_groups_that_run_on),
+        cmocka_unit_test(gguf_blocks_of_one_and_two_bits),
+        cmocka_unit_test(the_library_knows_the_same_gguf_blocks),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

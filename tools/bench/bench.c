@@ -21,7 +21,7 @@ static const struct kind {
 } kinds[] = {
     {"linear", &linear_bench, "KxN", COMMON FORMATS FUSIONS},
     {"fp8", &linear_bench, "KxN", COMMON FUSIONS "--group", .format = "fp8"},
-    {"head", &head_bench, "KxN", COMMON "--bits --group --top-k --share", .bits = "8"},
+    {"head", &head_bench, "KxN", COMMON "--format --bits --group --top-k --share", .bits = "8"},
     {"moe", &moe_bench, MOE_SHAPE, COMMON FORMATS "--with-router --skewed --norm"},
     {"router", &router_bench, MOE_SHAPE, COMMON FORMATS "--with-router --skewed"},
     {"attention", &attention_bench, "HEADSxKV_HEADSxHEAD_SIZE",
@@ -89,9 +89,11 @@ static int parse_request(int argc, char **argv, const struct kind **found,
         parse_count("--new-tokens", new_tokens, MIRCUDA_ATTENTION_MAX_NEW_TOKENS,
                     &request->new_tokens) ||
         parse_count("--window", window, MIRCUDA_ATTENTION_MAX_POSITIONS, &request->window) ||
-        parse_recipe(format ? format : kind->format, bits ? bits : kind->bits, group, act_order,
+        parse_recipe(format ? format : kind->format, bits || format ? bits : kind->bits, group, act_order,
                      request->dtype, &request->recipe))
         return EXIT_USAGE;
+    if (kind->operation == &head_bench && format && request->recipe.bits)
+        return usage_error("bench head: --format: expected mxfp4, nvfp4, mxfp8, nf4 or a GGUF type, got \"%s\"", format);
     request->fp8_input = kind->format ? MIRCUDA_FP8_INPUT_SCALED : MIRCUDA_FP8_INPUT_DEFAULT;
     for (int i = 0; i < request->token_count; i++)
         request->max_tokens = MAX(request->max_tokens, request->tokens[i]);

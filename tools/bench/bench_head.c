@@ -34,6 +34,8 @@ static int adjust_head(struct bench_request *request)
     struct random_recipe *recipe = &request->recipe;
     if (request->dtype == MIRCUDA_F32)
         return usage_error("--dtype: expected bf16 or f16 for the head, got f32");
+    if (!recipe->bits) // from --format
+        return EXIT_OK;
     RETURN_IF_FAILED(check_first_pass("--bits", recipe->bits));
     *recipe = bench_first_pass(recipe->bits, recipe->group_size, request->dtype);
     return EXIT_OK;
@@ -41,6 +43,8 @@ static int adjust_head(struct bench_request *request)
 
 static void repeat_rows(struct mircuda_tensor *tensor, const int32_t *rows, int64_t count)
 {
+    if (!tensor->data)
+        return;
     const size_t row_bytes = tensor->bytes / POOL_ROWS;
     char *all = allocate(count, row_bytes);
 #pragma omp parallel for
@@ -49,7 +53,7 @@ static void repeat_rows(struct mircuda_tensor *tensor, const int32_t *rows, int6
     free((void *)tensor->data);
     tensor->data = all;
     tensor->bytes = count * row_bytes;
-    tensor->shape[0] = count;
+    tensor->shape[0] = tensor->shape[0] / POOL_ROWS * count;
 }
 
 static struct vocabulary make_vocabulary(const struct bench_request *request, int64_t inputs,

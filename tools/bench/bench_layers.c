@@ -96,6 +96,8 @@ struct random_recipe bench_first_pass(int bits, int64_t group_size, mircuda_dtyp
 // The errors are what rounding normally distributed weights to the format costs.
 struct mircuda_matrix bench_original(const struct mircuda_matrix *first_pass, mircuda_dtype dtype)
 {
+    const double bits = floor(8.0 * (double)first_pass->codes.bytes /
+                              (double)(first_pass->inputs * first_pass->outputs));
     return random_original(first_pass, dtype,
-                           is_fp8(first_pass->format) ? 0.026 : 1.6 / (1 << first_pass->bits));
+                           is_fp8(first_pass->format) ? 0.026 : 1.6 / exp2(bits));
 }

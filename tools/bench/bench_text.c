@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "command/command.h"
+#include "reference/gguf.h"
 
 enum { LARGEST_DIMENSION = 1 << 24, MOST_TOKENS = 1 << 20 };
 
@@ -73,18 +74,44 @@ int check_first_pass(const char *option, int bits)
     return EXIT_OK;
 }
 
+// Formats that bring their own bits and group, as do GGUF's types.
+static bool find_fixed_recipe(const char *name, struct random_recipe *recipe)
+{
+    static const struct {
+        const char *name;
+        struct random_recipe recipe;
+    } fixed[] = {
+        {"mxfp4", {MIRCUDA_FORMAT_MXFP4, .group_size = 32, MIRCUDA_U8}},
+        {"nvfp4", {MIRCUDA_FORMAT_NVFP4, .group_size = 16, MIRCUDA_F8_E4M3, .global = GLOBAL_FACTOR}},
+        {"mxfp8", {MIRCUDA_FORMAT_FP8, .group_size = 32, MIRCUDA_U8}},
+        {"nf4", {MIRCUDA_FORMAT_BITSANDBYTES_4BIT, .group_size = 64, MIRCUDA_F32}},
+    };
+    for (size_t i = 0; i < sizeof fixed / sizeof *fixed; i++)
+        if (!strcmp(name, fixed[i].name)) {
+            *recipe = fixed[i].recipe;
+            return true;
+        }
+    *recipe = (struct random_recipe){mircuda_format_named(name)};
+    return gguf_type_of(recipe->format);
+}
+
 static int parse_format(const char *text, mircuda_format *format)
 {
-    for (*format = MIRCUDA_FORMAT_AWQ; strcmp(mircuda_format_name(*format), "none") != 0; ++*format)
-        if (!strcmp(text, mircuda_format_name(*format)))
-            return EXIT_OK;
-    return usage_error("--format: expected a name such as awq, gptq or mlx, got \"%s\"", text);
+    *format = mircuda_format_named(text);
+    if (*format && !is_fp4(*format) && *format != MIRCUDA_FORMAT_BITSANDBYTES_4BIT)
+        return EXIT_OK;
+    return usage_error(
+        "--format: expected a name such as awq, gptq, mlx, mxfp4, nvfp4, nf4 or q4_k, got \"%s\"", text);
 }
 
 // Each format gets the type of scale that its checkpoints have.
 int parse_recipe(const char *format, const char *bits, const char *group, bool act_order,
                  mircuda_dtype dtype, struct random_recipe *recipe)
 {
+    if (format && find_fixed_recipe(format, recipe))
+        return bits || group || act_order
+                   ? usage_error("--format %s: --bits, --group and --act-order do not apply", format)
+                   : EXIT_OK;
     int64_t width = 4;
     recipe->group_size = group && !strcmp(group, "-1") ? -1 : 128;
     if (parse_count("--bits", bits, 16, &width) ||
@@ -98,8 +125,9 @@ int parse_recipe(const char *format, const char *bits, const char *group, bool a
                                                 : MIRCUDA_FORMAT_GPTQ_V2;
     if (format && parse_format(format, &recipe->format))
         return EXIT_USAGE;
+    recipe->symmetric = recipe->format == MIRCUDA_FORMAT_INT_QUANTIZED;
     recipe->scale_dtype = recipe->format <= MIRCUDA_FORMAT_MARLIN ? MIRCUDA_F16
-                          : recipe->format >= MIRCUDA_FORMAT_FP8  ? MIRCUDA_F32
+                          : recipe->format >= MIRCUDA_FORMAT_FP8 && !recipe->symmetric ? MIRCUDA_F32
                                                                   : dtype;
     recipe->block_rows = is_fp8(recipe->format) ? 128 : 0;
     return EXIT_OK;

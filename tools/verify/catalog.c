@@ -1,3 +1,4 @@
+#include "reference/gguf.h"
 #include "verify/attention.h"
 #include "verify/moe.h"
 
@@ -39,6 +40,17 @@ static const struct {
     {BF16, {FORMAT(FP8_DIVIDING), 0, 384, 200, 128, BF16, .block_rows = 128}},
     {BF16, {FORMAT(FP8_DIVIDING), 0, 320, 72, -1, F32}},
     {BF16, {FORMAT(FP8_TRANSPOSED), 0, 320, 200, 128, F32, .block_rows = 128}},
+    {BF16, {FORMAT(FP8), 0, 352, 72, 32, MIRCUDA_U8}},
+    {BF16, {FORMAT(MXFP4), 0, 416, 136, 32, MIRCUDA_U8, BF16}},
+    {BF16, {FORMAT(NVFP4), 0, 336, 96, 16, MIRCUDA_F8_E4M3, .global = GLOBAL_DIVISOR}},
+    {F16, {FORMAT(NVFP4_TRANSPOSED), 0, 320, 72, 16, MIRCUDA_F8_E4M3, .global = GLOBAL_FACTOR}},
+    {BF16, {FORMAT(INT_QUANTIZED), 8, 384, 136, -1, BF16, .symmetric = true}},
+    {BF16, {FORMAT(BITSANDBYTES_4BIT), 0, 384, 136, 64, MIRCUDA_U8}},
+    {BF16, {GGUF_FORMAT(Q4_K), 0, 768, 136, .bias_dtype = F32}},
+    {BF16, {GGUF_FORMAT(Q6_K), 0, 512, 104}},
+    {F16, {GGUF_FORMAT(Q8_0), 0, 416, 72}},
+    {F16, {GGUF_FORMAT(IQ4_XS), 0, 512, 72}},
+    {BF16, {GGUF_FORMAT(IQ3_S), 0, 512, 72}},
 };
 
 const int trial_catalog_count = sizeof entries / sizeof *entries;
@@ -141,6 +153,23 @@ static const struct {
       ACTIVATION(CLAMPED_SILU),
       {FORMAT(FP8), .group_size = 128, F32, .block_rows = 128},
       .shared_width = 192}},
+    // gpt-oss as released.
+    {BF16,
+     {352,
+      160,
+      {.experts = 16, .top_k = 4, .renormalize = true},
+      ACTIVATION(CLAMPED_SWIGLU),
+      {FORMAT(MXFP4), .group_size = 32, MIRCUDA_U8, BF16},
+      .router = {FORMAT(PLAIN), .scale_dtype = BF16, BF16}}},
+    // Qwen 3 in Q4_K_M.
+    {BF16,
+     {512,
+      256,
+      {.experts = 16, .top_k = 4, .renormalize = true},
+      ACTIVATION(SILU),
+      {GGUF_FORMAT(Q4_K)},
+      .down = {GGUF_FORMAT(Q6_K)},
+      .router = {FORMAT(PLAIN), .scale_dtype = F32}}},
 };
 
 const int moe_catalog_count = sizeof blocks / sizeof *blocks;
