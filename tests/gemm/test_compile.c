@@ -17,6 +17,22 @@
     {                                                                                              \
         TYPE_E4M3, 128, TYPE_F32, .shared_scales = true                                            \
     }
+#define MXFP4                                                                                      \
+    {                                                                                              \
+        TYPE_E2M1, 32, TYPE_E8M0                                                                   \
+    }
+#define NVFP4                                                                                      \
+    {                                                                                              \
+        TYPE_E2M1, 16, TYPE_E5M3                                                                   \
+    }
+#define Q4_K                                                                                       \
+    {                                                                                              \
+        TYPE_U4, 32, TYPE_U8, .offset_type = TYPE_U8, .super_type = TYPE_F16                       \
+    }
+#define Q6_K                                                                                       \
+    {                                                                                              \
+        TYPE_U6, 16, TYPE_U8, .fixed_zero = 32, .super_type = TYPE_F16                             \
+    }
 #define TYPES(type) .input_type = (type), .output_type = (type)
 #define SWIGLU .gating = GATING_PAIRED, .activation = ACTIVATION_SILU
 #define EXPERTS                                                                                    \
@@ -39,6 +55,11 @@ static const struct mc_problem problems[] = {
     {MC_GROUPED, FP8, TYPES(TYPE_BF16), EXPERTS},
     {MC_GROUPED, FP8, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .quantization = {TYPE_E4M3}},
     {MC_GROUPED, {TYPE_U4, 64, TYPE_F16, 4}, TYPES(TYPE_BF16), EXPERTS},
+    {MC_GROUPED, MXFP4, TYPES(TYPE_BF16), SWIGLU, EXPERTS},
+    {MC_DENSE, NVFP4, TYPES(TYPE_F16)},
+    {MC_DENSE, Q4_K, TYPES(TYPE_BF16), .norm = true},
+    {MC_DIRECT_DOWN, Q6_K, TYPES(TYPE_BF16), EXPERTS},
+    {MC_DENSE, {TYPE_NF4, 64, TYPE_F32}, TYPES(TYPE_BF16)},
     {MC_DIRECT_UP, FP8, TYPES(TYPE_BF16), .gating = GATING_PAIRED,
      .activation = ACTIVATION_CLAMPED_SILU,
      .selection = {6, TYPE_F32, 256, .choice_bias_type = TYPE_F32, .scoring = SCORING_SQRT_SOFTPLUS,

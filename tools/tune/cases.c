@@ -20,6 +20,7 @@ static const double launch_us = 2.5;
     X(problem., kind) X(problem., k_tiles) X(problem., rows) X(, tokens) X(, in_step) \
     X(problem.format., code_type) X(problem.format., group) X(problem.format., scale_type) \
     X(problem.format., zero_bits) X(problem.format., offset_type) X(problem.format., shared_scales) \
+    X(problem.format., super_type) \
     X(problem., input_type) X(problem., quantization.type) X(problem., output_type) \
     X(problem., norm) X(problem., residual) X(problem., gating) X(problem., gather) \
     X(problem., precise) X(problem., unsorted_input) X(problem.selection., slots) \
