@@ -77,7 +77,9 @@ static mircuda_status read_matrix(const struct reader *reader, const char *part,
 {
     const struct mc_module *block = reader->block;
     const struct mc_name path = mc_name("%s.%s", block->path, part);
-    TRY(mc_module_matrix(&(struct mc_module){block->tensors, block->rules, path.chars}, matrix));
+    const struct mc_module module = {block->tensors, block->rules, path.chars,
+                                     .one_row = outputs == 1};
+    TRY(mc_module_matrix(&module, matrix));
     return expect_matrix(reader, matrix, reader->model.block.router.inputs, outputs);
 }
 
@@ -157,7 +159,7 @@ static void choose_names(struct reader *reader)
 {
     const struct mc_module *block = reader->block;
     const struct mc_family *family = reader->model.family;
-    const bool from_mlx = block->rules->formats & 1u << MIRCUDA_FORMAT_MLX_AFFINE;
+    const bool from_mlx = block->rules->mlx;
     reader->token_experts = find(reader, family->token_experts) ? family->token_experts : NULL;
     const bool unbiased = reader->token_experts || (from_mlx && family->traits & MC_MLX_UNBIASED);
     reader->router = *family->router;

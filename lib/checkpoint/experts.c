@@ -124,6 +124,12 @@ mircuda_status mc_experts_count(struct mc_experts *experts)
 }
 
 // A stack may be a bare tensor, whose companions have a suffix: down_proj_scale_inv.
+static bool is_bare(const struct mc_tensors *tensors, const char *path)
+{
+    return mc_tensors_find(tensors, path) ||
+           mc_tensors_find(tensors, mc_name("%s_" MC_BLOCKS, path).chars);
+}
+
 static bool in_matrix(const struct mc_experts *experts, const char *name, const char *matrix)
 {
     const size_t length = matrix ? strlen(matrix) : 0;
@@ -131,9 +137,8 @@ static bool in_matrix(const struct mc_experts *experts, const char *name, const 
         return false;
     const struct mc_name bare =
         mc_name("%s.%s%s", experts->block->path, mc_expert_prefix(experts, 0).chars, matrix);
-    return mc_tensors_find(experts->block->tensors, bare.chars)
-               ? !name[length] || name[length] == '_'
-               : name[length] == '.';
+    return is_bare(experts->block->tensors, bare.chars) ? !name[length] || name[length] == '_'
+                                                        : name[length] == '.';
 }
 
 bool mc_experts_use(const struct mc_experts *experts, const char *name)
@@ -160,17 +165,18 @@ static bool are_transposed(const struct mc_module *gate_up, const struct mc_modu
 {
     const struct mc_entry *first = mc_module_find(gate_up, "weight");
     const struct mc_entry *second = mc_module_find(down, "weight");
-    return first && second && first->tensor.rank == 3 && second->tensor.rank == 3 &&
-           first->tensor.shape[1] == second->tensor.shape[2] &&
-           first->tensor.shape[2] / 2 == second->tensor.shape[1];
+    if (!first || !second || first->tensor.rank != 3 || second->tensor.rank != 3)
+        return false;
+    const int64_t *up_shape = first->tensor.shape, *down_shape = second->tensor.shape;
+    for (int packed = 1; packed <= 2; packed++) // 4-bit floats pair their inputs
+        if (up_shape[1] == down_shape[2] / packed && up_shape[2] / 2 / packed == down_shape[1])
+            return true;
+    return false;
 }
 
 static mircuda_status read_fused(const struct mc_experts *experts, struct mc_module gate_up,
                                  struct mc_module down, struct mircuda_expert *expert)
 {
-    const struct mc_name blocks = mc_name("%s_blocks", gate_up.path);
-    if (mc_tensors_find(gate_up.tensors, blocks.chars))
-        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: MXFP4 experts are not supported", blocks.chars);
     if (!experts->gate_rows)
         return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
                     "%s: which of its rows are the gate's is not known for this model_type",
@@ -205,7 +211,7 @@ mircuda_status mc_experts_read(const struct mc_experts *experts, int32_t index,
             mc_name("%s.%s%s", block->path, mc_expert_prefix(experts, index).chars, names[i]);
         modules[i] = (struct mc_module){block->tensors, block->rules, paths[i].chars,
                                         .slice = {experts->numbered ? 0 : experts->count, index},
-                                        .bare = mc_tensors_find(block->tensors, paths[i].chars)};
+                                        .bare = is_bare(block->tensors, paths[i].chars)};
     }
     *expert = (struct mircuda_expert){0};
     if (!strcmp(names[GATE], names[UP]))

@@ -2,21 +2,18 @@
 
 #include <string.h>
 
+#include "checkpoint/layouts.h"
 #include "runtime/numbers.h"
 
-struct layer {
-    const struct mc_module *module;
-    struct mc_scheme scheme;
-    struct mircuda_matrix matrix;
-};
-
+// Beside a bare tensor, most writers leave "weight" out of the names. ModelOpt keeps it.
 static struct mc_name tensor_name(const struct mc_module *module, const char *suffix)
 {
-    if (!module->bare)
-        return mc_name("%s.%s", module->path, suffix);
+    const struct mc_name whole = mc_name("%s%c%s", module->path, module->bare ? '_' : '.', suffix);
     const size_t weight = strlen("weight");
-    return strncmp(suffix, "weight", weight) ? mc_name("%s_%s", module->path, suffix)
-                                             : mc_name("%s%s", module->path, suffix + weight);
+    return !module->bare || strncmp(suffix, "weight", weight) != 0 ||
+                   mc_tensors_find(module->tensors, whole.chars)
+               ? whole
+               : mc_name("%s%s", module->path, suffix + weight);
 }
 
 const struct mc_entry *mc_module_find(const struct mc_module *module, const char *suffix)
@@ -36,9 +33,8 @@ static mircuda_status cut(struct mircuda_tensor *tensor, struct mc_slice slice)
     return MIRCUDA_OK;
 }
 
-// Every tensor of a layer is fetched here.
-static mircuda_status take(const struct layer *layer, const char *suffix, bool required,
-                           struct mircuda_tensor *tensor)
+mircuda_status mc_layer_take(const struct mc_layer *layer, const char *suffix, bool required,
+                             struct mircuda_tensor *tensor)
 {
     const struct mc_entry *entry = mc_module_find(layer->module, suffix);
     REQUIRE(entry || !required, "%s: expected this tensor in a %s layer, but it is missing",
@@ -46,167 +42,10 @@ static mircuda_status take(const struct layer *layer, const char *suffix, bool r
     if (!entry)
         return MIRCUDA_OK;
     TRY(mc_entry_tensor(entry, tensor));
-    return layer->module->slice.count ? cut(tensor, layer->module->slice) : MIRCUDA_OK;
+    // A single number serves all experts of a stack.
+    const bool single = tensor->rank < 2 && tensor->bytes == mircuda_dtype_size(tensor->dtype);
+    return layer->module->slice.count && !single ? cut(tensor, layer->module->slice) : MIRCUDA_OK;
 }
-
-// K and N come from `source`. A misfit may be its fault or the settings', so both are named.
-static mircuda_status check(struct layer *layer, const struct mircuda_tensor *source,
-                            int64_t inputs, int64_t outputs)
-{
-    struct mircuda_matrix *m = &layer->matrix;
-    m->inputs = inputs;
-    m->outputs = outputs;
-    const mircuda_status status = mircuda_matrix_check(m);
-    if (status)
-        mc_set_error("%s (%s gives %" PRId64 " inputs and %" PRId64 " outputs as %s with %d bits "
-                     "and group_size %" PRId64 ")",
-                     mircuda_last_error(), source->name, inputs, outputs,
-                     mircuda_format_name(m->format), m->bits, m->group_size);
-    return status;
-}
-
-static int32_t word_at(const struct mircuda_tensor *tensor, int64_t index)
-{
-    int32_t word;
-    memcpy(&word, (const char *)tensor->data + index * sizeof word, sizeof word);
-    return word;
-}
-
-static mircuda_status read_array(struct layer *layer)
-{
-    const struct mircuda_tensor *codes = &layer->matrix.codes;
-    const bool transposed = layer->module->transposed;
-    return check(layer, codes, codes->shape[!transposed], codes->shape[transposed]);
-}
-
-static mircuda_status read_plain(struct layer *layer)
-{
-    layer->matrix.bits = 8 * (int)mircuda_dtype_size(layer->matrix.codes.dtype);
-    return read_array(layer);
-}
-
-static mircuda_status read_fp8(struct layer *layer)
-{
-    const struct mircuda_matrix *m = &layer->matrix;
-    if (m->codes.dtype == MIRCUDA_I8 && m->scales.dtype == MIRCUDA_F8_E8M0)
-        return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s: MXFP4 weights are not supported",
-                    m->codes.name);
-    return read_array(layer);
-}
-
-static mircuda_status read_awq(struct layer *layer)
-{
-    const struct mircuda_tensor *codes = &layer->matrix.codes;
-    return check(layer, codes, codes->shape[0], codes->shape[1] * 8);
-}
-
-static mircuda_status read_marlin(struct layer *layer)
-{
-    const struct mircuda_tensor *codes = &layer->matrix.codes;
-    return check(layer, codes, codes->shape[0] * 16, codes->shape[1] / 2);
-}
-
-static mircuda_status read_mlx(struct layer *layer)
-{
-    const struct mircuda_tensor *codes = &layer->matrix.codes;
-    return check(layer, codes, codes->shape[1] * 32 / layer->matrix.bits, codes->shape[0]);
-}
-
-// This is what exposes a v2 file labelled v1, or the reverse, which would shift every weight.
-static mircuda_status check_symmetric_zeros(const struct mircuda_matrix *m)
-{
-    const uint32_t field = (1u << (m->bits - 1)) - (m->format == MIRCUDA_FORMAT_GPTQ_V1);
-    uint32_t expected[3] = {0}; // every width repeats after three words
-    for (int bit = 0; bit < 96; bit++)
-        expected[bit / 32] |= (field >> bit % m->bits & 1) << bit % 32;
-    for (int64_t group = 0; group < m->zeros.shape[0]; group++)
-        for (int64_t i = 0; i < m->outputs * m->bits / 32; i++) {
-            const uint32_t word = word_at(&m->zeros, group * m->zeros.shape[1] + i);
-            REQUIRE(word == expected[i % 3],
-                    "%s: expected 0x%08X for a symmetric %s layer, got 0x%08X; sym or "
-                    "checkpoint_format is wrong",
-                    m->zeros.name, expected[i % 3], mircuda_format_name(m->format), word);
-        }
-    return MIRCUDA_OK;
-}
-
-static mircuda_status read_gptq(struct layer *layer)
-{
-    const struct mircuda_matrix *m = &layer->matrix;
-    // Only g_idx can tell that the last word of a column is not full.
-    const int64_t most = m->codes.shape[0] * 32 / m->bits, indexed = m->group_index.shape[0];
-    const bool fits = indexed <= most && ceil_div(indexed * m->bits, 32) == m->codes.shape[0];
-    TRY(check(layer, &m->codes, fits ? indexed : most, m->codes.shape[1]));
-    return layer->scheme.symmetric && m->format != MIRCUDA_FORMAT_GPTQ_V1_GPTQMODEL_6
-               ? check_symmetric_zeros(m)
-               : MIRCUDA_OK;
-}
-
-// That of a stack may be the whole's, [E, N, K], which then ends like each expert's.
-static mircuda_status take_shape(const struct layer *layer, struct mircuda_tensor *shape)
-{
-    const struct mc_entry *whole = mc_module_find(layer->module, "weight_shape");
-    if (!layer->module->slice.count || !whole || whole->tensor.rank != 1 ||
-        whole->tensor.shape[0] != 3)
-        return take(layer, "weight_shape", true, shape);
-    TRY(mc_entry_tensor(whole, shape));
-    shape->data = (const char *)shape->data + mircuda_dtype_size(shape->dtype);
-    shape->bytes -= mircuda_dtype_size(shape->dtype);
-    shape->shape[0] = 2;
-    return MIRCUDA_OK;
-}
-
-static mircuda_status read_pack_quantized(struct layer *layer)
-{
-    const struct mircuda_matrix *m = &layer->matrix;
-    REQUIRE(layer->scheme.symmetric == !m->zeros.data,
-            "%s.weight_zero_point: the settings say symmetric: %s", layer->module->path,
-            m->zeros.data ? "true, but this tensor is there" : "false, but this tensor is missing");
-    struct mircuda_tensor shape = {0};
-    TRY(take_shape(layer, &shape));
-    const bool wide = shape.dtype == MIRCUDA_I64;
-    REQUIRE((wide || shape.dtype == MIRCUDA_I32) && shape.rank == 1 && shape.shape[0] == 2,
-            "%s: expected I64 or I32 [2], got %zu bytes of %s with rank %d", shape.name,
-            shape.bytes, mircuda_dtype_name(shape.dtype), shape.rank);
-    int64_t sizes[] = {word_at(&shape, 0), word_at(&shape, 1)};
-    if (wide)
-        memcpy(sizes, shape.data, sizeof sizes);
-    TRY(check(layer, &shape, sizes[1], sizes[0]));
-
-    const int64_t group_size = m->group_size == -1 ? m->inputs : m->group_size;
-    for (int64_t k = 0; m->group_index.data && !layer->scheme.shuffled && k < m->inputs; k++) {
-        const int32_t group = word_at(&m->group_index, k);
-        REQUIRE(group == -1 || group == k / group_size,
-                "%s: expected groups in order, as actorder is not \"group\", got %d at input "
-                "%" PRId64,
-                m->group_index.name, group, k);
-    }
-    return MIRCUDA_OK;
-}
-
-#define GPTQ_NAMES "qweight", "scales", "qzeros", NULL, "g_idx"
-#define FP8_NAMES "weight", "weight_scale_inv", .other_scales = "weight_scale"
-
-static const struct layout {
-    mircuda_status (*read)(struct layer *layer);
-    const char *codes, *scales, *zeros, *offsets, *group_index;
-    bool zeros_optional;
-    const char *other_scales; // another name for the same tensor
-} layouts[] = {
-    [MIRCUDA_FORMAT_AWQ] = {read_awq, "qweight", "scales", "qzeros"},
-    [MIRCUDA_FORMAT_GPTQ_V1] = {read_gptq, GPTQ_NAMES},
-    [MIRCUDA_FORMAT_GPTQ_V2] = {read_gptq, GPTQ_NAMES},
-    [MIRCUDA_FORMAT_GPTQ_V1_GPTQMODEL_6] = {read_gptq, GPTQ_NAMES},
-    [MIRCUDA_FORMAT_MARLIN] = {read_marlin, "B", "s"},
-    [MIRCUDA_FORMAT_COMPRESSED_TENSORS] = {read_pack_quantized, "weight_packed", "weight_scale",
-                                           "weight_zero_point", NULL, "weight_g_idx", true},
-    [MIRCUDA_FORMAT_MLX_AFFINE] = {read_mlx, "weight", "scales", NULL, "biases"},
-    [MIRCUDA_FORMAT_PLAIN] = {read_plain, "weight"},
-    [MIRCUDA_FORMAT_PLAIN_TRANSPOSED] = {read_plain, "weight"},
-    [MIRCUDA_FORMAT_FP8] = {read_fp8, FP8_NAMES},
-    [MIRCUDA_FORMAT_FP8_DIVIDING] = {read_fp8, "weight", "weight_scale_inv"},
-    [MIRCUDA_FORMAT_FP8_TRANSPOSED] = {read_fp8, FP8_NAMES},
-};
 
 // What a layer may hold besides: none of it changes the product of the weights and an input.
 static const char harmless[] =
@@ -223,21 +62,39 @@ static bool is_unquantized(mircuda_dtype dtype)
     return dtype >= MIRCUDA_BF16 && dtype <= MIRCUDA_F64;
 }
 
+// GGUF has no settings: a tensor's type says all. Its stacks are only ever parts of blocks.
+static bool is_quantized_gguf(const struct mc_module *module)
+{
+    const struct mc_entry *codes = mc_module_find(module, "weight");
+    return codes && codes->tensor.rank == 2 &&
+           (codes->format || !codes->tensor.dtype || codes->tensor.dtype == MIRCUDA_F8_E4M3);
+}
+
+static struct mc_scheme gguf_scheme(const struct mc_entry *codes)
+{
+    return codes->format ? (struct mc_scheme){codes->format}
+           : codes->tensor.dtype == MIRCUDA_F8_E4M3
+               ? (struct mc_scheme){MIRCUDA_FORMAT_FP8, 8, -1, -1}
+               : MC_UNQUANTIZED;
+}
+
 // Codes count in any format. Names such as "s" could be anything, and count only in one in use.
 bool mc_module_is_quantized(const struct mc_module *module)
 {
-    for (size_t format = 0; format < COUNT_OF(layouts); format++) {
-        const struct layout *layout = &layouts[format];
+    if (module->rules->gguf)
+        return is_quantized_gguf(module);
+    for (const struct mc_layout *layout = mc_layouts; layout->format; layout++) {
         const struct mc_entry *codes = mc_module_find(module, layout->codes);
         if (codes && !is_unquantized(codes->tensor.dtype))
             return true;
-        if (!(module->rules->formats >> format & 1))
+        // "scale" is too common a name to be a sign, even then.
+        if (!mc_rules_use(module->rules, layout->format) || !layout->scales ||
+            !strcmp(layout->scales, "scale"))
             continue;
         // AWQ gives an activation a vector of `scales`, which divides its output.
         const struct mc_entry *scales = mc_module_find(module, layout->scales);
-        if ((scales && (format != MIRCUDA_FORMAT_AWQ || scales->tensor.rank != 1)) ||
-            mc_module_find(module, layout->other_scales) || mc_module_find(module, layout->zeros) ||
-            mc_module_find(module, layout->offsets))
+        if ((scales && (layout->format != MIRCUDA_FORMAT_AWQ || scales->tensor.rank != 1)) ||
+            mc_module_find(module, layout->zeros) || mc_module_find(module, layout->offsets))
             return true;
     }
     return false;
@@ -246,15 +103,12 @@ bool mc_module_is_quantized(const struct mc_module *module)
 // Settings are taken for MLX's only because they name no method, so the tensors must agree.
 static mircuda_status require_mlx_names(const struct mc_module *module)
 {
-    const struct layout *mlx = &layouts[MIRCUDA_FORMAT_MLX_AFFINE];
-    if (mc_module_find(module, mlx->codes) && mc_module_find(module, mlx->scales))
+    if (mc_module_find(module, "weight") && mc_module_find(module, "scales"))
         return MIRCUDA_OK;
-    for (size_t format = 0; format < COUNT_OF(layouts); format++) {
-        const struct layout *other = &layouts[format];
-        const char *names[] = {other->codes, other->scales, other->other_scales};
+    for (const struct mc_layout *other = mc_layouts; other->format; other++) {
+        const char *names[] = {other->codes, other->scales};
         for (size_t i = 0; i < COUNT_OF(names); i++)
-            REQUIRE(!mc_module_find(module, names[i]) || !strcmp(names[i], mlx->codes) ||
-                        !strcmp(names[i], mlx->scales),
+            REQUIRE(!mc_module_find(module, names[i]) || mc_listed("weight|scales", names[i]),
                     "%s: expected a quant_method in the quantization settings; only MLX's have "
                     "none, and MLX has no tensor %s.%s",
                     module->path, module->path, names[i]);
@@ -262,72 +116,129 @@ static mircuda_status require_mlx_names(const struct mc_module *module)
     return MIRCUDA_OK;
 }
 
+// Under the settings of FP8, only the tensors show which layers are 4-bit experts.
+static struct mc_scheme refine_fp8(const struct mc_module *module, struct mc_scheme fp8)
+{
+    const struct mc_entry *codes = mc_module_find(module, "weight");
+    if (fp8.nvfp4_experts &&
+        (mc_module_find(module, "weight_scale_2") || mc_module_find(module, "weight_packed")))
+        return MC_NVFP4_SCHEME;
+    return codes && codes->tensor.dtype == MIRCUDA_I8 ? MC_MXFP4_SCHEME : fp8;
+}
+
 static mircuda_status find_scheme(const struct mc_module *module, struct mc_scheme *scheme)
 {
-    if (!mc_module_is_quantized(module)) {
-        REQUIRE(mc_module_find(module, "weight"), "%s: the checkpoint has no such linear layer",
-                module->path);
-        *scheme = MC_UNQUANTIZED;
+    if (module->rules->gguf || !mc_module_is_quantized(module)) {
+        const struct mc_entry *codes = mc_module_find(module, "weight");
+        REQUIRE(codes, "%s: the checkpoint has no such linear layer", module->path);
+        *scheme = module->rules->gguf ? gguf_scheme(codes) : MC_UNQUANTIZED;
         return MIRCUDA_OK;
     }
     const struct mc_rule *rule;
     TRY_IN(module->path, mc_rules_find(module->rules, module->path, &rule));
     REQUIRE(rule, "%s: its tensors are quantized, but %s", module->path,
-            module->rules->formats ? "no entry of config_groups targets it"
+            module->rules->formats ? "no entry of config_groups or quantized_layers targets it"
                                    : "there are no quantization settings; expected a folder with "
                                      "them in config.json or quantize_config.json");
     REQUIRE(rule->scheme.format != MIRCUDA_FORMAT_PLAIN,
             "%s: its tensors are quantized, but the settings exclude it by \"%s\"", module->path,
             rule->text);
-    *scheme = rule->scheme;
-    return scheme->format == MIRCUDA_FORMAT_MLX_AFFINE ? require_mlx_names(module) : MIRCUDA_OK;
+    *scheme =
+        rule->scheme.format == MIRCUDA_FORMAT_FP8 ? refine_fp8(module, rule->scheme) : rule->scheme;
+    return module->rules->mlx ? require_mlx_names(module) : MIRCUDA_OK;
 }
 
-// DeepSeek-V4's "scale" is too common a name to mark a layer as quantized, so is in no layout.
-static const char *scales_name(const struct mc_module *module, const struct layout *layout)
+// Of the format's layouts, the first of those whose names the module has most of.
+static const struct mc_layout *find_layout(const struct mc_module *module, mircuda_format format)
 {
-    if (!layout->other_scales || mc_module_find(module, layout->scales))
-        return layout->scales;
-    return mc_module_find(module, layout->other_scales) ? layout->other_scales : "scale";
+    const struct mc_layout *best = mc_layouts;
+    int most = -1;
+    for (const struct mc_layout *layout = mc_layouts; layout->format; layout++) {
+        if (layout->format != MIN(format, MIRCUDA_FORMAT_GGUF))
+            continue;
+        const int found = !!mc_module_find(module, layout->codes) +
+                          !!mc_module_find(module, layout->scales) +
+                          !!mc_module_find(module, layout->global_scale);
+        if (found > most) {
+            most = found;
+            best = layout;
+        }
+    }
+    return best;
 }
 
-static mircuda_status take_all(struct layer *layer, const struct layout *layout)
+static mircuda_status take_codes(struct mc_layer *layer, const struct mc_layout *layout)
 {
-    struct mircuda_matrix *m = &layer->matrix;
-    TRY(take(layer, layout->codes, true, &m->codes));
-    REQUIRE(m->codes.rank != 3 || layer->module->slice.count,
+    struct mircuda_tensor *codes = &layer->matrix.codes;
+    TRY(mc_layer_take(layer, layout->codes, true, codes));
+    if (codes->rank == 3 && codes->bytes && !strcmp(layout->codes, MC_BLOCKS)) {
+        codes->shape[1] *= codes->shape[2];
+        codes->shape[--codes->rank] = 0;
+    } else if (codes->rank == 1 && layer->module->one_row) {
+        codes->rank = 2;
+        codes->shape[1] = codes->shape[0];
+        codes->shape[0] = 1;
+    }
+    REQUIRE(codes->rank != 3 || layer->module->slice.count,
             "%s: expected a matrix, got rank 3; a stack of matrices is read only as the experts of "
             "a block",
-            m->codes.name);
-    REQUIRE(m->codes.rank == 2 && m->codes.bytes,
-            "%s: expected a matrix, got rank %d and %zu bytes", m->codes.name, m->codes.rank,
-            m->codes.bytes);
+            codes->name);
+    REQUIRE(codes->rank == 2 && codes->bytes, "%s: expected a matrix, got rank %d and %zu bytes",
+            codes->name, codes->rank, codes->bytes);
+    return MIRCUDA_OK;
+}
 
-    const char *scales = scales_name(layer->module, layout);
-    REQUIRE(!layout->other_scales || mc_module_find(layer->module, scales),
+static mircuda_status take_scales(struct mc_layer *layer, const struct mc_layout *layout)
+{
+    const struct mc_module *module = layer->module;
+    struct mircuda_matrix *m = &layer->matrix;
+    const struct mc_layout *next = layout + 1;
+    REQUIRE(mc_module_find(module, layout->scales) || next->format != layout->format ||
+                strcmp(next->codes, layout->codes) != 0,
             "%s: expected this tensor or %s, but both are missing",
-            tensor_name(layer->module, layout->scales).chars,
-            tensor_name(layer->module, layout->other_scales).chars);
-    TRY(take(layer, scales, layout->scales, &m->scales));
-    TRY(take(layer, layout->zeros, layout->zeros && !layout->zeros_optional, &m->zeros));
-    TRY(take(layer, layout->offsets, layout->offsets, &m->offsets));
-    TRY(take(layer, layout->group_index, false, &m->group_index));
+            tensor_name(module, layout->scales).chars, tensor_name(module, next->scales).chars);
+    TRY(mc_layer_take(layer, layout->scales, layout->scales, &m->scales));
+    if (module->rules->gguf && !layout->scales) {
+        if (!mc_rules_block_vector(module->rules, tensor_name(module, "scale").chars))
+            TRY(mc_layer_take(layer, "scale", false, &m->global_scale));
+        return MIRCUDA_OK;
+    }
+    TRY(mc_layer_take(layer, layout->global_scale,
+                      layout->global_scale &&
+                          (!layout->global_scale_optional || layer->scheme.global_scale),
+                      &m->global_scale));
+    m->global_scale_kind = m->global_scale.data ? layout->global_scale_kind : MIRCUDA_GLOBAL_FACTOR;
+    return MIRCUDA_OK;
+}
+
+static mircuda_status take_all(struct mc_layer *layer, const struct mc_layout *layout)
+{
+    struct mircuda_matrix *m = &layer->matrix;
+    TRY(take_codes(layer, layout));
+    TRY(take_scales(layer, layout));
+    TRY(mc_layer_take(layer, layout->zeros, layout->zeros && !layout->zeros_optional, &m->zeros));
+    TRY(mc_layer_take(layer, layout->offsets, layout->offsets, &m->offsets));
+    TRY(mc_layer_take(layer, layout->group_index, false, &m->group_index));
     REQUIRE(m->group_index.data || !layer->scheme.shuffled,
             "%s.%s: the settings' desc_act or actorder needs this tensor, but it is missing",
             layer->module->path, layout->group_index ? layout->group_index : "g_idx");
-    return take(layer, "bias", false, &m->bias);
+    return mc_layer_take(layer, "bias", false, &m->bias);
 }
 
 // An adapter, a smoothing vector or a rotation would otherwise be left out without any sign.
-static mircuda_status refuse_unused(const struct mc_module *module, const struct mircuda_matrix *m)
+static mircuda_status refuse_unused(const struct mc_layer *layer)
 {
-    const char *used[] = {m->codes.name,   m->scales.name,      m->zeros.name,
-                          m->offsets.name, m->group_index.name, m->bias.name};
+    const struct mc_module *module = layer->module;
+    const struct mircuda_matrix *m = &layer->matrix;
+    const char *used[] = {m->codes.name,         m->scales.name,      m->zeros.name,
+                          m->offsets.name,       m->group_index.name, m->bias.name,
+                          m->global_scale.name,  m->table.name,       m->nested_table.name,
+                          m->nested_scales.name, layer->state};
     const struct mc_name prefix = tensor_name(module, "");
     for (const struct mc_entry *entry = NULL;
          (entry = mc_tensors_next(module->tensors, prefix.chars, entry));) {
         const char *name = entry->tensor.name;
-        bool known = false;
+        bool known = mc_rules_block_vector(module->rules, name);
         for (size_t i = 0; i < COUNT_OF(used); i++)
             known |= name == used[i];
         REQUIRE(known || mc_listed(harmless, name + strlen(prefix.chars)),
@@ -339,19 +250,23 @@ static mircuda_status refuse_unused(const struct mc_module *module, const struct
 
 static mircuda_status transpose(const struct mc_module *module, struct mc_scheme *scheme)
 {
-    const bool plain = scheme->format == MIRCUDA_FORMAT_PLAIN;
-    if (!plain && scheme->format != MIRCUDA_FORMAT_FP8)
-        return FAIL(
-            MIRCUDA_ERROR_UNSUPPORTED,
-            "%s: %s experts that are stored as [experts, inputs, outputs] are not supported",
-            module->path, mircuda_format_name(scheme->format));
-    scheme->format = plain ? MIRCUDA_FORMAT_PLAIN_TRANSPOSED : MIRCUDA_FORMAT_FP8_TRANSPOSED;
-    return MIRCUDA_OK;
+    static const mircuda_format pairs[][2] = {
+        {MIRCUDA_FORMAT_PLAIN, MIRCUDA_FORMAT_PLAIN_TRANSPOSED},
+        {MIRCUDA_FORMAT_FP8, MIRCUDA_FORMAT_FP8_TRANSPOSED},
+        {MIRCUDA_FORMAT_NVFP4, MIRCUDA_FORMAT_NVFP4_TRANSPOSED}};
+    for (size_t i = 0; i < COUNT_OF(pairs); i++)
+        if (scheme->format == pairs[i][0]) {
+            scheme->format = pairs[i][1];
+            return MIRCUDA_OK;
+        }
+    return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
+                "%s: %s experts that are stored as [experts, inputs, outputs] are not supported",
+                module->path, mircuda_format_name(scheme->format));
 }
 
 mircuda_status mc_module_matrix(const struct mc_module *module, struct mircuda_matrix *matrix)
 {
-    struct layer layer = {module};
+    struct mc_layer layer = {module};
     TRY(find_scheme(module, &layer.scheme));
     if (module->transposed)
         TRY(transpose(module, &layer.scheme));
@@ -360,8 +275,9 @@ mircuda_status mc_module_matrix(const struct mc_module *module, struct mircuda_m
         *mircuda_matrix(.format = scheme->format, .bits = scheme->bits,
                         .group_size = scheme->group_size, .block_rows = scheme->block_rows,
                         .fp8_input = scheme->fp8_input);
-    TRY(take_all(&layer, &layouts[scheme->format]));
-    TRY(layouts[scheme->format].read(&layer));
+    const struct mc_layout *layout = find_layout(module, scheme->format);
+    TRY(take_all(&layer, layout));
+    TRY(layout->read(&layer));
     *matrix = layer.matrix;
-    return refuse_unused(module, matrix);
+    return refuse_unused(&layer);
 }

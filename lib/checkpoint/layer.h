@@ -8,6 +8,9 @@
 // What a router may hold beside its matrix. Reading the block uses or refuses them.
 #define MC_ROUTER_TENSORS "e_score_correction_bias|moe_statics.e_score_correction_bias|tid2eid"
 
+// gpt-oss's codes, which have an axis for the groups of a row.
+#define MC_BLOCKS "blocks"
+
 // One of `count` experts whose tensors are stacked along a leading dimension.
 struct mc_slice {
     int32_t count, index; // a count of 0 means that the tensors are not stacked
@@ -20,6 +23,7 @@ struct mc_module {
     struct mc_slice slice;
     bool bare;       // `path` is the weight itself, beside path_scale_inv, path_bias and the like
     bool transposed; // the weight is [K, N]
+    bool one_row;    // and may be a vector
 };
 
 // `suffix` may be NULL, for a tensor that a format does not have.

@@ -19,6 +19,7 @@ struct mc_entry {
     struct mircuda_tensor tensor;
     char dtype[16]; // as the file spells it, which mircuda may not know
     size_t file;
+    mircuda_format format; // of a quantized tensor of a GGUF file, which is then rows of bytes
 };
 
 struct mc_tensors {

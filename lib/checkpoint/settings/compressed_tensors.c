@@ -3,6 +3,54 @@
 
 #include "checkpoint/settings/methods.h"
 
+#define FORMATS                                                                                    \
+    "pack-quantized|int-quantized|float-quantized|mxfp8-quantized|mxfp4-pack-quantized|"           \
+    "nvfp4-pack-quantized|naive-quantized"
+#define STRATEGIES "group|channel|block|tensor"
+
+enum { PACKED, INT, FLOAT, MXFP8, MXFP4, NVFP4, NAIVE };
+enum { GROUP, CHANNEL, BLOCK, TENSOR };
+
+static const struct storage {
+    mircuda_format format;
+    int float_bits;         // 0 for integers
+    const char *strategies; // the first is GROUP
+} storages[] = {
+    [PACKED] = {MIRCUDA_FORMAT_COMPRESSED_TENSORS, 0, "group|channel"},
+    [INT] = {MIRCUDA_FORMAT_INT_QUANTIZED, 0, STRATEGIES},
+    [FLOAT] = {MIRCUDA_FORMAT_FP8, 8, STRATEGIES},
+    [MXFP8] = {MIRCUDA_FORMAT_FP8, 8, "group"},
+    [MXFP4] = {MIRCUDA_FORMAT_MXFP4, 4, "group"},
+    [NVFP4] = {MIRCUDA_FORMAT_NVFP4, 4, "tensor_group"},
+};
+
+// 0.13.0 is the first release that writes MXFP4, and 0.14.0 the next. Builds around it count too.
+static mircuda_status refuse_low_scales(json_object *settings)
+{
+    json_object *stated = NULL;
+    TRY(mc_json_field(settings, "version", json_type_string, &stated));
+    const char *version = stated ? json_object_get_string(stated) : "";
+    if (!strncmp(version, "0.12.", 5) || !strncmp(version, "0.13.", 5))
+        return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
+                    "MXFP4 from compressed-tensors %.40s is not supported: 0.13.0 wrote its scales "
+                    "at a quarter of their size; quantize again with a later release",
+                    version);
+    return MIRCUDA_OK;
+}
+
+static mircuda_status read_storage(json_object *settings, json_object *group, json_object *weights,
+                                   const struct storage **storage)
+{
+    json_object *owner = mc_json_has(group, "format") ? group : settings;
+    int format = 0;
+    TRY(mc_json_expect("format", json_object_object_get(owner, "format"), json_type_string));
+    TRY(mc_json_choice(owner, "format", FORMATS, &format));
+    if (format == NAIVE)
+        format = mc_json_is(json_object_object_get(weights, "type"), "int") ? INT : FLOAT;
+    *storage = &storages[format];
+    return format == MXFP4 ? refuse_low_scales(settings) : MIRCUDA_OK;
+}
+
 static mircuda_status read_group_scheme(json_object *settings, json_object *group,
                                         struct mc_scheme *scheme)
 {
@@ -12,32 +60,28 @@ static mircuda_status read_group_scheme(json_object *settings, json_object *grou
     if (!weights)
         return MIRCUDA_OK;
 
-    // Early releases call FP8 "naive-quantized".
-    json_object *owner = mc_json_has(group, "format") ? group : settings;
-    int format = 0;
-    TRY(mc_json_expect("format", json_object_object_get(owner, "format"), json_type_string));
-    TRY(mc_json_choice(owner, "format", "pack-quantized|float-quantized|naive-quantized", &format));
-    const bool packed = format == 0;
-    *scheme = (struct mc_scheme){packed ? MIRCUDA_FORMAT_COMPRESSED_TENSORS : MIRCUDA_FORMAT_FP8,
-                                 MC_REQUIRED, -1, .symmetric = true};
-    TRY(mc_json_choice(weights, "type", packed ? "int" : "float", NULL));
+    const struct storage *storage;
+    TRY(read_storage(settings, group, weights, &storage));
+    *scheme = (struct mc_scheme){storage->format, MC_REQUIRED, -1, .symmetric = true};
+    TRY(mc_json_choice(weights, "type", storage->float_bits ? "float" : "int", NULL));
     TRY(mc_json_int(weights, "num_bits", &scheme->bits));
     TRY(mc_json_bool(weights, "symmetric", &scheme->symmetric));
-    if (!packed && (scheme->bits != 8 || !scheme->symmetric))
+    if (storage->float_bits && (scheme->bits != storage->float_bits || !scheme->symmetric))
         return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
-                    "num_bits: expected 8 symmetric bits for float weights, got %d %ssymmetric",
-                    scheme->bits, scheme->symmetric ? "" : "a");
+                    "num_bits: expected %d symmetric bits for float weights, got %d %ssymmetric",
+                    storage->float_bits, scheme->bits, scheme->symmetric ? "" : "a");
 
     // Static input scales count too: one for each token and 128 inputs is at least as precise.
     json_object *inputs = json_object_object_get(group, "input_activations");
-    if (!packed && mc_json_is(json_object_object_get(inputs, "type"), "float") &&
+    if (scheme->format == MIRCUDA_FORMAT_FP8 &&
+        mc_json_is(json_object_object_get(inputs, "type"), "float") &&
         json_object_get_int(json_object_object_get(inputs, "num_bits")) == 8)
         scheme->fp8_input = MIRCUDA_FP8_INPUT_SCALED;
 
-    enum { GROUP, CHANNEL, BLOCK, TENSOR };
-    int strategy = mc_json_has(weights, "group_size") ? GROUP : packed ? CHANNEL : TENSOR;
-    TRY(mc_json_choice(weights, "strategy", packed ? "group|channel" : "group|channel|block|tensor",
-                       &strategy));
+    int strategy = mc_json_has(weights, "group_size") || storage >= &storages[MXFP8] ? GROUP
+                   : storage == &storages[PACKED]                                    ? CHANNEL
+                                                                                     : TENSOR;
+    TRY(mc_json_choice(weights, "strategy", storage->strategies, &strategy));
     if (strategy == GROUP) {
         scheme->group_size = MC_REQUIRED;
         TRY(mc_json_int(weights, "group_size", &scheme->group_size));

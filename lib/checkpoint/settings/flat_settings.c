@@ -66,7 +66,13 @@ static mircuda_status start_fp8(json_object *settings, struct draft *draft)
                           !mc_json_has(settings, "activation_scheme"));
     draft->scheme = divides ? (struct mc_scheme){MIRCUDA_FORMAT_FP8_DIVIDING, 8, -1}
                             : (struct mc_scheme){MIRCUDA_FORMAT_FP8, 8, -1, -1};
-    int exponents = 0;
+    if (draft->method == MC_MXFP8)
+        draft->scheme = (struct mc_scheme){MIRCUDA_FORMAT_FP8, 8, 32, 1};
+    draft->method = MC_FP8;
+    int exponents = 0, hybrid = -1;
+    TRY(mc_json_choice(settings, "expert_dtype", "fp4|fp8", NULL)); // the tensors show which
+    TRY(mc_json_choice(settings, "moe_quant_algo", "nvfp4|w4a16_nvfp4", &hybrid));
+    draft->scheme.nvfp4_experts = hybrid >= 0;
     TRY(mc_json_choice(settings, "scale_fmt", "float|ue8m0", &exponents));
     if (mc_json_is(json_object_object_get(settings, "activation_scheme"), "dynamic"))
         draft->scheme.fp8_input =
@@ -194,6 +200,7 @@ static mircuda_status add_rule(json_object *level, struct draft *draft, struct m
                draft->old_gptqmodel) {
         scheme->format = MIRCUDA_FORMAT_GPTQ_V1_GPTQMODEL_6;
     }
+    rules->mlx |= scheme->format == MIRCUDA_FORMAT_MLX_AFFINE;
     return mc_rules_add(rules, rule);
 }
 
@@ -247,9 +254,9 @@ mircuda_status mc_flat_settings_read(json_object *settings, enum mc_method metho
 {
     struct draft top = {method, {MIRCUDA_FORMAT_AWQ, MC_REQUIRED, MC_REQUIRED}};
     if (method != MC_AWQ)
-        TRY(method == MC_FP8          ? start_fp8(settings, &top)
-            : method == MC_AUTO_ROUND ? start_auto_round(settings, &top)
-                                      : start_gptq(settings, &top));
+        TRY(method == MC_FP8 || method == MC_MXFP8 ? start_fp8(settings, &top)
+            : method == MC_AUTO_ROUND              ? start_auto_round(settings, &top)
+                                                   : start_gptq(settings, &top));
     TRY(add_rule(settings, &top, (struct mc_rule){MC_MATCH_ALL, "bits", MC_RANK_DEFAULT}, rules));
     json_object *dynamic = NULL, *extra = NULL;
     TRY(mc_json_field(settings, "dynamic", json_type_object, &dynamic));

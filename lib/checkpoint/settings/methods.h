@@ -13,6 +13,10 @@ enum mc_method {
     MC_AUTO_ROUND,
     MC_COMPRESSED_TENSORS,
     MC_MXFP4,
+    MC_MXFP8,
+    MC_MODELOPT,
+    MC_QUARK,
+    MC_BITSANDBYTES,
     MC_MLX
 };
 
@@ -24,9 +28,11 @@ mircuda_status mc_method_find(json_object *settings, enum mc_method *method);
 mircuda_status mc_method_read(json_object *settings, enum mc_method method,
                               const struct mc_tensors *tensors, struct mc_rules *rules);
 
-// Its parts: the methods up to MC_AUTO_ROUND, and compressed-tensors.
+// Its parts: the methods up to MC_AUTO_ROUND with MC_MXFP8, and those with files of their own.
 mircuda_status mc_flat_settings_read(json_object *settings, enum mc_method method,
                                      const struct mc_tensors *tensors, struct mc_rules *rules);
 mircuda_status mc_compressed_tensors_read(json_object *settings, struct mc_rules *rules);
+mircuda_status mc_modelopt_read(json_object *settings, struct mc_rules *rules);
+mircuda_status mc_quark_read(json_object *settings, struct mc_rules *rules);
 
 #endif

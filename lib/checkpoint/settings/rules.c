@@ -6,6 +6,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include "checkpoint/tensors.h"
 #include "runtime/numbers.h"
 
 enum { MAX_PATTERNS = 20000, MAX_PATTERN_BYTES = 32 << 20, MAX_HEAP_KIB = 16 << 10 };
@@ -51,9 +52,17 @@ static mircuda_status compile(struct mc_rules *rules, struct stored_rule *stored
 {
     int error;
     size_t offset, bytes;
-    const bool anchored = stored->rule.match == MC_MATCH_PATTERN;
-    stored->pattern = pcre2_compile((PCRE2_SPTR)stored->rule.text, PCRE2_ZERO_TERMINATED,
-                                    anchored ? PCRE2_ANCHORED : 0, &error, &offset, NULL);
+    const bool anchored = stored->rule.match != MC_MATCH_SEARCH;
+    const PCRE2_SPTR text = (PCRE2_SPTR)stored->rule.text;
+    PCRE2_UCHAR *glob = NULL;
+    if (stored->rule.match == MC_MATCH_GLOB &&
+        (error = pcre2_pattern_convert(text, PCRE2_ZERO_TERMINATED,
+                                       PCRE2_CONVERT_GLOB_NO_WILD_SEPARATOR, &glob, &bytes, NULL)))
+        return pattern_failed(stored->rule.text, error);
+    // A converted glob brings its own anchors.
+    stored->pattern = pcre2_compile(glob ? glob : text, PCRE2_ZERO_TERMINATED,
+                                    anchored && !glob ? PCRE2_ANCHORED : 0, &error, &offset, NULL);
+    pcre2_converted_pattern_free(glob);
     if (!stored->pattern) {
         const mircuda_status status = pattern_failed(stored->rule.text, error);
         if (anchored)
@@ -82,7 +91,8 @@ mircuda_status mc_rules_add(struct mc_rules *rules, struct mc_rule rule)
 {
     TRY(check_scheme(&rule.scheme));
     rules->formats |= 1u << rule.scheme.format;
-    const bool by_path = rule.match == MC_MATCH_PATH;
+    rules->trees |= rule.match == MC_MATCH_TREE;
+    const bool by_path = rule.match == MC_MATCH_PATH || rule.match == MC_MATCH_TREE;
     if (by_path && !beats(&rule, path_rule(rules, rule.text)))
         return MIRCUDA_OK;
     if (!rules->paths) {
@@ -100,7 +110,7 @@ mircuda_status mc_rules_add(struct mc_rules *rules, struct mc_rule rule)
     }
     *stored = (struct stored_rule){rule};
     json_object_set_userdata(holder, stored, free_stored);
-    if (rule.match == MC_MATCH_PATTERN || rule.match == MC_MATCH_SEARCH)
+    if (!by_path && rule.match != MC_MATCH_ALL)
         TRY(compile(rules, stored));
     if (json_object_array_length(rules->others) > MAX_PATTERNS ||
         rules->pattern_bytes > MAX_PATTERN_BYTES)
@@ -114,6 +124,32 @@ void mc_rules_free(struct mc_rules *rules)
 {
     json_object_put(rules->paths);
     json_object_put(rules->others);
+}
+
+bool mc_rules_use(const struct mc_rules *rules, mircuda_format format)
+{
+    return format < 32 && rules->formats >> format & 1;
+}
+
+bool mc_rules_block_vector(const struct mc_rules *rules, const char *name)
+{
+    for (const char *dot = name; (dot = strchr(dot, '.')); dot++)
+        for (size_t i = 0; i < COUNT_OF(rules->block_vectors); i++)
+            if (rules->block_vectors[i] && !strcmp(dot + 1, rules->block_vectors[i]))
+                return true;
+    return false;
+}
+
+static const struct mc_rule *tree_rule(const struct mc_rules *rules, const char *path)
+{
+    struct mc_name parent = mc_name("%s", path);
+    for (char *dot; (dot = strrchr(parent.chars, '.'));) {
+        *dot = 0;
+        const struct mc_rule *rule = path_rule(rules, parent.chars);
+        if (rule && rule->match == MC_MATCH_TREE)
+            return rule;
+    }
+    return NULL;
 }
 
 static mircuda_status search(json_object *list, const char *path, pcre2_match_data *match,
@@ -142,6 +178,8 @@ mircuda_status mc_rules_find(const struct mc_rules *rules, const char *path,
                              const struct mc_rule **found)
 {
     *found = path_rule(rules, path);
+    if (!*found && rules->trees)
+        *found = tree_rule(rules, path);
     if (!rules->others)
         return MIRCUDA_OK;
     pcre2_match_data *match = pcre2_match_data_create(1, NULL);

@@ -11,12 +11,24 @@ struct mc_scheme {
     bool symmetric; // the settings say so outright
     bool shuffled;  // the inputs of a group are not neighbours
     mircuda_fp8_input fp8_input;
+    bool global_scale;  // the settings promise one
+    bool nvfp4_experts; // FP8, but for the layers whose tensors are NVFP4's
 };
 
 #define MC_UNQUANTIZED ((struct mc_scheme){MIRCUDA_FORMAT_PLAIN, .group_size = -1})
+#define MC_MXFP4_SCHEME ((struct mc_scheme){MIRCUDA_FORMAT_MXFP4, 4, 32})
+#define MC_NVFP4_SCHEME ((struct mc_scheme){MIRCUDA_FORMAT_NVFP4, 4, 16})
 
 // A PATTERN is anchored at the start of a path. A SEARCH is not, and is dropped if it is malformed.
-enum mc_match { MC_MATCH_PATH, MC_MATCH_PATTERN, MC_MATCH_SEARCH, MC_MATCH_ALL };
+// A TREE is a path and all below it, of which the longest wins. A GLOB has a shell's wildcards.
+enum mc_match {
+    MC_MATCH_PATH,
+    MC_MATCH_TREE,
+    MC_MATCH_PATTERN,
+    MC_MATCH_SEARCH,
+    MC_MATCH_GLOB,
+    MC_MATCH_ALL
+};
 
 enum {
     MC_RANK_EXCLUDED,
@@ -41,11 +53,19 @@ struct mc_rules {
     json_object *others; // an array of the rest
     size_t pattern_bytes;
     unsigned formats; // a bit for each format that some rule uses
+    bool trees;
+    bool mlx, gguf; // the writer
+
+    // How the names end that are a block's vectors, though they look like a GGUF layer's `scale`.
+    const char *block_vectors[2];
 };
 
 // Refuses a scheme or a pattern that could serve no layer.
 mircuda_status mc_rules_add(struct mc_rules *rules, struct mc_rule rule);
 void mc_rules_free(struct mc_rules *rules);
+
+bool mc_rules_use(const struct mc_rules *rules, mircuda_format format);
+bool mc_rules_block_vector(const struct mc_rules *rules, const char *name);
 
 // Gives NULL if no rule matches.
 mircuda_status mc_rules_find(const struct mc_rules *rules, const char *path,

@@ -13,6 +13,7 @@ static const struct location {
     {"compression_config", NULL, MC_COMPRESSED_TENSORS},
     {NULL, "quantize_config.json", MC_GPTQ},
     {NULL, "quant_config.json", MC_AWQ},
+    {NULL, "hf_quant_config.json", MC_MODELOPT},
 };
 
 // The top level of config.json if it has `key`, or else a multimodal model's text_config, or NULL.
