@@ -1,4 +1,4 @@
-// Reads Hugging Face checkpoints: safetensors files and their quantization settings.
+// Reads checkpoints: safetensors files with their quantization settings, and GGUF files.
 // Files are mapped, not copied. Names and tensors are borrowed from the checkpoint and valid until
 // it is closed. An open checkpoint is immutable, so threads may share it.
 #ifndef MIRCUDA_CHECKPOINT_H
@@ -9,7 +9,8 @@
 typedef struct mircuda_checkpoint mircuda_checkpoint;
 
 // `path` is a checkpoint's folder, or one safetensors file, which is then read without settings.
-// A setting that mircuda does not know gets a warning in the log.
+// Or it is a GGUF file, any part of a split one, or a folder with one GGUF model and no
+// safetensors. A setting that mircuda does not know gets a warning in the log.
 MIRCUDA_API mircuda_status mircuda_checkpoint_open(const char *path,
                                                    mircuda_checkpoint **checkpoint);
 MIRCUDA_API void mircuda_checkpoint_close(mircuda_checkpoint *checkpoint);
@@ -74,7 +75,12 @@ MIRCUDA_API mircuda_status mircuda_checkpoint_tensor(const mircuda_checkpoint *c
                                                      const char *name,
                                                      struct mircuda_tensor *tensor);
 
-// Borrowed from the checkpoint. NULL if it has no config.json.
+// A quantized GGUF tensor comes as U8 [.., bytes of a row], and this gives its format. It is 0 for
+// any other tensor, and for a name that is not there.
+MIRCUDA_API mircuda_format mircuda_checkpoint_tensor_format(const mircuda_checkpoint *checkpoint,
+                                                            const char *name);
+
+// Borrowed from the checkpoint: its config.json or GGUF keys. NULL if it has neither.
 MIRCUDA_API const mircuda_config *mircuda_checkpoint_config(const mircuda_checkpoint *checkpoint);
 
 // The model's floating-point type as config.json states it, or MIRCUDA_DTYPE_NONE.

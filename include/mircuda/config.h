@@ -1,4 +1,5 @@
-// The values of a model's config.json. A config is immutable, so threads may share it.
+// The values of a model's config.json, or the keys of its GGUF file. A config is immutable, so
+// threads may share it.
 #ifndef MIRCUDA_CONFIG_H
 #define MIRCUDA_CONFIG_H
 
@@ -13,7 +14,11 @@ MIRCUDA_API void mircuda_config_close(mircuda_config *config);
 
 // A key is a path such as "rms_norm_eps", "rope_scaling.factor" or "layer_types.0". It is looked up
 // in a multimodal model's text_config first, unless it starts with a dot, and then at the top
-// level. Null counts as absent, and a NULL config has no keys.
+// level. Null counts as absent, and a NULL config has no keys. A GGUF key goes by its whole name,
+// as in "llama.rope.freq_base" or "tokenizer.ggml.tokens.17".
+
+// The keys of the top level, in the file's order. An index out of range gives NULL.
+MIRCUDA_API const char *mircuda_config_key(const mircuda_config *config, int64_t index);
 
 // 0 for an absent key, the length of a list, and otherwise 1.
 MIRCUDA_API int64_t mircuda_config_count(const mircuda_config *config, const char *key);

@@ -1,5 +1,6 @@
 #include "checkpoint/block.h"
 
+#include <fnmatch.h>
 #include <string.h>
 
 #include "runtime/numbers.h"
@@ -11,6 +12,30 @@ struct reader {
     const char *router, *choice_bias, *token_experts; // this block's own of the family's names
 };
 
+// A GGUF block's path is its whole layer's, so only the names tell its parts from the rest.
+static bool in_gguf_block(const char *name)
+{
+    static const char *const patterns[] = {"*exps.*",    "*" MC_GGUF_SHARED ".*", "ffn_gate_inp*",
+                                           "exp_probs*", "ffn_latent*",           "*tid2eid*"};
+    for (size_t i = 0; i < COUNT_OF(patterns); i++)
+        if (!fnmatch(patterns[i], name, 0))
+            return true;
+    return false;
+}
+
+// `name` follows the block's path.
+static bool in_family_block(const struct mc_module *block, const struct mc_family *family,
+                            const char *name)
+{
+    return block->rules->gguf ? family && in_gguf_block(name) : mc_is_family_module(family, name);
+}
+
+// For messages.
+static const char *settings_name(const struct mc_module *block)
+{
+    return block->rules->gguf ? "the GGUF keys" : "config.json";
+}
+
 bool mc_module_in_block(const struct mc_module *module, const struct mc_family *family)
 {
     const struct mc_name path = mc_name("%s.", module->path);
@@ -21,7 +46,7 @@ bool mc_module_in_block(const struct mc_module *module, const struct mc_family *
         const struct mc_module block = {module->tensors, module->rules, start.chars};
         struct mc_experts routed;
         if (mc_experts_find(&block, &routed) &&
-            (mc_experts_enclose(&routed, dot + 1) || mc_is_family_module(family, dot + 1)))
+            (mc_experts_enclose(&routed, dot + 1) || in_family_block(&block, family, dot + 1)))
             return true;
     }
     return false;
@@ -43,7 +68,8 @@ static bool has_place(const struct reader *reader, const char *name)
         return true;
     if (mc_experts_enclose(&reader->routed, name))
         return mc_experts_use(&reader->routed, name);
-    return family->traits & MC_WHOLE_LAYER && !mc_is_family_module(family, name);
+    return (reader->block->rules->gguf || family->traits & MC_WHOLE_LAYER) &&
+           !in_family_block(reader->block, family, name);
 }
 
 // To pass over a tensor would give wrong results without any sign.
@@ -54,8 +80,8 @@ static mircuda_status refuse_unused(const struct reader *reader, const char *sta
     for (const struct mc_entry *entry = NULL;
          (entry = mc_tensors_next(block->tensors, prefix.chars, entry));)
         REQUIRE(has_place(reader, entry->tensor.name + strlen(block->path) + 1),
-                "%s: a %s block with the settings in config.json has no such tensor",
-                entry->tensor.name, reader->model.type);
+                "%s: a %s block with the settings in %s has no such tensor", entry->tensor.name,
+                reader->model.type, settings_name(block));
     return MIRCUDA_OK;
 }
 
@@ -63,9 +89,9 @@ static mircuda_status expect_matrix(const struct reader *reader, const struct mi
                                     int64_t inputs, int64_t outputs)
 {
     REQUIRE(m->inputs == inputs && m->outputs == outputs,
-            "%s: expected %" PRId64 " inputs and %" PRId64 " outputs from config.json, got "
+            "%s: expected %" PRId64 " inputs and %" PRId64 " outputs from %s, got "
             "%" PRId64 " and %" PRId64,
-            m->codes.name, inputs, outputs, m->inputs, m->outputs);
+            m->codes.name, inputs, outputs, settings_name(reader->block), m->inputs, m->outputs);
     REQUIRE(m->bias.data || !(reader->model.family->traits & MC_BIASED),
             "%s: expected a bias beside it in a %s block, but there is none", m->codes.name,
             reader->model.type);
@@ -178,7 +204,7 @@ static mircuda_status start_reading(struct reader *reader, json_object *config)
 {
     const struct mc_model *model = &reader->model;
     TRY(find_routed(reader->block, &reader->routed));
-    TRY_IN(mc_name("%s: config.json", reader->block->path).chars,
+    TRY_IN(mc_name("%s: %s", reader->block->path, settings_name(reader->block)).chars,
            mc_model_read(config, false, &reader->model));
     choose_names(reader);
     reader->routed.count = model->block.routing.experts;

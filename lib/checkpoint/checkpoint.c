@@ -5,6 +5,7 @@
 
 #include "checkpoint/block.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/gguf/files.h"
 #include "checkpoint/settings/settings.h"
 
 struct paths {
@@ -81,16 +82,35 @@ static const char *path_at(const struct paths *list, int64_t index)
     return index >= 0 && index < list->count ? list->sorted[index] : NULL;
 }
 
-static mircuda_status load(mircuda_checkpoint *checkpoint, const char *path)
+static mircuda_status load_safetensors(mircuda_checkpoint *checkpoint, const char *path)
 {
     struct mc_settings *settings = &checkpoint->settings;
     const bool folder = mc_is_folder(path);
     if (folder)
         TRY(mc_settings_load(settings, path));
     TRY(mc_folder_read(path, folder ? settings : NULL, &checkpoint->tensors));
-    TRY(mc_settings_read(settings, &checkpoint->tensors));
+    return mc_settings_read(settings, &checkpoint->tensors);
+}
+
+static mircuda_status load_gguf(mircuda_checkpoint *checkpoint, const char *path)
+{
+    struct mc_settings *settings = &checkpoint->settings;
+    TRY(mc_gguf_read(path, &settings->config, &checkpoint->tensors));
+    const struct mc_family *family = mc_family_of(settings->config);
+    settings->rules = (struct mc_rules){.gguf = true,
+                                        .block_vectors = {family ? family->expert_scale : NULL,
+                                                          family ? family->router_norm : NULL}};
+    return MIRCUDA_OK;
+}
+
+static mircuda_status load(mircuda_checkpoint *checkpoint, const char *path)
+{
+    struct mc_path gguf;
+    TRY(mc_gguf_find(path, &gguf));
+    TRY(*gguf.chars ? load_gguf(checkpoint, gguf.chars) : load_safetensors(checkpoint, path));
     struct mc_model model;
-    checkpoint->family = mc_model_read(settings->config, true, &model) ? NULL : model.family;
+    checkpoint->family =
+        mc_model_read(checkpoint->settings.config, true, &model) ? NULL : model.family;
     TRY(list_paths(checkpoint, mc_block_path_end, NULL, &checkpoint->blocks));
     return list_paths(checkpoint, layer_path_end, is_listed_layer, &checkpoint->layers);
 }
@@ -238,6 +258,14 @@ mircuda_status mircuda_checkpoint_tensor(const mircuda_checkpoint *checkpoint, c
     const struct mc_entry *entry = mc_tensors_find(&checkpoint->tensors, name);
     REQUIRE(entry, "%s: the checkpoint has no such tensor", name);
     return mc_entry_tensor(entry, tensor);
+}
+
+mircuda_format mircuda_checkpoint_tensor_format(const mircuda_checkpoint *checkpoint,
+                                                const char *name)
+{
+    const struct mc_entry *entry =
+        checkpoint && name ? mc_tensors_find(&checkpoint->tensors, name) : NULL;
+    return entry ? entry->format : 0;
 }
 
 const mircuda_config *mircuda_checkpoint_config(const mircuda_checkpoint *checkpoint)

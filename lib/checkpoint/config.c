@@ -1,4 +1,4 @@
-// A mircuda_config is the file's JSON object under another name.
+// A mircuda_config is the file's JSON object, or one of GGUF keys, under another name.
 #include "mircuda/config.h"
 
 #include <ctype.h>
@@ -27,16 +27,29 @@ void mircuda_config_close(mircuda_config *config)
     json_object_put((json_object *)config);
 }
 
-static json_object *follow(json_object *value, const char *key)
+static json_object *step_into(json_object *value, const char *step)
+{
+    char *end;
+    const size_t index = strtoul(step, &end, 10);
+    return json_object_is_type(value, json_type_array) && isdigit(*step) && !*end
+               ? json_object_array_get_idx(value, index)
+               : json_object_object_get(value, step);
+}
+
+// GGUF's keys have dots of their own, so the first step is the longest that there is.
+static json_object *follow(json_object *object, const char *key)
 {
     struct mc_name path = mc_name("%s", key);
-    for (char *rest = path.chars, *end; rest && value;) {
-        const char *step = strsep(&rest, ".");
-        const size_t index = strtoul(step, &end, 10);
-        value = json_object_is_type(value, json_type_array) && isdigit(*step) && !*end
-                    ? json_object_array_get_idx(value, index)
-                    : json_object_object_get(value, step);
-    }
+    json_object *value;
+    char *dot = NULL;
+    while (!(value = json_object_object_get(object, path.chars)) &&
+           (dot = strrchr(path.chars, '.')))
+        *dot = 0;
+    if (!value || !dot)
+        return value;
+    path = mc_name("%s", key + (dot - path.chars) + 1);
+    for (char *rest = path.chars; rest && value;)
+        value = step_into(value, strsep(&rest, "."));
     return value;
 }
 
@@ -45,6 +58,19 @@ static json_object *find(const mircuda_config *config, const char *key)
     json_object *root = (json_object *)config;
     json_object *own = follow(json_object_object_get(root, "text_config"), key);
     return own ? own : follow(root, key + (*key == '.'));
+}
+
+const char *mircuda_config_key(const mircuda_config *config, int64_t index)
+{
+    if (!config)
+        return NULL;
+    json_object_object_foreach((json_object *)config, key, value)
+    {
+        (void)value;
+        if (!index--)
+            return key;
+    }
+    return NULL;
 }
 
 int64_t mircuda_config_count(const mircuda_config *config, const char *key)

@@ -16,12 +16,20 @@ static const struct naming {
     {"gate_up_proj", "gate_up_proj", "down_proj"},
     {"input_linear", "input_linear", "output_linear", MIRCUDA_GATE_ROWS_FIRST},
     {"w13_weight", "w13_weight", "w2_weight", MIRCUDA_GATE_ROWS_EVEN},
+    {"ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"},
+    {"ffn_gate_up_exps", "ffn_gate_up_exps", "ffn_down_exps", MIRCUDA_GATE_ROWS_FIRST},
 };
+
+// GGUF's shared expert, and its routed ones before they were stacked: ffn_up.0 and so on.
+static const struct naming gguf_shared = {"ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"},
+                           gguf_numbered = {"ffn_gate", "ffn_up", "ffn_down"};
+#define FIRST_NUMBERED "ffn_down.0"
 
 static const char *const holders[] = {"switch_mlp", "experts.switch_glu", "experts"};
 
-// Granite and Step keep their stacks in the block itself, where only the rank sets them apart.
-static const char *const own_stacks[] = {"input_linear", "up_proj"};
+// Granite, Step and GGUF keep their stacks in the block itself, where only the rank sets them
+// apart.
+static const char *const own_stacks[] = {"input_linear", "up_proj", "ffn_down_exps", "ffn_up_exps"};
 
 static bool below_any(const char *name, const char *const *modules, size_t count)
 {
@@ -35,6 +43,7 @@ const char *mc_block_path_end(const struct mircuda_tensor *tensor)
 {
     const char *dot = strchr(tensor->name, '.');
     while (dot && !below_any(dot + 1, holders, COUNT_OF(holders)) &&
+           !mc_below(dot + 1, FIRST_NUMBERED) &&
            !(tensor->rank == 3 && below_any(dot + 1, own_stacks, COUNT_OF(own_stacks))))
         dot = strchr(dot + 1, '.');
     return dot;
@@ -61,9 +70,20 @@ static const struct mc_entry *any_stack(const struct mc_module *block, const cha
 
 struct mc_name mc_expert_prefix(const struct mc_experts *experts, long index)
 {
-    return experts->numbered ? mc_name("%s.%ld.", experts->holder, index)
-           : experts->holder ? mc_name("%s.", experts->holder)
-                             : (struct mc_name){""};
+    return experts->numbered && experts->holder ? mc_name("%s.%ld.", experts->holder, index)
+           : experts->holder                    ? mc_name("%s.", experts->holder)
+                                                : (struct mc_name){""};
+}
+
+static struct mc_experts with_names(struct mc_experts experts, const struct naming *naming)
+{
+    experts.gate = naming->gate;
+    experts.up = naming->up;
+    experts.down = naming->down;
+    experts.gated =
+        naming->gate && any(experts.block, mc_expert_prefix(&experts, 0).chars, naming->gate);
+    experts.gate_rows = naming->gate_rows;
+    return experts;
 }
 
 static struct mc_experts named(struct mc_experts experts)
@@ -73,12 +93,7 @@ static struct mc_experts named(struct mc_experts experts)
     for (size_t i = COUNT_OF(namings); i--;)
         if (any(experts.block, prefix.chars, namings[i].up))
             found = &namings[i];
-    experts.gate = found->gate;
-    experts.up = found->up;
-    experts.down = found->down;
-    experts.gated = found->gate && any(experts.block, prefix.chars, found->gate);
-    experts.gate_rows = found->gate_rows;
-    return experts;
+    return with_names(experts, found);
 }
 
 bool mc_experts_find(const struct mc_module *block, struct mc_experts *experts)
@@ -92,23 +107,39 @@ bool mc_experts_find(const struct mc_module *block, struct mc_experts *experts)
         found = any_stack(block, mc_name("%s.", own_stacks[i]).chars);
     if (found)
         *experts = named(*experts);
+    else if ((found = experts->numbered = any(block, FIRST_NUMBERED, ".")))
+        *experts = with_names(*experts, &gguf_numbered);
     return found;
 }
 
 struct mc_experts mc_experts_shared(const struct mc_module *block, const char *holder)
 {
-    return named((struct mc_experts){block, holder});
+    return block->rules->gguf ? with_names((struct mc_experts){block}, &gguf_shared)
+                              : named((struct mc_experts){block, holder});
+}
+
+// What follows the block's path in that of an expert's matrix.
+static struct mc_name matrix_path(const struct mc_experts *experts, long index, const char *matrix)
+{
+    return experts->numbered && !experts->holder
+               ? mc_name("%s.%ld", matrix, index)
+               : mc_name("%s%s", mc_expert_prefix(experts, index).chars, matrix);
+}
+
+static bool has_expert(const struct mc_experts *experts, long index)
+{
+    return experts->holder
+               ? any(experts->block, mc_expert_prefix(experts, index).chars, "")
+               : any(experts->block, matrix_path(experts, index, experts->down).chars, ".");
 }
 
 mircuda_status mc_experts_count(struct mc_experts *experts)
 {
     int64_t count = 0;
-    while (experts->numbered && count <= MIRCUDA_MAX_EXPERTS &&
-           any(experts->block, mc_expert_prefix(experts, count).chars, ""))
+    while (experts->numbered && count <= MIRCUDA_MAX_EXPERTS && has_expert(experts, count))
         count++;
     if (!experts->numbered) {
-        const struct mc_name down =
-            mc_name("%s%s", mc_expert_prefix(experts, 0).chars, experts->down);
+        const struct mc_name down = matrix_path(experts, 0, experts->down);
         const struct mc_entry *stack = any_stack(experts->block, down.chars);
         if (!stack)
             return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
@@ -143,7 +174,8 @@ static bool in_matrix(const struct mc_experts *experts, const char *name, const 
 
 bool mc_experts_use(const struct mc_experts *experts, const char *name)
 {
-    const char *number = experts->numbered ? mc_below(name, experts->holder) : NULL;
+    const char *dot = strchr(name, '.');
+    const char *number = experts->numbered && dot ? dot + 1 : NULL;
     const long index = number ? strtol(number, NULL, 10) : 0;
     const struct mc_name prefix = mc_expert_prefix(experts, index);
     const size_t length = strlen(prefix.chars);
@@ -207,8 +239,7 @@ mircuda_status mc_experts_read(const struct mc_experts *experts, int32_t index,
     struct mc_name paths[MATRICES];
     struct mc_module modules[MATRICES];
     for (int i = 0; i < MATRICES; i++) {
-        paths[i] =
-            mc_name("%s.%s%s", block->path, mc_expert_prefix(experts, index).chars, names[i]);
+        paths[i] = mc_name("%s.%s", block->path, matrix_path(experts, index, names[i]).chars);
         modules[i] = (struct mc_module){block->tensors, block->rules, paths[i].chars,
                                         .slice = {experts->numbered ? 0 : experts->count, index},
                                         .bare = is_bare(block->tensors, paths[i].chars)};

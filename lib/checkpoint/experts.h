@@ -9,7 +9,7 @@
 struct mc_experts {
     const struct mc_module *block;
     const char *holder;           // the module below the block that has them; NULL for the block
-    bool numbered;                // each has a module of its own in there, and no slice of a stack
+    bool numbered;                // each has tensors of its own, and no slice of a stack
     int32_t count;                // 0 for a shared expert
     const char *gate, *up, *down; // a fused matrix is both gate and up
     bool gated;

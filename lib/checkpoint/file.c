@@ -64,6 +64,15 @@ void mc_file_unmap(struct mc_file *file)
         munmap((void *)file->data, file->bytes);
 }
 
+mircuda_status mc_file_require_bytes(const struct mc_file *file, uint64_t bytes)
+{
+    if (file->bytes < bytes)
+        return BAD_FILE("expected at least %" PRIu64 " bytes, got %zu: the file is truncated, like "
+                        "a download that was cut off",
+                        bytes, file->bytes);
+    return MIRCUDA_OK;
+}
+
 void mc_file_release_pages(const struct mc_file *file)
 {
     madvise((void *)file->data, file->bytes, MADV_DONTNEED);

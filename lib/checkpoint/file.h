@@ -36,6 +36,9 @@ struct mc_file {
 mircuda_status mc_file_map(const char *path, struct mc_file *file);
 void mc_file_unmap(struct mc_file *file);
 
+// Refuses a shorter file.
+mircuda_status mc_file_require_bytes(const struct mc_file *file, uint64_t bytes);
+
 // What was read no longer counts as the process's memory, and can still be read again.
 void mc_file_release_pages(const struct mc_file *file);
 

@@ -76,7 +76,8 @@ static mircuda_status list_all(const char *folder, json_object *paths)
     const int count = scandir(folder, &entries, is_safetensors, alphasort);
     if (count < 0)
         return BAD_FILE("cannot list the folder: %m");
-    mircuda_status status = count ? MIRCUDA_OK : BAD_FILE("the folder has no .safetensors file");
+    mircuda_status status =
+        count ? MIRCUDA_OK : BAD_FILE("the folder has no .safetensors file, and no GGUF model");
     long shards = 0, promised = 0;
     for (int i = 0; i < count; i++) {
         const char *of = strstr(entries[i]->d_name, "-of-");

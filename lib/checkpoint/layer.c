@@ -24,7 +24,7 @@ const struct mc_entry *mc_module_find(const struct mc_module *module, const char
 static mircuda_status cut(struct mircuda_tensor *tensor, struct mc_slice slice)
 {
     REQUIRE(tensor->rank && tensor->shape[0] == slice.count,
-            "%s: expected a stack of the %d experts in config.json, got %" PRId64, tensor->name,
+            "%s: expected a stack of the %d experts in the settings, got %" PRId64, tensor->name,
             slice.count, tensor->shape[0]);
     tensor->bytes /= slice.count;
     tensor->data = (const char *)tensor->data + slice.index * tensor->bytes;

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "checkpoint/gguf/architecture.h"
 #include "runtime/numbers.h"
 
 #define EXPERTS_KEYS "num_local_experts|num_experts|n_routed_experts|moe_num_experts"
@@ -95,19 +96,54 @@ static struct mc_model identify(json_object *config)
     return (struct mc_model){0};
 }
 
+static bool is_gguf(json_object *config)
+{
+    return json_object_object_get(config, MC_GGUF_ARCHITECTURE);
+}
+
 const struct mc_family *mc_family_of(json_object *config)
 {
-    return identify(config).family;
+    return is_gguf(config) ? mc_gguf_family(config) : identify(config).family;
+}
+
+struct mircuda_block mc_family_block(const struct mc_family *family)
+{
+    const __typeof__(family->defaults) *own = &family->defaults;
+    struct mircuda_block block = {sizeof block,          own->routing,      own->activation,
+                                  own->activation_limit, own->norm_epsilon, own->weight_on_input};
+    block.routing.struct_size = sizeof block.routing;
+    return block;
+}
+
+mircuda_status mc_refuse_routing(const char *key, const char *type)
+{
+    return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
+                "%s: the routing of \"%.90s\" is not known, so its experts run only from the ids "
+                "of another router",
+                key, type);
 }
 
 static mircuda_status refuse_model_type(json_object *config)
 {
     json_object *type = json_object_object_get(config, "model_type");
     TRY(mc_json_expect("model_type", type, json_type_string));
-    return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
-                "model_type: the routing of \"%.90s\" is not known, so its experts run only from "
-                "the ids of another router",
-                json_object_get_string(type));
+    return mc_refuse_routing("model_type", json_object_get_string(type));
+}
+
+mircuda_status mc_routing_set_groups(struct mircuda_routing *routing, int groups, int top)
+{
+    const int each = routing->experts / groups;
+    REQUIRE(routing->experts % groups == 0 && top * each >= routing->top_k,
+            "expected equal groups of the %d experts, with at least %d in the best %d, "
+            "got %d groups",
+            routing->experts, routing->top_k, top, groups);
+    REQUIRE(each > routing->groups_by_best_two,
+            "expected at least two experts in a group, got one");
+    // Where every group competes, there is nothing to rank.
+    routing->groups = top < groups ? groups : 0;
+    routing->top_groups = top < groups ? top : 0;
+    routing->groups_by_best_two &= top < groups;
+    return MIRCUDA_OK;
 }
 
 static mircuda_status read_groups(json_object *config, struct mircuda_routing *routing)
@@ -124,17 +160,7 @@ static mircuda_status read_groups(json_object *config, struct mircuda_routing *r
     int top = routing->groups ? routing->top_groups : MC_REQUIRED;
     TRY(mc_json_count(config, "n_group|num_expert_group", 1, MIRCUDA_MAX_EXPERT_GROUPS, &groups));
     TRY(mc_json_count(config, "topk_group", 1, groups, &top));
-    const int each = routing->experts / groups;
-    REQUIRE(routing->experts % groups == 0 && top * each >= routing->top_k,
-            "n_group: expected equal groups of the %d experts, with at least %d in the best %d, "
-            "got %d groups",
-            routing->experts, routing->top_k, top, groups);
-    REQUIRE(each > routing->groups_by_best_two,
-            "n_group: expected at least two experts in a group, got one");
-    // Where every group competes, there is nothing to rank.
-    routing->groups = top < groups ? groups : 0;
-    routing->top_groups = top < groups ? top : 0;
-    routing->groups_by_best_two &= top < groups;
+    TRY_IN("n_group", mc_routing_set_groups(routing, groups, top));
     return MIRCUDA_OK;
 }
 
@@ -164,7 +190,6 @@ static mircuda_status read_routing(json_object *config, unsigned traits,
                                    struct mircuda_routing *routing)
 {
     static const char *const scorings[] = {"softmax", "sigmoid", "sqrtsoftplus"};
-    routing->struct_size = sizeof *routing;
     routing->experts = routing->top_k = MC_REQUIRED;
     TRY(mc_json_count(config, EXPERTS_KEYS, 1, MIRCUDA_MAX_EXPERTS, &routing->experts));
     TRY(mc_json_count(config, "num_experts_per_tok|top_k_experts|num_experts_per_token|moe_k", 1,
@@ -206,8 +231,30 @@ static struct mircuda_tensor vector_if(bool present, int64_t length)
     return (struct mircuda_tensor){.rank = present, .shape = {present ? length : 0}};
 }
 
-static mircuda_status read_shared(json_object *config, const struct mc_family *family,
-                                  struct mircuda_block *block)
+void mc_block_set_shapes(struct mircuda_block *block, const struct mc_family *family, int hidden,
+                         int width, int64_t shared_width)
+{
+    const int experts = block->routing.experts;
+    block->width = width;
+    block->router = matrix_of(hidden, experts);
+    block->router.bias = vector_if(family->traits & MC_BIASED, experts);
+    block->choice_bias = vector_if(*family->choice_bias, experts);
+    block->expert_scale = vector_if(family->expert_scale, experts);
+    block->router_norm_weight = vector_if(family->router_norm, hidden);
+    if (family->router_norm)
+        block->routing.score_scale = (float)(1 / sqrt(hidden));
+    if (!family->shared || !shared_width)
+        return;
+    block->shared.up = matrix_of(hidden, shared_width);
+    block->shared.down = matrix_of(shared_width, hidden);
+    if (block->activation != MIRCUDA_ACTIVATION_RELU_SQUARED)
+        block->shared.gate = block->shared.up;
+    if (family->shared_gate)
+        block->shared_gate = matrix_of(hidden, 1);
+}
+
+static mircuda_status read_shared_width(json_object *config, const struct mc_family *family,
+                                        int width, int64_t *shared_width)
 {
     int count = !(family->traits & MC_SHARED_COUNT), stated = -1;
     TRY(mc_json_count(config, "n_shared_experts|num_shared_experts|moe_num_shared_experts", 0,
@@ -216,16 +263,7 @@ static mircuda_status read_shared(json_object *config, const struct mc_family *f
                     "shared_expert_intermediate_size|moe_shared_expert_intermediate_size|"
                     "shared_intermediate_size",
                     &stated));
-    const int64_t hidden = block->router.inputs,
-                  width = stated == -1 ? count * block->width : stated;
-    if (!width)
-        return MIRCUDA_OK;
-    block->shared.up = matrix_of(hidden, width);
-    block->shared.down = matrix_of(width, hidden);
-    if (block->activation != MIRCUDA_ACTIVATION_RELU_SQUARED)
-        block->shared.gate = block->shared.up;
-    if (family->shared_gate)
-        block->shared_gate = matrix_of(hidden, 1);
+    *shared_width = stated == -1 ? (int64_t)count * width : stated;
     return MIRCUDA_OK;
 }
 
@@ -240,18 +278,17 @@ static mircuda_status read_shapes(json_object *config, const struct mc_family *f
     int hidden = MC_REQUIRED, width = MC_REQUIRED;
     TRY(mc_json_count(config, "hidden_size", 1, INT_MAX, &hidden));
     TRY(mc_json_count(config, key, 1, INT_MAX, &width));
-    const int experts = block->routing.experts;
-    block->width = width;
-    block->router = matrix_of(hidden, experts);
-    block->router.bias = vector_if(family->traits & MC_BIASED, experts);
-    block->choice_bias = vector_if(*family->choice_bias, experts);
-    block->expert_scale = vector_if(family->expert_scale, experts);
-    block->router_norm_weight = vector_if(family->router_norm, hidden);
-    return family->shared ? read_shared(config, family, block) : MIRCUDA_OK;
+    int64_t shared_width = 0;
+    if (family->shared)
+        TRY(read_shared_width(config, family, width, &shared_width));
+    mc_block_set_shapes(block, family, hidden, width, shared_width);
+    return MIRCUDA_OK;
 }
 
 mircuda_status mc_model_read(json_object *config, bool may_be_dense, struct mc_model *model)
 {
+    if (is_gguf(config))
+        return mc_gguf_model_read(config, may_be_dense, model);
     *model = identify(config);
     TRY(mc_json_field(config, "text_config", json_type_object, &config));
     int experts = 0;
@@ -260,14 +297,11 @@ mircuda_status mc_model_read(json_object *config, bool may_be_dense, struct mc_m
     if (!model->family)
         return refuse_model_type(config);
     struct mircuda_block *block = &model->block;
-    const __typeof__(model->family->defaults) *own = &model->family->defaults;
-    *block = (struct mircuda_block){sizeof *block,         own->routing,      own->activation,
-                                    own->activation_limit, own->norm_epsilon, own->weight_on_input};
+    *block = mc_family_block(model->family);
     TRY(read_routing(config, model->family->traits, &block->routing));
     TRY(read_activation(config, block));
     TRY(read_shapes(config, model->family, block));
-    if (!model->family->router_norm)
-        return MIRCUDA_OK;
-    block->routing.score_scale = (float)(1 / sqrt(block->router.inputs));
-    return mc_json_positive(config, "rms_norm_eps", &block->norm_epsilon);
+    return model->family->router_norm
+               ? mc_json_positive(config, "rms_norm_eps", &block->norm_epsilon)
+               : MIRCUDA_OK;
 }

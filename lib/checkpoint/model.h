@@ -7,6 +7,9 @@
 
 enum { MC_SPELLINGS = 2 };
 
+// GGUF's shared expert is no module, but matrices of the block whose names end so.
+#define MC_GGUF_SHARED "_shexp"
+
 // What a model_type fixes. Names follow the block's path, and are NULL for what it lacks. Where
 // writers differ on one, the first that a checkpoint has applies.
 struct mc_family {
@@ -43,7 +46,8 @@ struct mc_model {
     struct mircuda_block block; // as mircuda_config_block() gives it
 };
 
-// `config` may be NULL. With `may_be_dense`, a model without experts gives zeros.
+// `config` may be NULL, or a GGUF file's keys. With `may_be_dense`, a model without experts gives
+// zeros.
 mircuda_status mc_model_read(json_object *config, bool may_be_dense, struct mc_model *model);
 
 // NULL if the model_type is not known.
@@ -51,5 +55,12 @@ const struct mc_family *mc_family_of(json_object *config);
 
 // Whether `name` starts with the family's router or one of its shared modules. It may be NULL.
 bool mc_is_family_module(const struct mc_family *family, const char *name);
+
+// The steps that reading config.json and GGUF keys have in common.
+struct mircuda_block mc_family_block(const struct mc_family *family); // its defaults
+mircuda_status mc_refuse_routing(const char *key, const char *type);
+mircuda_status mc_routing_set_groups(struct mircuda_routing *routing, int groups, int top);
+void mc_block_set_shapes(struct mircuda_block *block, const struct mc_family *family, int hidden,
+                         int width, int64_t shared_width);
 
 #endif

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_TENSORS = 2000000, MAX_HEADERS_BYTES = 5 * MC_JSON_MAX_BYTES };
-
 // A file is the length of its header, that header in JSON, and the data.
 enum { LENGTH_BYTES = 8 };
 
@@ -16,31 +14,19 @@ static uint64_t header_bytes(const struct mc_file *file)
     return bytes;
 }
 
-static mircuda_status require_bytes(const struct mc_file *file, uint64_t bytes)
-{
-    if (file->bytes < bytes)
-        return BAD_FILE("expected at least %" PRIu64 " bytes, got %zu: the file is truncated, like "
-                        "a download that was cut off",
-                        bytes, file->bytes);
-    return MIRCUDA_OK;
-}
-
 static mircuda_status open_file(const char *path, struct mc_file *file, size_t *all_header_bytes)
 {
     TRY(mc_file_map(path, file));
-    TRY(require_bytes(file, LENGTH_BYTES));
+    TRY(mc_file_require_bytes(file, LENGTH_BYTES));
     const uint64_t bytes = header_bytes(file);
     if (bytes < 2 || bytes > MC_JSON_MAX_BYTES)
         return BAD_FILE("expected a safetensors file with a header of 2 to %d bytes, got a length "
                         "of %" PRIu64,
                         MC_JSON_MAX_BYTES, bytes);
-    TRY(require_bytes(file, LENGTH_BYTES + bytes));
+    TRY(mc_file_require_bytes(file, LENGTH_BYTES + bytes));
     mc_file_release_pages(file);
     *all_header_bytes += bytes;
-    if (*all_header_bytes > MAX_HEADERS_BYTES)
-        return BAD_FILE("expected at most %d bytes of headers in all files, got more",
-                        MAX_HEADERS_BYTES);
-    return MIRCUDA_OK;
+    return mc_check_totals(0, *all_header_bytes);
 }
 
 static struct mc_json_text header_text(const struct mc_file *file)
@@ -82,17 +68,15 @@ static mircuda_status read_entry(const struct mc_file *file, json_object *fields
     int32_t count;
     TRY(read_sizes(fields, "shape", 0, MIRCUDA_MAX_RANK, tensor->shape, &tensor->rank));
     TRY(read_sizes(fields, "data_offsets", 2, 2, offsets, &count));
-    int64_t bytes = (int64_t)mircuda_dtype_size(tensor->dtype);
-    for (int i = 0; i < tensor->rank; i++)
-        if (__builtin_mul_overflow(bytes, tensor->shape[i], &bytes))
-            return BAD_FILE("shape: its size overflows 64 bits");
+    size_t bytes;
+    TRY(mc_tensor_size(tensor, &bytes));
     const int64_t span = offsets[1] - offsets[0];
-    if (tensor->dtype ? span != bytes : span < 0)
-        return BAD_FILE("data_offsets: expected %" PRId64 " bytes for the shape and type, got "
+    if (tensor->dtype ? span != (int64_t)bytes : span < 0)
+        return BAD_FILE("data_offsets: expected %zu bytes for the shape and type, got "
                         "%" PRId64,
                         bytes, span);
     const uint64_t start = LENGTH_BYTES + header_bytes(file);
-    TRY(require_bytes(file, start + offsets[1]));
+    TRY(mc_file_require_bytes(file, start + offsets[1]));
     tensor->data = file->data + start + offsets[0];
     tensor->bytes = span;
     return MIRCUDA_OK;
@@ -165,11 +149,7 @@ const char *mc_path_at(json_object *paths, size_t index)
 mircuda_status mc_safetensors_read(struct mc_tensors *tensors, json_object *paths)
 {
     const size_t files = json_object_array_length(paths);
-    tensors->files = calloc(files, sizeof *tensors->files);
-    tensors->names = calloc(files, sizeof *tensors->names);
-    if (!tensors->files || !tensors->names)
-        return OUT_OF_MEMORY;
-    tensors->file_count = files;
+    TRY(mc_tensors_add_files(tensors, files));
 
     // All files are measured before any is parsed, so that a refusal costs little.
     for (size_t i = 0, bytes = 0; i < files; i++)
@@ -177,9 +157,7 @@ mircuda_status mc_safetensors_read(struct mc_tensors *tensors, json_object *path
     struct mc_json_totals totals = {0};
     for (size_t i = 0; i < files; i++) {
         TRY_IN(mc_path_at(paths, i), mc_json_measure(header_text(&tensors->files[i]), &totals));
-        if (totals.objects > MAX_TENSORS)
-            return BAD_FILE("%s: expected at most %d tensors in all files, got more",
-                            mc_path_at(paths, i), MAX_TENSORS);
+        TRY_IN(mc_path_at(paths, i), mc_check_totals(totals.objects, 0));
     }
     tensors->entries = calloc(totals.objects + 1, sizeof *tensors->entries);
     if (!tensors->entries)

@@ -5,6 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "checkpoint/json_limits.h"
+
+enum { MAX_TENSORS = 2000000, MAX_HEADERS_BYTES = 5 * MC_JSON_MAX_BYTES };
+
 struct mc_name mc_name(const char *format, ...)
 {
     struct mc_name name;
@@ -21,6 +25,36 @@ const char *mc_below(const char *name, const char *module)
     return name && module && !strncmp(name, module, length) && name[length] == '.'
                ? name + length + 1
                : NULL;
+}
+
+mircuda_status mc_check_totals(size_t tensors, size_t header_bytes)
+{
+    if (tensors > MAX_TENSORS)
+        return BAD_FILE("expected at most %d tensors in all files, got more", MAX_TENSORS);
+    if (header_bytes > MAX_HEADERS_BYTES)
+        return BAD_FILE("expected at most %d bytes of headers in all files, got more",
+                        MAX_HEADERS_BYTES);
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_tensor_size(const struct mircuda_tensor *tensor, size_t *bytes)
+{
+    int64_t product = (int64_t)mircuda_dtype_size(tensor->dtype);
+    for (int i = 0; i < tensor->rank; i++)
+        if (__builtin_mul_overflow(product, tensor->shape[i], &product))
+            return BAD_FILE("shape: its size overflows 64 bits");
+    *bytes = product;
+    return MIRCUDA_OK;
+}
+
+mircuda_status mc_tensors_add_files(struct mc_tensors *tensors, size_t count)
+{
+    tensors->files = calloc(count, sizeof *tensors->files);
+    tensors->names = calloc(count, sizeof *tensors->names);
+    if (!tensors->files || !tensors->names)
+        return OUT_OF_MEMORY;
+    tensors->file_count = count;
+    return MIRCUDA_OK;
 }
 
 static int by_name(const void *left, const void *right)

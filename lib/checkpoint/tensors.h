@@ -30,6 +30,13 @@ struct mc_tensors {
     size_t count;
 };
 
+// The limits on all of a checkpoint's files together.
+mircuda_status mc_check_totals(size_t tensors, size_t header_bytes);
+
+// What the tensor's type and shape take, which is under 2^63.
+mircuda_status mc_tensor_size(const struct mircuda_tensor *tensor, size_t *bytes);
+
+mircuda_status mc_tensors_add_files(struct mc_tensors *tensors, size_t count); // once, unmapped
 void mc_tensors_sort(struct mc_tensors *tensors);
 void mc_tensors_free(struct mc_tensors *tensors);
 

@@ -250,7 +250,7 @@ static const struct bad_block {
     {QWEN, " b.gate.weight:F16:9,16" EXPERTS, "b.gate.weight: expected 16 inputs and 8 outputs"},
     {QWEN ",'moe_intermediate_size':3", ROUTER EXPERTS, "3 outputs from config.json, got 16 and 2"},
     {QWEN, ROUTER GATED("experts.0", "", "2"), "b.experts.7.gate_proj: the checkpoint has no"},
-    {QWEN, ROUTER GATED("switch_mlp", "9,", "2"), "stack of the 8 experts in config.json, got 9"},
+    {QWEN, ROUTER GATED("switch_mlp", "9,", "2"), "stack of the 8 experts in the settings, got 9"},
     {QWEN, ROUTER EXPERTS " b.experts.8.up_proj.weight:F16:1", "b.experts.8.up_proj.weight: a"},
     {QWEN, ROUTER EXPERTS QWEN_SHARED, "b.shared_expert"},
     {QWEN, ROUTER EXPERTS CHOICE_BIAS, "e_score_correction_bias: a qwen3_moe block"},
