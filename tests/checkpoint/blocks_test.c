@@ -103,42 +103,6 @@ static const struct good_block {
     {ERNIE ",'quantization':{'bits':4,'group_size':64}", ROUTER EXPERTS, " renormalize silu"},
 };
 
-static void assert_block_is(const struct mircuda_block *b, const char *expected)
-{
-    static const char *const activations[] = {"",         " silu",  " gelu",
-                                              " clamped", " relu2", " clamped_silu"};
-    static const char *const scorings[] = {"", " sigmoid", " sqrt_softplus"};
-    const struct mircuda_routing *r = &b->routing;
-    const struct {
-        const char *format;
-        double value;
-    } fields[] = {
-        {scorings[r->scoring], true},
-        {" groups=%g", r->groups},
-        {" top_groups=%g", r->top_groups},
-        {" best_two", r->groups_by_best_two},
-        {" renormalize", r->renormalize},
-        {" score_scale=%g", r->score_scale},
-        {" weight_scale=%g", r->weight_scale},
-        {" choice_bias=%g", b->choice_bias.data ? r->choice_bias_dtype : 0},
-        {" expert_scale=%g", b->expert_scale.data ? r->expert_scale_dtype : 0},
-        {" norm=%g", b->router_norm_weight.data ? b->norm_epsilon : 0},
-        {" router_bias", !!b->router.bias.data},
-        {" token_experts=%g", b->token_experts.shape[0]},
-        {" on_input", b->weight_on_input},
-        {activations[b->activation], true},
-        {" limit=%g", b->activation_limit},
-        {" shared=%g", b->shared.up.outputs},
-        {" shared_gate", b->shared_gate.format},
-    };
-    char text[256] = "";
-    for (size_t i = 0; i < COUNT_OF(fields); i++)
-        if (fields[i].value != 0)
-            sprintf(text + strlen(text), fields[i].format, fields[i].value);
-    assert_string_equal(text, expected);
-    assert_true(r->struct_size == sizeof *r && r->experts == 8 && r->top_k == 2);
-}
-
 static void assert_expert_is(const struct mircuda_expert *expert, const char *expected)
 {
     const struct mircuda_matrix pair[] = {expert->gate, expert->up};
@@ -208,6 +172,59 @@ static void slices_stacks_and_keeps_them_from_the_layers(void **state)
     mircuda_checkpoint_close(checkpoint);
 }
 
+// Gives expert 3 of a gpt-oss block whose hidden size is 64 and whose width is 32.
+static mircuda_checkpoint *open_gpt_oss(const char *settings, const char *experts,
+                                        struct mircuda_expert *expert)
+{
+    char config[256], tensors[1024];
+    snprintf(config, sizeof config,
+             MODEL("gpt_oss") ",'hidden_size':64,'intermediate_size':32,'quantization_config':{%s}",
+             settings);
+    snprintf(tensors, sizeof tensors,
+             "b.router.weight:F16:8,64 b.router.bias:F16:8 b.experts.gate_up_proj_bias:F16:8,64 "
+             "b.experts.down_proj_bias:F16:8,64 %s",
+             experts);
+    mircuda_checkpoint *checkpoint = open_model(config, tensors);
+    struct mircuda_block block = {sizeof block};
+    assert_ok(mircuda_checkpoint_block(checkpoint, "b", &block));
+    assert_ok(mircuda_checkpoint_expert(checkpoint, "b", 3, expert));
+    assert_true(expert->up.first_row == 1 && expert->up.row_step == 2);
+    assert_true(expert->down.inputs == 32 && expert->down.outputs == 64);
+    assert_int_equal(mircuda_checkpoint_layer_count(checkpoint), 0);
+    return checkpoint;
+}
+
+static void slices_fused_stacks_of_4_bit_floats(void **state)
+{
+    (void)state;
+    struct mircuda_expert expert;
+    struct mircuda_tensor stack;
+    mircuda_checkpoint *checkpoint = open_gpt_oss(
+        "'quant_method':'mxfp4'",
+        "b.experts.gate_up_proj_blocks:U8:8,64,2,16 b.experts.gate_up_proj_scales:U8:8,64,2 "
+        "b.experts.down_proj_blocks:U8:8,64,1,16 b.experts.down_proj_scales:U8:8,64,1",
+        &expert);
+    assert_int_equal(expert.gate.format, MIRCUDA_FORMAT_MXFP4);
+    assert_ok(mircuda_checkpoint_tensor(checkpoint, "b.experts.gate_up_proj_blocks", &stack));
+    assert_ptr_equal(expert.gate.codes.data, (const char *)stack.data + 3 * 64 * 32);
+    mircuda_checkpoint_close(checkpoint);
+
+    checkpoint = open_gpt_oss(
+        "'quant_algo':'MIXED_PRECISION','quantized_layers':{'b.experts':{'quant_algo':'NVFP4'}}",
+        "b.experts.gate_up_proj:U8:8,32,64 b.experts.gate_up_proj_weight_scale:F8_E4M3:8,4,64 "
+        "b.experts.gate_up_proj_weight_scale_2:F32: b.experts.gate_up_proj_input_scale:F32: "
+        "b.experts.down_proj:U8:8,16,64 b.experts.down_proj_weight_scale:F8_E4M3:8,2,64 "
+        "b.experts.down_proj_weight_scale_2:F32:8",
+        &expert);
+    assert_int_equal(expert.gate.format, MIRCUDA_FORMAT_NVFP4_TRANSPOSED);
+    assert_ok(
+        mircuda_checkpoint_tensor(checkpoint, "b.experts.gate_up_proj_weight_scale_2", &stack));
+    assert_ptr_equal(expert.up.global_scale.data, stack.data);
+    assert_ok(mircuda_checkpoint_tensor(checkpoint, "b.experts.down_proj_weight_scale_2", &stack));
+    assert_ptr_equal(expert.down.global_scale.data, (const float *)stack.data + 3);
+    mircuda_checkpoint_close(checkpoint);
+}
+
 #define QWEN MODEL("qwen3_moe")
 #define GLM MODEL("glm4_moe")
 
@@ -216,9 +233,9 @@ static const struct bad_block {
     mircuda_status status; // 0 for MIRCUDA_ERROR_ARGUMENT
 } bad_blocks[] = {
     {MODEL("novel"), EXPERTS, "routing of \"novel\"", MIRCUDA_ERROR_UNSUPPORTED},
-    {MODEL("gpt_oss") ",'quantization_config':{'quant_method':'mxfp4'}",
-     OSS_ROUTER " b.experts.gate_up_proj_blocks:U8:8,4,1,16", "gate_up_proj_blocks: MXFP4",
-     MIRCUDA_ERROR_UNSUPPORTED},
+    {MODEL("gpt_oss") ",'quantization_config':{'quant_algo':'MXFP4'}",
+     OSS_ROUTER " b.experts.gate_up_proj:U8:8,8,4 b.experts.down_proj:U8:8,1,16",
+     "mxfp4 experts that are stored as", MIRCUDA_ERROR_UNSUPPORTED},
     {QWEN ",'hidden_act':'relu'", EXPERTS, "hidden_act", MIRCUDA_ERROR_UNSUPPORTED},
     {GLM ",'scoring_func':'softmax'", EXPERTS, "scoring_func", MIRCUDA_ERROR_UNSUPPORTED},
     {GLM ",'topk_method':'greedy'", EXPERTS, "topk_method", MIRCUDA_ERROR_UNSUPPORTED},
@@ -230,10 +247,6 @@ static const struct bad_block {
     {MODEL("qwen3_5_moe") ",'norm_topk_prob':false", EXPERTS, "norm_topk_prob: false",
      MIRCUDA_ERROR_UNSUPPORTED},
     {ERNIE ",'moe_norm_min':0.01", EXPERTS, "moe_norm_min", MIRCUDA_ERROR_UNSUPPORTED},
-    {V4,
-     ROUTER CHOICE_BIAS " b.shared_experts.w3.weight:F16:1 b.shared_experts.w1.weight:I8:2,8 "
-                        "b.shared_experts.w1.scale:F8_E8M0:2,1" EXPERTS,
-     "w1.weight: MXFP4", MIRCUDA_ERROR_UNSUPPORTED},
 
     {"", EXPERTS, "b: config.json: model_type: expected", MIRCUDA_ERROR_FILE},
     {QWEN ",'n_routed_experts':9", EXPERTS, "one value, got 8 and 9", MIRCUDA_ERROR_FILE},
@@ -423,6 +436,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         folder_test(describes_each_model),
+        folder_test(slices_fused_stacks_of_4_bit_floats),
         folder_test(slices_stacks_and_keeps_them_from_the_layers),
         folder_test(lists_a_bad_block_and_refuses_it_by_name),
         folder_test(gives_the_experts_whatever_the_routing),

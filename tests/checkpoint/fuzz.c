@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include "checkpoint/file.h"
+#include "runtime/numbers.h"
 
 #define CONFIG(settings) "config.json", "{'dtype':'float16','quantization_config':{" settings "}}"
 #define MODEL(type, more)                                                                          \
@@ -67,7 +68,62 @@ static const struct example {
      "b.gate.weight:F16:4,8 b.gate.e_score_correction_bias:F32:4 "
      "b.experts.up_proj.weight:F8_E4M3:4,2,8 b.experts.up_proj.weight_scale:F32:4 "
      "b.experts.down_proj.weight:F8_E4M3:4,8,2 b.experts.down_proj.weight_scale:F32:4"},
+    {CT("nvfp4-pack-quantized",
+        "'type':'float','num_bits':4,'strategy':'tensor_group','group_size':16"),
+     "l.weight_packed:U8:2,16 l.weight_scale:F8_E4M3:2,2 l.weight_global_scale:F32:1"},
+    {CT("int-quantized", "'type':'int','num_bits':8,'strategy':'channel','symmetric':false"),
+     "l.weight:I8:2,16 l.weight_scale:F32:2,1 l.weight_zero_point:I8:2,1"},
+    {CONFIG("'bits':8,'mode':'mxfp8','k':{'mode':'nvfp4','global_scale':true}"),
+     "l.weight:U32:2,8 l.scales:U8:2,1 k.weight:U32:2,2 k.scales:U8:2,1 k.global_scale:F32:"},
+    {"hf_quant_config.json",
+     "{'quantization':{'quant_algo':'MIXED_PRECISION','quantized_layers':{'a':{'quant_algo':'NVFP4'"
+     ",'group_size':16},'l':{'quant_algo':'FP8_PB_WO'}}}}",
+     "a.b.weight:U8:2,8 a.b.weight_scale:F8_E4M3:2,1 a.b.weight_scale_2:F32: l.weight:F8_E4M3:2,8 "
+     "l.weight_scale:F32:1,1,1,1"},
+    {CONFIG("'quant_method':'quark','algo_config':[{'name':'awq'}],'global_quant_config':{},'layer_"
+            "quant_config':{'*[k-m]':{'weight':{'dtype':'fp4','group_size':32}}}"),
+     "l.weight:U8:2,16 l.weight_scale:U8:2,1"},
+    {CONFIG("'quant_method':'fp8','expert_dtype':'fp4','moe_quant_algo':'NVFP4'"),
+     "l.weight:I8:2,16 l.scale:F8_E8M0:2,1"},
+    {CONFIG(BNB), "l.weight:U8:512,1" BNB_TABLES BNB_STATE},
+    {MODEL("gpt_oss", "'hidden_size':32,'intermediate_size':32,'num_experts':2,'quantization_"
+                      "config':{'quant_method':'mxfp4'}"),
+     "b.router.weight:F16:2,32 b.router.bias:F16:2 b.experts.gate_up_proj_blocks:U8:2,64,1,16 "
+     "b.experts.gate_up_proj_scales:U8:2,64,1 b.experts.gate_up_proj_bias:F16:2,64 "
+     "b.experts.down_proj_blocks:U8:2,32,1,16 b.experts.down_proj_scales:U8:2,32,1 "
+     "b.experts.down_proj_bias:F16:2,32"},
 };
+
+#define GGUF_MODEL(name)                                                                           \
+    "general.architecture:8=" name " " name ".embedding_length:4=8 " name                          \
+    ".expert_feed_forward_length:4=2 " name ".expert_count:4=4 " name ".expert_used_count:4=2"
+#define GGUF_EXPERTS                                                                               \
+    "b.ffn_gate_inp.weight:0:4,8 b.ffn_gate_up_exps.weight:1:4,4,8 b.ffn_down_exps.weight:1:4,8,2"
+#define GGUF_SHARED                                                                                \
+    " b.ffn_gate_shexp.weight:1:2,8 b.ffn_up_shexp.weight:1:2,8 b.ffn_down_shexp.weight:1:8,2"
+
+// Each is the first of two files, of which the second counts only if the keys ask for it.
+static const struct {
+    const char *keys, *tensors;
+} gguf_examples[] = {
+    {"general.alignment:4=8 a:8=[x,yz] b:3=[-1,2] c:12=0.5 d:7=1",
+     "l.weight:2:2,64 l.bias:0:2 l.scale:0:1"},
+    {"split.no:2=0 split.count:2=2 split.tensors.count:5=3", "l.weight:12:1,256 k.weight:39:2,32"},
+    {"", "l.weight:43:2,16 l.scale:0:1 stack.weight:8:2,2,32"},
+    {GGUF_MODEL(
+         "deepseek2") " deepseek2.expert_gating_func:4=2 deepseek2.expert_group_count:4=2 "
+                      "deepseek2.expert_group_used_count:4=1 deepseek2.expert_shared_count:4=[0,1] "
+                      "deepseek2.expert_weights_scale:6=2.5 deepseek2.expert_weights_norm:7=1",
+     GGUF_EXPERTS GGUF_SHARED " b.exp_probs_b.bias:0:4"},
+    {GGUF_MODEL("qwen2moe"), GGUF_EXPERTS GGUF_SHARED " b.ffn_gate_inp_shexp.weight:0:8"},
+    {GGUF_MODEL("gemma4"), GGUF_EXPERTS " b.ffn_gate_inp.scale:0:8 b.ffn_down_exps.scale:0:4"},
+};
+#define FIRST_GGUF "m-00001-of-00002.gguf"
+
+static const char *weights_file(enum fuzz_target target)
+{
+    return target == FUZZ_GGUF ? FIRST_GGUF : "model.safetensors";
+}
 
 // With no name, the example's folder.
 static struct mc_path path_in(int example, const char *name)
@@ -77,8 +133,8 @@ static struct mc_path path_in(int example, const char *name)
 
 static struct mc_path replaced_file(enum fuzz_target target, int example)
 {
-    return path_in(example,
-                   target == FUZZ_SETTINGS ? examples[example].settings_file : "model.safetensors");
+    return path_in(example, target == FUZZ_SETTINGS ? examples[example].settings_file
+                                                    : weights_file(target));
 }
 
 static void read_seed(enum fuzz_target target, int example, struct fuzz_input *seed)
@@ -96,16 +152,28 @@ static void read_seed(enum fuzz_target target, int example, struct fuzz_input *s
     fclose(file);
 }
 
+static void write_safetensors_example(int i)
+{
+    write_text(path_in(i, examples[i].settings_file).chars, examples[i].settings);
+    write_tensors(path_in(i, "model.safetensors").chars, examples[i].tensors);
+    // Beside model.safetensors, an index is read only on request.
+    if (strstr(examples[i].settings_file, "index"))
+        write_text(path_in(i, "config.json").chars,
+                   "{'transformers_weights':'model.safetensors.index.json'}");
+}
+
+static void write_gguf_example(int i)
+{
+    const size_t row = i % COUNT_OF(gguf_examples);
+    write_gguf(path_in(i, FIRST_GGUF).chars, gguf_examples[row].keys, gguf_examples[row].tensors);
+    write_gguf(path_in(i, "m-00002-of-00002.gguf").chars, "split.no:2=1 split.count:2=2", "e:0:0");
+}
+
 void fuzz_prepare(enum fuzz_target target, struct fuzz_input seeds[FUZZ_SEEDS])
 {
     for (int i = 0; i < FUZZ_SEEDS; i++) {
         assert_false(mkdir(path_in(i, "").chars, 0700));
-        write_text(path_in(i, examples[i].settings_file).chars, examples[i].settings);
-        write_tensors(path_in(i, "model.safetensors").chars, examples[i].tensors);
-        // Beside model.safetensors, an index is read only on request.
-        if (strstr(examples[i].settings_file, "index"))
-            write_text(path_in(i, "config.json").chars,
-                       "{'transformers_weights':'model.safetensors.index.json'}");
+        (target == FUZZ_GGUF ? write_gguf_example : write_safetensors_example)(i);
         read_seed(target, i, &seeds[i]);
     }
 }
@@ -139,8 +207,9 @@ static void check_matrix(const mircuda_checkpoint *checkpoint, const struct mirc
 {
     if (m->format)
         assert_ok(mircuda_matrix_check(m));
-    const struct mircuda_tensor tensors[] = {m->codes,   m->scales,      m->zeros,
-                                             m->offsets, m->group_index, m->bias};
+    const struct mircuda_tensor tensors[] = {
+        m->codes, m->scales,       m->zeros, m->offsets,      m->group_index,
+        m->bias,  m->global_scale, m->table, m->nested_table, m->nested_scales};
     for (size_t i = 0; i < sizeof tensors / sizeof *tensors; i++)
         check_tensor(checkpoint, &tensors[i]);
 }
@@ -178,7 +247,8 @@ static void ask_for_all(const mircuda_checkpoint *checkpoint, size_t file_bytes,
             continue;
         check_tensor(checkpoint, &tensor);
         // A mapping starts on a page, so this is exact for a file of one page.
-        assert_true((uintptr_t)tensor.data % getpagesize() + tensor.bytes <= file_bytes);
+        assert_true(!tensor.bytes ||
+                    (uintptr_t)tensor.data % getpagesize() + tensor.bytes <= file_bytes);
     }
     for (int i = 0; (name = mircuda_checkpoint_layer_name(checkpoint, i)); i++) {
         struct mircuda_matrix matrix = {sizeof matrix};
@@ -187,6 +257,9 @@ static void ask_for_all(const mircuda_checkpoint *checkpoint, size_t file_bytes,
     }
     for (int i = 0; (name = mircuda_checkpoint_block_name(checkpoint, i)); i++)
         ask_for_block(checkpoint, name, refusal);
+    const mircuda_config *config = mircuda_checkpoint_config(checkpoint);
+    for (int i = 0; (name = mircuda_config_key(config, i)); i++)
+        assert_true(mircuda_config_count(config, name) <= FUZZ_MAX_BYTES);
     assert_in_range(mircuda_checkpoint_dtype(checkpoint), MIRCUDA_DTYPE_NONE, MIRCUDA_F32);
 }
 
@@ -213,7 +286,7 @@ mircuda_status fuzz_run(enum fuzz_target target, const uint8_t *data, size_t byt
     const int example = data[0] % FUZZ_SEEDS;
     replace_file(target, example, data + 1, bytes - 1);
     struct stat weights;
-    assert_false(stat(path_in(example, "model.safetensors").chars, &weights));
+    assert_false(stat(path_in(example, weights_file(target)).chars, &weights));
     mircuda_checkpoint *checkpoint;
     mircuda_status refusal = MIRCUDA_OK;
     if (accepted(mircuda_checkpoint_open(path_in(example, "").chars, &checkpoint), &refusal))

@@ -1,14 +1,14 @@
-// Fuzz targets for the two readers, shared by libFuzzer and the seeded run of the host suite.
+// Fuzz targets for the three readers, shared by libFuzzer and the seeded run of the host suite.
 #ifndef MC_TEST_FUZZ_H
 #define MC_TEST_FUZZ_H
 
 #include "checkpoint/fixture.h"
 
-enum fuzz_target { FUZZ_SAFETENSORS, FUZZ_SETTINGS };
-enum { FUZZ_SEEDS = 16, FUZZ_MAX_BYTES = 8192 };
+enum fuzz_target { FUZZ_SAFETENSORS, FUZZ_SETTINGS, FUZZ_GGUF };
+enum { FUZZ_SEEDS = 24, FUZZ_MAX_BYTES = 8192 };
 
 // The first byte picks a good checkpoint, and the rest replaces its weights or its settings.
-// In weights, a newline ends the header, whose length is then filled in, so that it can grow.
+// In safetensors, a newline ends the header, whose length is then filled in, so that it can grow.
 struct fuzz_input {
     uint8_t data[FUZZ_MAX_BYTES];
     size_t bytes;

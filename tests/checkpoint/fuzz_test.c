@@ -56,6 +56,18 @@ static void mutate(struct fuzz_input *input, const struct fuzz_input *donor)
     }
 }
 
+// GGUF has no tokens, and its counts and offsets must keep their places.
+static void mutate_in_place(struct fuzz_input *input)
+{
+    static const uint64_t edges[] = {
+        0, 1, 3, 32, 255, INT32_MAX, UINT32_MAX, UINT64_C(1) << 62, UINT64_MAX};
+    uint8_t *at = input->data + 1 + below(MIN(input->bytes - sizeof *edges, 1000));
+    if (below(2))
+        *at ^= 1 << below(8);
+    else
+        memcpy(at, &edges[below(COUNT_OF(edges))], 1 << below(4));
+}
+
 static void fuzz(enum fuzz_target target)
 {
     static struct fuzz_input seeds[FUZZ_SEEDS];
@@ -67,7 +79,10 @@ static void fuzz(enum fuzz_target target)
     for (int run = 0; run < RUNS; run++) {
         struct fuzz_input input = seeds[run % FUZZ_SEEDS];
         for (size_t changes = 1 + below(2); changes; changes--)
-            mutate(&input, &seeds[below(FUZZ_SEEDS)]);
+            if (target == FUZZ_GGUF)
+                mutate_in_place(&input);
+            else
+                mutate(&input, &seeds[below(FUZZ_SEEDS)]);
         const mircuda_status status = fuzz_run(target, input.data, input.bytes);
         accepted += !status;
         refused_late += status == MIRCUDA_ERROR_ARGUMENT;
@@ -88,11 +103,18 @@ static void survives_damaged_settings(void **state)
     fuzz(FUZZ_SETTINGS);
 }
 
+static void survives_damaged_gguf(void **state)
+{
+    (void)state;
+    fuzz(FUZZ_GGUF);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         folder_test(survives_damaged_weights),
         folder_test(survives_damaged_settings),
+        folder_test(survives_damaged_gguf),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

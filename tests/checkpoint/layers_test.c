@@ -47,6 +47,27 @@
     CT ",'config_groups':{'a':" GROUP(first, INT(first_bits)) ",'b':" GROUP(second,                \
                                                                             INT(second_bits)) "}"
 
+#define CT_AS(format, weights)                                                                     \
+    "'quant_method':'compressed-tensors','format':'" format                                        \
+    "','config_groups':{'a':" GROUP("'Linear'", weights) "}"
+#define CT_MXFP4 CT_AS("mxfp4-pack-quantized", "'type':'float','num_bits':4,'group_size':32")
+#define CT_NVFP4                                                                                   \
+    CT_AS("nvfp4-pack-quantized",                                                                  \
+          "'type':'float','num_bits':4,'group_size':16,'strategy':'tensor_group'")
+#define CT_NVFP4_CODES "l.weight_packed:U8:16,32 l.weight_scale:F8_E4M3:16,4"
+#define INT_LAYER "l.weight:I8:16,64 l.weight_scale:BF16:16,2"
+
+#define MXFP4_LAYER "l.weight:U8:16,32 l.weight_scale:U8:16,2"
+#define NVFP4_CODES "l.weight:U8:16,32 l.weight_scale:F8_E4M3:16,4"
+#define NVFP4_LAYER NVFP4_CODES " l.weight_scale_2:F32: l.input_scale:F32:"
+#define MLX_NVFP4 "l.weight:U32:16,8 l.scales:U8:16,4"
+#define MODELOPT(algorithm) "'quant_method':'modelopt','quant_algo':'" algorithm "'"
+#define MIXED(entries) MODELOPT("MIXED_PRECISION") ",'quantized_layers':{" entries "}"
+#define QUARK_FP4 "{'weight':{'dtype':'fp4','qscheme':'per_group','scale_format':'e8m0'}}"
+#define QUARK(global) "'quant_method':'quark','global_quant_config':" global
+
+#define MXFP4_READ "mxfp4 4 64x16 32/0 "
+#define NVFP4_READ "nvfp4 4 64x16 16/0 "
 #define AWQ_READ "awq 4 64x16 32/0 qweight scales qzeros"
 #define GPTQ_READ "gptq 4 64x16 32/0 qweight scales qzeros"
 #define GPTQ_8_READ "gptq 8 64x16 32/0 qweight scales qzeros"
@@ -56,6 +77,7 @@
 #define CT_READ "compressed-tensors 4 64x16 32/0 weight_packed weight_scale"
 
 // `expected` is the format, bits, KxN, group_size/block_rows and the tensors in the matrix's order.
+// A global scale is marked as a factor (*), a divisor (/) or a maximum (^).
 static const struct good_layer {
     const char *settings, *tensors, *expected;
     mircuda_fp8_input fp8_input;
@@ -154,6 +176,56 @@ static const struct good_layer {
      FP8_READ, MIRCUDA_FP8_INPUT_SCALED},
     {CT_FP8("'strategy':'tensor'", ",'input_activations':{'type':'int','num_bits':8}"), FP8_LAYER,
      FP8_READ},
+
+    {CT_MXFP4 ",'version':'0.14.0'", "l.weight_packed:U8:16,32 l.weight_scale:U8:16,2",
+     MXFP4_READ "weight_packed weight_scale"},
+    {CT_NVFP4, CT_NVFP4_CODES " l.weight_global_scale:F32:1 l.input_global_scale:F32:1",
+     NVFP4_READ "weight_packed weight_scale /weight_global_scale"},
+    {CT_AS("mxfp8-quantized", "'type':'float','num_bits':8,'group_size':32"),
+     FP8_CODES " l.weight_scale:U8:16,2", "fp8 8 64x16 32/0 weight weight_scale"},
+    {CT_AS("int-quantized", INT(4)), INT_LAYER, "int-quantized 4 64x16 32/0 weight weight_scale"},
+    {CT_AS("naive-quantized", "'type':'int','num_bits':8,'strategy':'tensor','symmetric':false"),
+     "l.weight:I8:16,64 l.weight_scale:F16:1 l.weight_zero_point:I8:1",
+     "int-quantized 8 64x16 -1/-1 weight weight_scale weight_zero_point"},
+    {MLX ",'mode':'mxfp4'", "l.weight:U32:16,8 l.scales:U8:16,2", MXFP4_READ "weight scales"},
+    {MLX ",'mode':'mxfp4','l':{'group_size':32}", MLX_LAYER, MLX_READ},
+    {MLX ",'l':{'mode':'nvfp4'}", MLX_NVFP4, NVFP4_READ "weight scales"},
+    {MLX ",'l':{'mode':'nvfp4','global_scale':true}",
+     MLX_NVFP4 " l.global_scale:F32:", NVFP4_READ "weight scales ^global_scale"},
+    {"'bits':8,'mode':'mxfp8'", "l.weight:U32:16,16 l.scales:U8:16,2",
+     "fp8 8 64x16 32/0 weight scales"},
+    {FP8 ",'activation_scheme':'dynamic','weight_block_size':[128,128]",
+     "l.weight:I8:16,32 l.scale:F8_E8M0:16,2", MXFP4_READ "weight scale"},
+    {FP8 ",'moe_quant_algo':'NVFP4'", NVFP4_LAYER,
+     NVFP4_READ "weight weight_scale *weight_scale_2"},
+    {FP8 ",'moe_quant_algo':'NVFP4'", FP8_LAYER, FP8_READ},
+    {"'quant_method':'mxfp8','moe_quant_algo':'NVFP4'",
+     CT_NVFP4_CODES " l.weight_global_scale:F32:1",
+     NVFP4_READ "weight_packed weight_scale /weight_global_scale"},
+    {"'quant_method':'mxfp8'", FP8_CODES " l.weight_scale_inv:U8:16,2",
+     "fp8 8 64x16 32/1 weight weight_scale_inv"},
+    {"'quant_algo':'nvfp4'", NVFP4_LAYER, NVFP4_READ "weight weight_scale *weight_scale_2"},
+    {MODELOPT("W4A8_NVFP4_FP8") ",'group_size':32",
+     "l.weight:U8:16,32 l.weight_scale:F8_E4M3:16,2 l.weight_scale_2:F32:",
+     "nvfp4 4 64x16 32/0 weight weight_scale *weight_scale_2"},
+    {MODELOPT("W4A8_MXFP4_FP8"), MXFP4_LAYER, MXFP4_READ "weight weight_scale"},
+    {MODELOPT("FP8"), FP8_LAYER, FP8_READ, MIRCUDA_FP8_INPUT_SCALED},
+    {MODELOPT("FP8_PER_CHANNEL_PER_TOKEN"), FP8_CODES " l.weight_scale:F32:16",
+     "fp8 8 64x16 -1/0 weight weight_scale", MIRCUDA_FP8_INPUT_SCALED},
+    {MODELOPT("FP8_PB_WO"), "l.weight:F8_E4M3:16,320 l.weight_scale:F32:1,1,3,1",
+     "fp8 8 320x16 128/128 weight weight_scale"},
+    {MIXED("'k':{'quant_algo':'FP8'},'l':{'quant_algo':'MXFP4'}"), MXFP4_LAYER,
+     MXFP4_READ "weight weight_scale"},
+    {QUARK(QUARK_FP4) ",'algo_config':[{'name':'autosmoothquant'}]", MXFP4_LAYER,
+     MXFP4_READ "weight weight_scale"},
+    {QUARK("{}") ",'layer_quant_config':{'*k':{},'*[lm]':" QUARK_FP4 ",'l':{}}", MXFP4_LAYER,
+     MXFP4_READ "weight weight_scale"},
+    {QUARK("{}") ",'layer_type_quant_config':{'Linear':" QUARK_FP4 "}", MXFP4_LAYER,
+     MXFP4_READ "weight weight_scale"},
+    {BNB, "l.weight:U8:512,1" BNB_TABLES BNB_STATE,
+     "bitsandbytes 4 64x16 64/0 weight weight.absmax"},
+    {BNB, "l.weight:BF16:256,1" BNB_TABLES BNB_STATE,
+     "bitsandbytes 4 64x16 64/0 weight weight.absmax"},
 };
 
 static void describes_each_format(void **state)
@@ -174,6 +246,9 @@ static void describes_each_format(void **state)
         for (size_t role = 0; role < COUNT_OF(tensors); role++)
             if (tensors[role].data)
                 length += sprintf(text + length, " %s", tensors[role].name + strlen("l."));
+        if (m.global_scale.data)
+            sprintf(text + length, " %c%s", "*/^"[m.global_scale_kind],
+                    m.global_scale.name + strlen("l."));
         assert_string_equal(text, row->expected);
         assert_int_equal(m.fp8_input, row->fp8_input);
         assert_int_equal(mircuda_checkpoint_layer_count(checkpoint),
@@ -199,7 +274,7 @@ static const struct bad_layer {
     {FP8, "l.weight_scale_inv:F32:1,1", "l.weight: expected this tensor"},
     {CT_INT4(""), CT_CODES, "l.weight_shape: expected this tensor"},
     {CT_INT4(""), AWQ_LAYER, "l.weight_packed: expected this tensor"},
-    {"'quant_method':'mxfp4'", AWQ_LAYER, "quant_method: mxfp4"},
+    {"'quant_method':'mxfp4'", AWQ_LAYER, "l.weight: expected this tensor in a mxfp4"},
     {"", AWQ_LAYER, "no quantization settings"},
 
     {AWQ, "l.qweight:I32:128 l.qzeros:I32:2,2 l.scales:F16:2,16", "l.qweight: expected a matrix"},
@@ -237,6 +312,24 @@ static const struct bad_layer {
     {CT_PICK("'l.x'", 4, "'re:$'", 4), CT_LAYER, "no entry of config_groups"},
     {CT_FP8("'strategy':'tensor'"), FP8_CODES " l.weight_scale:F32:1 l.weight_zero_point:U8:1",
      "l.weight_zero_point: the format fp8 has no"},
+
+    {CT_NVFP4, CT_NVFP4_CODES, "l.weight_global_scale: expected this tensor"},
+    {MODELOPT("NVFP4"), NVFP4_CODES, "l.weight_scale_2: expected this tensor"},
+    {MODELOPT("NVFP4"), NVFP4_LAYER " l.pre_quant_scale:F16:64", "l.pre_quant_scale: the format"},
+    {MODELOPT("MXFP4"), NVFP4_LAYER, "l.weight_scale: expected"},
+    {MIXED("'l.x':{'quant_algo':'NVFP4'}"), NVFP4_LAYER, "or quantized_layers targets it"},
+    {FP8, NVFP4_LAYER, "l.weight_scale: expected"},
+    {MLX ",'l':{'mode':'nvfp4','global_scale':true}", MLX_NVFP4, "l.global_scale: expected this"},
+    {CT_AS("int-quantized", INT(8) ",'symmetric':false"), INT_LAYER,
+     "l.weight_zero_point: the settings say"},
+    {QUARK(QUARK_FP4) ",'layer_quant_config':{'?':{'weight':null}}", MXFP4_LAYER,
+     "exclude it by \"?\""},
+    {BNB, "l.weight:U8:512,1" BNB_TABLES, "bitsandbytes__nf4: expected this tensor"},
+    {BNB, "l.weight:U8:256,1" BNB_TABLES BNB_STATE, "bitsandbytes__nf4 gives 64 inputs and 16"},
+    {BNB, "l.weight:U8:512,1" BNB_TABLES BNB_STATE " l.weight.nested_absmax:F32:1",
+     "l.weight.nested_absmax: the format"},
+    {BNB, "l.weight:U8:512,1" BNB_TABLES " l.weight.quant_state.bitsandbytes__fp4:U8:0",
+     "bitsandbytes__fp4: ", MIRCUDA_ERROR_FILE},
 };
 
 static void lists_a_bad_layer_and_refuses_it_by_name(void **state)
@@ -257,8 +350,18 @@ struct bad_settings {
 };
 
 static const struct bad_settings unsupported[] = {
-    {"'quant_method':'bitsandbytes'", "\"bitsandbytes\" is not supported"},
-    {"'load_in_8bit':true", "quant_method"},
+    {"'quant_method':'hqq'", "\"hqq\" is not supported"},
+    {"'nbits':4", "quant_method"},
+    {"'load_in_8bit':true", "load_in_8bit is not"},
+    {CT_MXFP4 ",'version':'0.13.0'", "MXFP4 from compressed-tensors 0.13.0 is not"},
+    {MODELOPT("NVFP4_AWQ"), "quant_algo: \"NVFP4_AWQ\""},
+    {MIXED("'x':{'quant_algo':'NVFP4_SVD'}"), "x: quant_algo: \"NVFP4_SVD\""},
+    {FP8 ",'moe_quant_algo':'W4A8_AWQ'", "moe_quant_algo"},
+    {QUARK("{'weight':{'dtype':'fp6_e2m3'}}"), "global_quant_config: weight: dtype: \"fp6_e2m3\""},
+    {QUARK("{'weight':[]}"), "a list of stages"},
+    {QUARK(QUARK_FP4) ",'export':{'weight_format':'fake_quantized'}", "fake_quantized"},
+    {QUARK(QUARK_FP4) ",'algo_config':[{'name':'gptq'},{'name':'rotation'}]",
+     "algo_config: name: \"rotation\""},
     {AWQ ",'version':'GEMV'", "version: \"GEMV\""},
     {AWQ ",'version':'gemm','format':'gemv_fast'", "gemv_fast"},
     {AWQ ",'backend':'llm-awq'", "llm-awq"},
@@ -284,13 +387,12 @@ static const struct bad_settings unsupported[] = {
     {GPTQ ",'dynamic':{'x':{'bits':5}}", "x: bits: expected 2, 3, 4 or 8"},
     {GPTQ ",'format':'marlin','desc_act':true", "desc_act"},
     {GPTQ ",'format':'marlin','sym':false", "sym"},
-    {MLX ",'mode':'mxfp4'", "mxfp4"},
-    {MLX ",'x':{'mode':'nvfp4'}", "x: mode: \"nvfp4\""},
+    {MLX ",'x':{'mode':'mxfp6'}", "x: mode: \"mxfp6\""},
     {"'bits':0,'group_size':32", "bits: expected"},
     {FP8 ",'fmt':'e5m2'", "e5m2"},
     {CT ",'transform_config':{'a':1}", "transform_config"},
     {CT ",'sparsity_config':{'format':'sparse-24-bitmask'}", "sparsity_config"},
-    {CT ",'config_groups':{'a':{'format':'int-quantized','weights':{}}}", "int-quantized"},
+    {CT ",'config_groups':{'a':{'format':'marlin-24','weights':{}}}", "marlin-24"},
     {CT ",'config_groups':{'a':" GROUP("", "'type':'float'") "}", "type: \"float\""},
     {CT_FP8("'strategy':'tensor_group'"), "tensor_group"},
     {CT_FP8("'symmetric':false"), "asymmetric"},
@@ -312,6 +414,8 @@ static const struct bad_settings malformed[] = {
     {"'quant_method':'auto-round','bits':4,'group_size':32,'sym':false", "packing_format"},
     {EXTRA("'x':8"), "extra_config: x: the entry: expected a JSON object"},
     {CT_FP8("'strategy':'block'"), "block_structure"},
+    {MLX ",'mode':'nvfp4'", "a group_size of 16 with it, got 4 and 32"},
+    {MODELOPT("MIXED_PRECISION"), "quantized_layers: expected"},
 };
 
 static void refuses_settings_at_open(void **state)
@@ -334,6 +438,20 @@ static void refuses_a_rotation_that_only_the_side_file_has(void **state)
     write_checkpoint(GPTQ, GPTQ_LAYER);
     write_text("quantize_config.json", "{" GPTQ ",'rotation':'hadamard'}");
     assert_open_refused(".", MIRCUDA_ERROR_UNSUPPORTED, "quantize_config.json: rotation is not");
+}
+
+static void reads_modelopts_side_file_and_takes_the_closest_parent(void **state)
+{
+    (void)state;
+    write_checkpoint("", "a.b.c.weight:F8_E4M3:16,64 a.b.c.weight_scale:F32:");
+    write_text(
+        "hf_quant_config.json",
+        "{'quantization':{" MIXED("'a.b':{'quant_algo':'FP8'},'a':{'quant_algo':'NVFP4'}") "}}");
+    mircuda_checkpoint *checkpoint = open_checkpoint(".");
+    struct mircuda_matrix matrix = {sizeof matrix};
+    assert_ok(mircuda_checkpoint_matrix(checkpoint, "a.b.c", &matrix));
+    assert_int_equal(matrix.format, MIRCUDA_FORMAT_FP8);
+    mircuda_checkpoint_close(checkpoint);
 }
 
 static void note_key(void *keys, mircuda_log_level level, const char *message)
@@ -411,6 +529,7 @@ int main(void)
         folder_test(lists_a_bad_layer_and_refuses_it_by_name),
         folder_test(refuses_settings_at_open),
         folder_test(refuses_a_rotation_that_only_the_side_file_has),
+        folder_test(reads_modelopts_side_file_and_takes_the_closest_parent),
         folder_test(warns_once_of_each_unknown_key),
         folder_test(lists_quantized_matrices_in_order),
         folder_test(gives_up_on_a_runaway_pattern),

@@ -4,7 +4,7 @@ checkpoint_fixture = declare_dependency(
   sources: 'fixture.c',
 )
 
-foreach name : ['blocks', 'config', 'files', 'layers', 'limits']
+foreach name : ['blocks', 'config', 'files', 'gguf', 'layers', 'limits']
   program = executable(name + '_test', name + '_test.c', dependencies: checkpoint_fixture)
   test('checkpoint ' + name, program, suite: 'host', protocol: 'tap', env: test_env, timeout: 120)
 endforeach
@@ -16,7 +16,7 @@ test('checkpoint fuzz', program, suite: 'host', protocol: 'tap', env: test_env, 
 # scripts/fuzz instruments the whole library and links libFuzzer. Elsewhere the entry points are
 # only compiled, which gives the linter their flags.
 fuzzing = get_option('c_args').contains('-fsanitize=fuzzer-no-link')
-foreach name : ['safetensors', 'settings']
+foreach name : ['gguf', 'safetensors', 'settings']
   build_target(
     'fuzz_' + name,
     ['libfuzzer.c', 'fuzz.c'],

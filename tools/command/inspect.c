@@ -9,16 +9,18 @@
 
 static void print_layer(const char *name, int width, const struct mircuda_matrix *matrix)
 {
+    // A GGUF type's group is its block, and its bits include the scales.
+    int32_t block = 0, block_bytes;
+    const double bits = mircuda_format_block(matrix->format, &block, &block_bytes)
+                            ? 8.0 * block_bytes / block
+                            : matrix->bits;
     char group[32] = "channel";
-    if (matrix->group_size > 0)
-        snprintf(group, sizeof group, "%" PRId64, matrix->group_size);
+    if (block || matrix->group_size > 0)
+        snprintf(group, sizeof group, "%" PRId64, block ? block : matrix->group_size);
     else if (matrix->block_rows < 0)
         snprintf(group, sizeof group, "tensor");
-    const bool fp8 = is_fp8(matrix->format);
-    const int bits = fp8 || !matrix->scales.data ? 8 * (int)mircuda_dtype_size(matrix->codes.dtype)
-                                                 : matrix->bits;
-    printf("%-*s  %-18s  %4d  %7s  %" PRId64 "x%" PRId64 "%s\n", width, name,
-           mircuda_format_name(matrix->format), bits, matrix->scales.data ? group : "-",
+    printf("%-*s  %-18s  %4.3g  %7s  %" PRId64 "x%" PRId64 "%s\n", width, name,
+           mircuda_format_name(matrix->format), bits, block || matrix->scales.data ? group : "-",
            matrix->inputs, reference_outputs(mircuda_weights_params(.matrices = {matrix})),
            matrix->bias.data ? " + bias" : "");
 }
