@@ -49,9 +49,9 @@ static void print_help(FILE *out)
     for (int i = 0; i < COMMAND_COUNT; i++)
         fprintf(out, "  %s%s\n      %s\n", commands[i].name, commands[i].arguments,
                 commands[i].summary);
-    fputs(
-        "\nExit status: 0 success, 1 bad input or a failed check, 2 bad usage, 3 no usable GPU.\n",
-        out);
+    fputs("\nDIR is a checkpoint's folder, or a GGUF file.\n"
+          "Exit status: 0 success, 1 bad input or a failed check, 2 bad usage, 3 no usable GPU.\n",
+          out);
 }
 
 static bool asks_for_help(const char *argument)
