@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 #include <string.h>
 
+#include "checkpoint/gguf/architecture.h"
 #include "runtime/numbers.h"
 
 struct reader {
@@ -205,7 +206,8 @@ static mircuda_status start_reading(struct reader *reader, json_object *config)
     const struct mc_model *model = &reader->model;
     TRY(find_routed(reader->block, &reader->routed));
     TRY_IN(mc_name("%s: %s", reader->block->path, settings_name(reader->block)).chars,
-           mc_model_read(config, false, &reader->model));
+           (reader->block->rules->gguf ? mc_gguf_model_read : mc_model_read)(config, false,
+                                                                             &reader->model));
     choose_names(reader);
     reader->routed.count = model->block.routing.experts;
     TRY(apply_family(model, &reader->routed));

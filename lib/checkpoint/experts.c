@@ -188,8 +188,10 @@ bool mc_experts_use(const struct mc_experts *experts, const char *name)
 
 bool mc_experts_enclose(const struct mc_experts *experts, const char *name)
 {
+    struct mc_experts any_number = *experts;
+    any_number.count = INT32_MAX;
     return below_any(name, holders, COUNT_OF(holders)) ||
-           (!experts->holder && mc_experts_use(experts, name));
+           (!experts->holder && mc_experts_use(&any_number, name));
 }
 
 // Of a fused pair, only one of the two ways to lie fits both shapes.

@@ -87,9 +87,7 @@ bool mc_module_is_quantized(const struct mc_module *module)
         const struct mc_entry *codes = mc_module_find(module, layout->codes);
         if (codes && !is_unquantized(codes->tensor.dtype))
             return true;
-        // "scale" is too common a name to be a sign, even then.
-        if (!mc_rules_use(module->rules, layout->format) || !layout->scales ||
-            !strcmp(layout->scales, "scale"))
+        if (!mc_rules_use(module->rules, layout->format) || layout->common_name)
             continue;
         // AWQ gives an activation a vector of `scales`, which divides its output.
         const struct mc_entry *scales = mc_module_find(module, layout->scales);

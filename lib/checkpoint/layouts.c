@@ -232,24 +232,24 @@ const struct mc_layout mc_layouts[] = {
 
     {MIRCUDA_FORMAT_FP8, read_fp8, "weight", "weight_scale_inv"},
     {MIRCUDA_FORMAT_FP8, read_fp8, "weight", "weight_scale"},
-    {MIRCUDA_FORMAT_FP8, read_fp8, "weight", "scale"},  // DeepSeek-V4, GGUF
-    {MIRCUDA_FORMAT_FP8, read_fp8, "weight", "scales"}, // MLX
+    {MIRCUDA_FORMAT_FP8, read_fp8, "weight", "scale", .common_name = true},  // DeepSeek-V4, GGUF
+    {MIRCUDA_FORMAT_FP8, read_fp8, "weight", "scales", .common_name = true}, // MLX
     {MIRCUDA_FORMAT_FP8_DIVIDING, read_fp8, "weight", "weight_scale_inv"},
     {MIRCUDA_FORMAT_FP8_TRANSPOSED, read_fp8, "weight", "weight_scale_inv"},
     {MIRCUDA_FORMAT_FP8_TRANSPOSED, read_fp8, "weight", "weight_scale"},
-    {MIRCUDA_FORMAT_FP8_TRANSPOSED, read_fp8, "weight", "scale"},
+    {MIRCUDA_FORMAT_FP8_TRANSPOSED, read_fp8, "weight", "scale", .common_name = true},
 
-    {MIRCUDA_FORMAT_MXFP4, read_float4, "weight", "weight_scale"},     // ModelOpt, Quark
-    {MIRCUDA_FORMAT_MXFP4, read_float4, "weight", "scales"},           // MLX
-    {MIRCUDA_FORMAT_MXFP4, read_float4, "weight", "scale"},            // DeepSeek-V4
+    {MIRCUDA_FORMAT_MXFP4, read_float4, "weight", "weight_scale"},                // ModelOpt, Quark
+    {MIRCUDA_FORMAT_MXFP4, read_float4, "weight", "scales", .common_name = true}, // MLX
+    {MIRCUDA_FORMAT_MXFP4, read_float4, "weight", "scale", .common_name = true},  // DeepSeek-V4
     {MIRCUDA_FORMAT_MXFP4, read_float4, "weight", "weight_scale_inv"}, // as transformers saves that
     {MIRCUDA_FORMAT_MXFP4, read_float4, "weight_packed", "weight_scale"},
-    {MIRCUDA_FORMAT_MXFP4, read_float4, MC_BLOCKS, "scales"},
+    {MIRCUDA_FORMAT_MXFP4, read_float4, MC_BLOCKS, "scales", .common_name = true},
     {MIRCUDA_FORMAT_NVFP4, MODELOPT_NVFP4},
     {MIRCUDA_FORMAT_NVFP4, read_float4, "weight_packed", "weight_scale",
      .global_scale = "weight_global_scale", MIRCUDA_GLOBAL_DIVISOR},
-    {MIRCUDA_FORMAT_NVFP4, read_float4, "weight", "scales", .global_scale = "global_scale",
-     MIRCUDA_GLOBAL_MAXIMUM, .global_scale_optional = true},
+    {MIRCUDA_FORMAT_NVFP4, read_float4, "weight", "scales", .common_name = true,
+     .global_scale = "global_scale", MIRCUDA_GLOBAL_MAXIMUM, .global_scale_optional = true},
     {MIRCUDA_FORMAT_NVFP4_TRANSPOSED, MODELOPT_NVFP4},
 
     {MIRCUDA_FORMAT_BITSANDBYTES_4BIT, read_bitsandbytes, "weight", "weight.absmax"},

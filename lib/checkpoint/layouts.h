@@ -19,6 +19,7 @@ struct mc_layout {
     const char *codes, *scales, *zeros, *offsets, *group_index, *global_scale;
     mircuda_global_scale global_scale_kind;
     bool zeros_optional, global_scale_optional;
+    bool common_name; // other modules have tensors named as its scales, so those mark no layer
 };
 extern const struct mc_layout mc_layouts[]; // ends with a format of 0
 

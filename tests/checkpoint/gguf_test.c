@@ -118,8 +118,11 @@ static void finds_the_one_model_of_a_folder(void **state)
     (void)state;
     write_gguf("mmproj-F16.gguf", "", "");
     write_text("._m.gguf", "x");
-    write_text("config.json", "{'quantization_config':{'quant_method':'other'}}");
     write_gguf("m-Q4_0.GGUF", "", LAYER);
+    write_tensors("input.safetensors", "");
+    assert_has_tensors(".", 1);
+    assert_false(remove("input.safetensors"));
+    write_text("config.json", "{'quantization_config':{'quant_method':'other'}}");
     assert_has_tensors(".", 1);
     write_gguf("sha256-0123", "", LAYER " l.bias:0:16");
     assert_has_tensors("sha256-0123", 2);
@@ -220,7 +223,7 @@ static void refuses_a_file_that_is_cut_anywhere(void **state)
 #define CHOICE_BIAS " b.exp_probs_b.bias:0:8"
 #define NUMBERED(e)                                                                                \
     " b.ffn_gate." e ".weight:2:32,64 b.ffn_up." e ".weight:2:32,64 b.ffn_down." e ".weight:2:64," \
-                                                                                   "32"
+    "32"
 #define DEEPSEEK(key) " deepseek2.expert_" key
 #define GROUPS DEEPSEEK("group_count:4=4") DEEPSEEK("group_used_count:4=2")
 

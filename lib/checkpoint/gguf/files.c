@@ -37,20 +37,32 @@ static struct mc_path part_path(const char *path, size_t part)
 }
 
 // An "mmproj" file is the vision part of the model beside it.
-static int holds_weights(const struct dirent *entry)
+static int is_model(const struct dirent *entry)
 {
     const char *name = entry->d_name;
-    return *name != '.' &&
-           (!fnmatch("*.safetensors", name, 0) || !fnmatch("*.safetensors.index.json", name, 0) ||
-            (matches("*.gguf", name) && !matches("*mmproj*", name)));
+    return *name != '.' && matches("*.gguf", name) && !matches("*mmproj*", name);
+}
+
+// GGUF files may lie beside a config.json, or beside some safetensors file that is no model.
+static bool has_safetensors_model(const char *folder)
+{
+    DIR *listing = opendir(folder);
+    bool tensors = false, described = false;
+    for (const struct dirent *entry; listing && (entry = readdir(listing));) {
+        tensors |= !fnmatch("*.safetensors", entry->d_name, FNM_PERIOD);
+        described |=
+            matches("*config.json", entry->d_name) || matches("model*.safetensors", entry->d_name);
+    }
+    if (listing)
+        closedir(listing);
+    return tensors && described;
 }
 
 static mircuda_status choose(const char *folder, struct dirent *const *entries, int count,
                              struct mc_path *file)
 {
-    for (int i = 0; i < count; i++)
-        if (!matches("*.gguf", entries[i]->d_name))
-            return MIRCUDA_OK;
+    if (!count || has_safetensors_model(folder))
+        return MIRCUDA_OK;
     int models = 0;
     struct mc_name names = {""};
     struct mc_path last = {""};
@@ -62,8 +74,7 @@ static mircuda_status choose(const char *folder, struct dirent *const *entries, 
     }
     REQUIRE(models < 2, "%s holds %d GGUF models; name the file of the one to read: %s", folder,
             models, names.chars);
-    if (models)
-        *file = mc_path(folder, entries[0]->d_name);
+    *file = mc_path(folder, entries[0]->d_name);
     return MIRCUDA_OK;
 }
 
@@ -86,7 +97,7 @@ mircuda_status mc_gguf_find(const char *path, struct mc_path *file)
         return MIRCUDA_OK;
     }
     struct dirent **entries;
-    const int count = scandir(path, &entries, holds_weights, alphasort);
+    const int count = scandir(path, &entries, is_model, alphasort);
     if (count < 0) // a safetensors checkpoint can be read without a listing
         return MIRCUDA_OK;
     const mircuda_status status = choose(path, entries, count, file);

@@ -6,7 +6,7 @@
 #include "checkpoint/tensors.h"
 
 // `path` is a file or a folder. `file` becomes one of its model's files, or empty if it is no GGUF
-// model. A folder with safetensors files is none, and one with several models is refused.
+// model. A folder with a safetensors model is none, and one with several models is refused.
 mircuda_status mc_gguf_find(const char *path, struct mc_path *file);
 
 // `path` may be any part of a split model. Free `keys` and `tensors` after a failure too.
