@@ -19,7 +19,7 @@ class Head(PackedModule):
     """input [..., K] -> the int32 ids and float32 logits of the best rows, each [..., top_k].
 
     Args:
-        weight: [N, K] in 16 bits, on a GPU. It is shared, not copied, and must not change.
+        weight: [N, K] in 16 bits, on a GPU. It is shared, not copied, so a change needs repack().
         quantized: The same weights for the first pass, with the head's bias if it has one. The
             default is Matrix.quantize_fp8(weight).
         vocabulary_offset: Is added to every id, for a shard.
@@ -55,16 +55,26 @@ class Head(PackedModule):
         sizes = [layout.nbytes, layout.outputs * torch.float32.itemsize]
         packed = gpu.allocator(torch.uint8)(sum(sizes))
         memory, error_norms = packed.split(sizes)
-        first_pass = layout.pack(gpu, memory)
-        if first_pass.handle:  # a described GPU packs nothing
+        parts = {"quantized": layout.pack(gpu, memory), "error_norms": Part(error_norms)}
+        self._bind(prepared, params, layout.handle, packed, parts, weight)
+        self._measure(gpu)
+
+    def _measure(self, gpu: _gpu.Gpu) -> None:
+        if first_pass := self._parts["quantized"].handle:  # a described GPU packs nothing
+            error_norms = self._parts["error_norms"].memory
             weights = _structs.HeadWeights(
-                first_pass.handle.address, weight.data_ptr(), error_norms.data_ptr()
+                first_pass.address, self.weight.data_ptr(), error_norms.data_ptr()
             )
-            function("head_measure")(prepared, byref(weights), gpu.current_stream())
+            function("head_measure")(self._prepared, byref(weights), gpu.current_stream())
         # Like packed weights, the norms are then ready for a call on any stream.
         gpu.wait()
-        parts = {"quantized": first_pass, "error_norms": Part(error_norms)}
-        self._bind(prepared, params, layout.handle, packed, parts, weight)
+
+    def repack(self, quantized: Matrix | None = None) -> None:
+        """After `weight` has been written to. `quantized` has the format that it had."""
+        gpu = _gpu.open_gpu(self.weight.device)
+        layout = Layout([quantized or Matrix.quantize_fp8(self.weight)])
+        layout.repack(gpu, self._parts["quantized"])
+        self._measure(gpu)
 
     def _bind(
         self,
@@ -89,6 +99,7 @@ class Head(PackedModule):
         super().__init__(description, packed, dtype)
         self.register_buffer("weight", weight, persistent=False)
         self.top_k, self._params, self._layout, self._parts = top_k, params, layout, parts
+        self._prepared = prepared
 
     def with_top_k(self, top_k: int) -> "Head":
         """A head that shares this one's weights."""

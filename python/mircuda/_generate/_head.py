@@ -17,7 +17,7 @@ from . import _cuda
 from ._refusal import require
 
 # Each token reads its own candidates' rows, so a larger batch is as quick with the plain product.
-_EXACT_TOKENS = 8
+EXACT_TOKENS = 8
 _GROUP, _ROWS_AT_ONCE = 128, 4096
 
 
@@ -52,6 +52,30 @@ def top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return places, values
 
 
+class ExactHead:
+    """For up to EXACT_TOKENS tokens, and any top k up to MAX_TOP_K."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weight.detach()
+        self._by_top_k = {1: Head(weight, self._first_pass(), max_tokens=EXACT_TOKENS)}
+        _gpu.open_gpu(weight.device).release_staging()
+
+    def _first_pass(self) -> Matrix | None:
+        return None if self._weight.shape[1] % _GROUP else quantize_to_6_bits(self._weight)
+
+    def refresh(self) -> None:
+        """After the weights have been written to."""
+        self._by_top_k[1].repack(self._first_pass())
+        _gpu.open_gpu(self._weight.device).release_staging()
+
+    def best(self, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The ids and the logits, best first."""
+        if count not in self._by_top_k:
+            self._by_top_k[count] = self._by_top_k[1].with_top_k(count)
+        ids, logits = self._by_top_k[count].forward(hidden)
+        return ids.long(), logits
+
+
 class OutputHead:
     def __init__(self, layer: nn.Module) -> None:
         known = type(layer) is nn.Linear or isinstance(layer, Linear)
@@ -60,7 +84,7 @@ class OutputHead:
         self.vocabulary: int = layer.weight.shape[0]
         self._lock = threading.Lock()
         self._precise: dict[int, Linear] = {}
-        self._exact: dict[int, Head] = {}  # by top k
+        self._exact: ExactHead | None = None
         self._checksums: Tensor | None = None
 
     def prepare(self, tokens: int) -> None:
@@ -79,7 +103,7 @@ class OutputHead:
     def prepare_exact(self, tokens: int) -> None:
         """Before each call that may use best(), as the weights may have been written to."""
         layer = self._layer
-        if isinstance(layer, Linear) or tokens > _EXACT_TOKENS or layer.bias is not None:
+        if isinstance(layer, Linear) or tokens > EXACT_TOKENS or layer.bias is not None:
             return
         weight = layer.weight.detach()
         if not weight.is_contiguous():
@@ -87,30 +111,20 @@ class OutputHead:
         checksums = weight.view(torch.int64).sum(1)
         with self._lock:
             if self._checksums is None or not torch.equal(checksums, self._checksums):
-                self._exact, self._checksums = {}, None
+                self._exact, self._checksums = None, None
                 # Making it takes twice what it keeps, and the caches must still find room.
                 is_described = _gpu.open_gpu(weight.device).is_described
                 if is_described or _cuda.free_bytes(weight.device) > 2 * weight.nbytes:
                     with suppress(torch.OutOfMemoryError, Error):
-                        self._exact = {1: self._make_exact(weight)}
+                        self._exact = ExactHead(weight)
                     self._checksums = checksums
-
-    @staticmethod
-    def _make_exact(weight: Tensor) -> Head:
-        first_pass = None if weight.shape[1] % _GROUP else quantize_to_6_bits(weight)
-        head = Head(weight, first_pass, max_tokens=_EXACT_TOKENS)
-        _gpu.open_gpu(weight.device).release_staging()
-        return head
 
     def best(self, hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The ids and the logits, best first."""
         exact = self._exact
-        if not exact or count > MAX_TOP_K or len(hidden) > _EXACT_TOKENS:
+        if not exact or count > MAX_TOP_K or len(hidden) > EXACT_TOKENS:
             return top(self.logits(hidden), count)
-        if count not in exact:
-            exact[count] = exact[1].with_top_k(count)
-        ids, logits = exact[count].forward(hidden)
-        return ids.long(), logits
+        return exact.best(hidden, count)
 
 
 class Hidden(NamedTuple):

@@ -1,6 +1,7 @@
 """All between a block's projections: mircuda's attention in a decode batch, and else vLLM's."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from .._attention import MAX_POSITIONS, MAX_SEQUENCES, Attention
+from .._generate import _cuda
 from .._generate._glue import Norm
 from ._log import leave_to_vllm
-from ._options import is_on
+from ._options import is_drafter, is_on
 
 _MAX_CACHE_BYTES = 1 << 36
+_MAX_NEW_TOKENS = 16
 _OP = "mircuda_attention"
 
 
@@ -30,7 +33,7 @@ def _obstacle(stock: Any, config: Any, angles: Tensor) -> str | None:
         f"it rotates {angles.shape[1]} columns": angles.shape[1] % 16,
         "it is not causal": stock.attn_type != "decoder",
         "the context is too long": config.model_config.max_model_len > MAX_POSITIONS // 2,
-        "decoding is speculative": config.speculative_config,
+        "it drafts tokens": is_drafter(),
         "its cache is transferred": config.kv_transfer_config,
         "the context is split among ranks": contexts > 1,
         "batches are split": parallel.use_ubatching,
@@ -39,20 +42,32 @@ def _obstacle(stock: Any, config: Any, angles: Tensor) -> str | None:
 
 
 class Heads:
-    """It takes the place of the norms of q and k, their rotation, and vLLM's layer `stock`."""
+    """It takes the place of the norms of q and k, their rotation, and vLLM's layer `stock`.
+
+    Args:
+        graphs: Shared by a model's layers. By their count of tokens, whether the captured graphs
+            do without vLLM's attention.
+    """
 
     def __init__(
-        self, stock: Any, config: Any, angles: Tensor, pairs: bool, norms: Sequence[Norm]
+        self,
+        stock: Any,
+        config: Any,
+        angles: Tensor,
+        pairs: bool,
+        norms: Sequence[Norm],
+        graphs: dict[int, bool],
     ) -> None:
         self.name: str = stock.layer_name
         self.width: int = stock.num_heads * stock.head_size
-        self._angles, self._pairs, self._norms = angles, pairs, norms
+        self._angles, self._pairs, self._norms, self.graphs = angles, pairs, norms, graphs
         self._sizes = (self.width, *[stock.num_kv_heads * stock.head_size] * 2)
-        self._attention = None
+        self._attentions: dict[int, Attention] = {}  # by the most new tokens, in rising order
         if reason := _obstacle(stock, config, angles):
             leave_to_vllm(self.name, reason)
         else:
-            self._attention = Attention(
+            make = partial(
+                Attention,
                 heads=stock.num_heads,
                 kv_heads=stock.num_kv_heads,
                 head_size=stock.head_size,
@@ -60,6 +75,7 @@ class Heads:
                 device=angles.device,
                 scale=stock.impl.scale,
                 norm_epsilon=norms[0].epsilon if norms else None,
+                norm_adds_one=bool(norms and norms[0].adds_one),
                 rotary_size=angles.shape[1],
                 rotary_pairs=pairs,
                 angles_dtype=angles.dtype,
@@ -67,6 +83,8 @@ class Heads:
                 soft_cap=stock.impl.logits_soft_cap,
                 follows_projection=True,
             )
+            verified = min(1 + config.num_spec_tokens_for_verification, _MAX_NEW_TOKENS)
+            self._attentions = {x: make(max_new_tokens=x) for x in (1, verified)}
         stock.mircuda_heads = self
         # A piecewise graph must leave it out, as it does vLLM's, since it looks at the batch.
         splits = config.compilation_config.splitting_ops or []
@@ -82,7 +100,10 @@ class Heads:
         self, qkv: Tensor, positions: Tensor, out: Tensor, batch: Any, cache: Tensor
     ) -> bool:
         """Whether it could. vLLM replays a graph only for queries no longer than those captured."""
-        if not self._attention or not batch or batch.max_query_len != 1:
+        if not batch or batch.causal is not True:
+            return False
+        attention = next((x for n, x in self._attentions.items() if n >= batch.max_query_len), None)
+        if not attention:
             return False
         tables = batch.seq_lens, batch.block_table, batch.query_start_loc, positions
         span = max(size * stride for size, stride in zip(cache.shape, cache.stride(), strict=True))
@@ -95,7 +116,7 @@ class Heads:
         weights = [norm.weight for norm in self._norms] or [None, None]
         query, key, value = qkv.split(self._sizes, 1)
         keys, values = cache.transpose(1, 2).chunk(2, -1)
-        self._attention.forward(
+        attention.forward(
             *(query, key, value, keys, values),
             batch.seq_lens,
             page_table=batch.block_table,
@@ -113,8 +134,11 @@ class Heads:
         parts, size = list(qkv.split(self._sizes, 1)), stock.head_size
         for index, norm in enumerate(self._norms):
             heads = parts[index].unflatten(1, (-1, size))
-            normed = heads.new_empty(heads.shape)
-            _custom_ops.rms_norm(normed, heads, norm.weight, norm.epsilon)
+            if norm.adds_one:
+                normed = norm(heads)
+            else:  # vLLM's reads them where they are
+                normed = heads.new_empty(heads.shape)
+                _custom_ops.rms_norm(normed, heads, norm.weight, norm.epsilon)
             parts[index] = normed.flatten(1)
         _custom_ops.rotary_embedding(positions, *parts[:2], size, self._angles, not self._pairs)
         output: Tensor = stock.forward(*parts)
@@ -123,8 +147,11 @@ class Heads:
 
 def _attend(qkv: Tensor, positions: Tensor, output: Tensor, name: str) -> None:
     batch, stock, cache, _ = get_attention_context(name)
-    if not stock.mircuda_heads.decode(qkv, positions, output, batch, cache):
-        output.copy_(stock.mircuda_heads.run_stock(stock, qkv, positions))
+    heads = stock.mircuda_heads
+    if not (is_ours := heads.decode(qkv, positions, output, batch, cache)):
+        output.copy_(heads.run_stock(stock, qkv, positions))
+    if _cuda.is_capturing():
+        heads.graphs[len(qkv)] = is_ours and heads.graphs.get(len(qkv), True)
 
 
 direct_register_custom_op(

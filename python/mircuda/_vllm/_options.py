@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from vllm.compilation import backends
+
 from .._library import ArgumentError, UnsupportedError
 from . import NAME
 
-_SWITCHES = ("fusion", "attention")
+_SWITCHES = ("fusion", "attention", "head")
 
 
 def check_options(config: Any) -> None:
@@ -23,13 +25,22 @@ def check_options(config: Any) -> None:
     if not isinstance(config.additional_config, dict):
         raise UnsupportedError("additional_config: expected a dict, for the key of compiled code")
     ours = config.additional_config.get(NAME, {})
-    if not isinstance(ours, dict) or not all(
-        name in _SWITCHES and isinstance(value, bool) for name, value in ours.items()
-    ):
+    kinds = dict.fromkeys(_SWITCHES, bool) | {"quantize": str}
+    if not isinstance(ours, dict) or any(type(x) is not kinds.get(k) for k, x in ours.items()):
         raise ArgumentError(
-            f"additional_config: expected true or false for {' or '.join(_SWITCHES)} under "
-            f"{NAME}, got {ours!r}"
+            f"additional_config: under {NAME}, expected true or false for "
+            f"{' or '.join(_SWITCHES)}, or a format's name for quantize, got {ours!r}"
         )
+
+
+def quantize_on_load(config: Any) -> str | None:
+    format: str | None = config.additional_config.get(NAME, {}).get("quantize")
+    return format
+
+
+def is_drafter() -> bool:
+    """Whether the model that is being loaded drafts tokens for another."""
+    return bool(backends.model_tag != "backbone")
 
 
 def is_on(config: Any, switch: str) -> bool:

@@ -11,6 +11,8 @@ sources = [
   '_method.py',
   '_options.py',
   '_reloading.py',
+  '_runner.py',
+  '_stages.py',
   '_stand_ins.py',
   '_stock.py',
   '_weights.py',

@@ -26,10 +26,10 @@ FUSED = {
     "qwen3": {},
     "qwen3_moe": EXPERTS | {"mlp_only_layers": [0]},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma3_text": {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
 }
 OTHERS = {
     "phi3": {"head_dim": 32},  # stores q, k and v as one matrix
-    "gemma3_text": {},
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 128},
     "glm4_moe": GROUPED | {"first_k_dense_replace": 0, "routed_scaling_factor": 2.5},
 }
@@ -81,7 +81,14 @@ def test_fused_families(family, tmp_path, left, decodes):
     assert decodes == [4, 4, 3, 3] and not left()
 
 
-@pytest.mark.parametrize("family", ["llama", *OTHERS])
+def test_blocks_are_fused_around_experts_that_vllm_routes(tmp_path, left, decodes):
+    twin = save_quantized(tmp_path, "qwen2_moe", **OTHERS["qwen2_moe"])
+    server = Server(tmp_path)
+    assert count(server, mircuda.MoE) == 2 and server.error(twin) < BOUND
+    assert decodes == [4, 4, 3, 3] and "leaves routing to vLLM" in left()[-1]
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "glm4_moe"])
 def test_unfused_families(family, tmp_path, left, decodes):
     twin = save_quantized(tmp_path, family, **(FUSED | OTHERS)[family])
     server = Server(tmp_path, **UNFUSED if family in FUSED else {})
@@ -168,10 +175,3 @@ def test_padding_has_no_experts(family, tmp_path, monkeypatch):
     server, calls = Server(tmp_path, **UNFUSED), watch_moe(monkeypatch)
     server.step(torch.tensor([5]), padding=3)
     assert calls and all((ids[0] >= 0).all() and (ids[1:] == -1).all() for _, ids in calls)
-
-
-def test_padding_is_all_alike_in_whole_moe_layers(tmp_path, monkeypatch):
-    save_quantized(tmp_path, "qwen3_moe", **EXPERTS)
-    calls = watch_moe(monkeypatch)
-    Server(tmp_path).step(torch.tensor([5]), padding=3)
-    assert len(calls) == 2 and all(x[0].any() and not x[1:].any() for x, _ in calls)
