@@ -209,6 +209,12 @@ static mircuda_status start_reading(struct reader *reader, json_object *config)
            (reader->block->rules->gguf ? mc_gguf_model_read : mc_model_read)(config, false,
                                                                              &reader->model));
     choose_names(reader);
+    // The converter writes the key only if config.json had a scoring_func.
+    REQUIRE(reader->choice_bias || !mc_listed("deepseek2", model->type) ||
+                !find(reader, MC_GGUF_CHOICE_BIAS),
+            "%s: the scoring is ambiguous: " MC_GGUF_CHOICE_BIAS " belongs to sigmoid scores, but "
+            "deepseek2.expert_gating_func does not say sigmoid",
+            reader->block->path);
     reader->routed.count = model->block.routing.experts;
     TRY(apply_family(model, &reader->routed));
     if (!model->block.shared.down.inputs)

@@ -53,7 +53,7 @@ static const char harmless[] =
     "input_scale|input_zero_point|input_global_scale|activation_scale|"
     "activation_global_scale_bits|output_scale|output_zero_point|output_global_scale|"
     // For the attention that follows.
-    "q_scale|k_scale|v_scale|kv_scale|q_zero_point|k_zero_point|v_zero_point|"
+    "q_scale|k_scale|v_scale|kv_scale|q_zero_point|k_zero_point|v_zero_point|k_bias|v_bias|"
     // Marlin's locks, and what is read elsewhere.
     "workspace|weight_shape|" MC_ROUTER_TENSORS;
 

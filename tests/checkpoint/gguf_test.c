@@ -296,7 +296,7 @@ static void refuses_a_block_but_gives_its_experts(void **state)
         {"", EXPERTS, "b: the GGUF keys: general.architecture: expected", MIRCUDA_ERROR_FILE},
         {MODEL("llama"), EXPERTS SHARED, "b.ffn_down_shexp.weight: a llama block",
          MIRCUDA_ERROR_ARGUMENT},
-        {MODEL("deepseek2"), EXPERTS CHOICE_BIAS, "b.exp_probs_b.bias: a deepseek2",
+        {MODEL("deepseek2"), EXPERTS CHOICE_BIAS, "b: the scoring is ambiguous",
          MIRCUDA_ERROR_ARGUMENT},
         {MODEL("glm4moe"), EXPERTS, "b.exp_probs_b.bias: expected this tensor",
          MIRCUDA_ERROR_ARGUMENT},

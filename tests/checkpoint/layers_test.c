@@ -208,6 +208,8 @@ static const struct good_layer {
     {MODELOPT("W4A8_NVFP4_FP8") ",'group_size':32",
      "l.weight:U8:16,32 l.weight_scale:F8_E4M3:16,2 l.weight_scale_2:F32:",
      "nvfp4 4 64x16 32/0 weight weight_scale *weight_scale_2"},
+    {"'quant_method':'modelopt_fp4','quant_algo':'NVFP4'", NVFP4_LAYER,
+     NVFP4_READ "weight weight_scale *weight_scale_2"},
     {MODELOPT("W4A8_MXFP4_FP8"), MXFP4_LAYER, MXFP4_READ "weight weight_scale"},
     {MODELOPT("FP8"), FP8_LAYER, FP8_READ, MIRCUDA_FP8_INPUT_SCALED},
     {MODELOPT("FP8_PER_CHANNEL_PER_TOKEN"), FP8_CODES " l.weight_scale:F32:16",

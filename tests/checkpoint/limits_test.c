@@ -272,6 +272,24 @@ static void reads_40000_blocks(void **state)
     mircuda_checkpoint_close(checkpoint);
 }
 
+// Six parts, each with a header of nearly 100 MB that is an array of 4,000,000 strings.
+static void refuses_too_many_bytes_of_gguf_headers(void **state)
+{
+    (void)state;
+    for (int part = 0; part < 6; part++) {
+        char path[32], keys[64];
+        sprintf(path, "m-%05d-of-00006.gguf", part + 1);
+        sprintf(keys, "split.no:2=%d split.count:2=6 a:8=[]", part);
+        write_gguf(path, keys, "");
+        FILE *file = fopen(path, "r+");
+        const uint64_t count_and_first_length[] = {4000000, 67000000};
+        assert_false(fseek(file, -8, SEEK_END));
+        fwrite(count_and_first_length, sizeof count_and_first_length, 1, file);
+        assert_false(fclose(file) || truncate(path, 100000000));
+    }
+    assert_refused_cheaply("bytes of headers in all files");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -279,6 +297,7 @@ int main(void)
         folder_test(accepts_a_file_at_the_limits),
         folder_test(refuses_too_many_tensors_over_all_shards),
         folder_test(refuses_too_many_bytes_of_headers),
+        folder_test(refuses_too_many_bytes_of_gguf_headers),
         folder_test(refuses_headers_that_are_slow_to_scan),
         folder_test(ten_times_the_tensors_cost_about_ten_times_as_much),
         folder_test(reads_many_overrides_beside_many_quantizers),

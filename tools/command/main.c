@@ -23,6 +23,7 @@ static const struct command {
      " linear|fp8 --shape KxN --tokens 1,16 [--bits 4] [--group 128] [--dtype bf16] [--csv]\n"
      "        [--format NAME] [--act-order] [--gated] [--norm] [--residual] [--invariant]\n"
      "  bench head --shape KxN --tokens 1 [--bits 8] [--share 0.002] [--top-k 1] [--csv]\n"
+     "        [--format NAME]\n"
      "  bench moe|router --shape HIDDENxINTERMEDIATExEXPERTSxTOPK --tokens 1,16 [--bits 4] "
      "[--csv]\n"
      "        [--group 128] [--dtype bf16] [--format NAME] [--act-order] [--with-router] "

@@ -7,7 +7,7 @@
 #define SHARED .shared = MC_GGUF_SHARED
 #define QWEN_BLOCK ROUTER, SHARED, .shared_gate = "ffn_gate_inp_shexp"
 #define BY_KEYS ROUTER, SHARED, .traits = MC_NORM_TOPK_PROB | MC_SHARED_COUNT
-#define V3_BLOCK BY_KEYS, .choice_bias = {"exp_probs_b.bias"}
+#define V3_BLOCK BY_KEYS, .choice_bias = {MC_GGUF_CHOICE_BIAS}
 #define V3_ROUTING .routing.scoring = MIRCUDA_SCORING_SIGMOID, .routing.groups_by_best_two = true
 #define SILU .activation = MIRCUDA_ACTIVATION_SILU
 #define RENORMALIZED .routing.renormalize = true

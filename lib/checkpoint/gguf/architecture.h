@@ -5,6 +5,7 @@
 #include "checkpoint/model.h"
 
 #define MC_GGUF_ARCHITECTURE "general.architecture"
+#define MC_GGUF_CHOICE_BIAS "exp_probs_b.bias"
 
 // NULL if the architecture is not known.
 const struct mc_family *mc_gguf_family(json_object *keys);

@@ -112,8 +112,11 @@ static mircuda_status measure_key(struct cursor *cursor, const char *key,
     struct field field;
     struct value value = {0};
     TRY(read_field(cursor, &field));
-    for (uint64_t i = 0; i < field.count; i++)
-        TRY(read_value(cursor, field.type, &value));
+    if (field.array && field.type != STRING)
+        TRY(skip(cursor, field.count * value_bytes[field.type]));
+    else
+        for (uint64_t i = 0; i < field.count; i++)
+            TRY(read_value(cursor, field.type, &value));
     uint64_t *wanted = !strcmp(key, "general.alignment")     ? &header->alignment
                        : !strcmp(key, "split.no")            ? &header->part
                        : !strcmp(key, "split.count")         ? &header->parts

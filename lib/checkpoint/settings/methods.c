@@ -66,8 +66,10 @@ mircuda_status mc_method_find(json_object *settings, enum mc_method *method)
                                                                      : (int)*method;
     TRY(mc_json_choice(settings, "quant_method|method",
                        "awq|gptq|marlin|fp8|auto-round|compressed-tensors|mxfp4|mxfp8|modelopt|"
-                       "quark|bitsandbytes",
+                       "quark|bitsandbytes|modelopt_fp4|modelopt_mxfp8|modelopt_mixed",
                        &found));
+    if (found > MC_BITSANDBYTES && mc_json_has(settings, "quant_method|method")) // vLLM's names
+        found = MC_MODELOPT;
     if (found == MC_MLX && !mc_json_has(settings, "bits"))
         return FAIL(MIRCUDA_ERROR_UNSUPPORTED,
                     "expected a quant_method, or MLX's bits; got neither");
