@@ -51,6 +51,7 @@ kernel_sources = files(
   'moe/normalize.cu',
   'moe/route.cu',
   'moe/routing.cuh',
+  'record/byte_converter.cuh',
   'record/converter.cuh',
   'record/dequantize.cu',
   'record/dequantize_args.h',

@@ -25,16 +25,17 @@ struct Config {
                          angle_type = TYPE_F32, sink_type = TYPE_F32, slots = 8,
                          weight_type = TYPE_F32, experts = 128, expert_groups = 8, top_groups = 4,
                          choice_bias_type = TYPE_F32, expert_scale_type = TYPE_F32;
-    static constexpr bool shared_scales = false, rounds_table = false, gather = true, norm = true,
-                          norm_adds_one = true, residual = true, rounds_inner = true,
-                          scale_sums = true, grouped = false, fused = true, alternates = false,
-                          is_split_k = true, swapped = LINT_SWAPPED, staged_store = true,
-                          rotary_pairs = false, soft_cap = true, renormalize = true,
-                          best_two = true, rounds_scores = true, weighs_input = true, sorts = true;
+    static constexpr bool shared_scales = false, rounds_table = false, token_scales = false,
+                          multicast = false, gather = true, norm = true, norm_adds_one = true,
+                          residual = true, rounds_inner = true, scale_sums = true, grouped = false,
+                          fused = true, alternates = false, is_split_k = true,
+                          swapped = LINT_SWAPPED, staged_store = true, rotary_pairs = false,
+                          soft_cap = true, renormalize = true, best_two = true,
+                          rounds_scores = true, weighs_input = true, sorts = true;
 };
 #define WGMMA_FUNCTIONS                                                                            \
     template <int WIDTH>                                                                           \
-    DEVICE void wgmma(AccumFragment(&)[WIDTH], const u32(&)[4], u64, bool)                         \
+    DEVICE void wgmma(SumFragment(&)[WIDTH], const u32(&)[4], u64, bool)                           \
     {                                                                                              \
     }
 
@@ -84,7 +85,7 @@ template <class T>
 T __reduce_add_sync(unsigned mask, T value);
 unsigned __ballot_sync(unsigned mask, bool value);
 int __popc(unsigned), __ffs(unsigned), __clz(int);
-int __float_as_int(float);
+int __float_as_int(float), __float2int_rn(float);
 bool isnan(float), isfinite(float);
 float fabsf(float), rintf(float), tanhf(float);
 float fminf(float, float), fmaxf(float, float);

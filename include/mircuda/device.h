@@ -36,7 +36,8 @@ struct mircuda_device_params {
     // Setting the environment variable named beside a switch to 1 also turns it on.
     bool cache_only;  // MIRCUDA_CACHE_ONLY: fail instead of compiling
     bool no_chaining; // MIRCUDA_NO_CHAINING: no programmatic dependent launch
-    bool portable;    // MIRCUDA_PORTABLE: act as an sm_80 card with 99 KiB of shared memory
+    bool portable;    // MIRCUDA_PORTABLE: act as sm_80 (if it is 89, sm_89), with 99 KiB of shared
+                      // memory
 };
 #define mircuda_device_params(...) MIRCUDA_PARAMS(mircuda_device_params, __VA_ARGS__)
 

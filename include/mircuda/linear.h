@@ -42,8 +42,10 @@ struct mircuda_linear_params {
     // A token's output bits do not depend on the number of tokens. See docs/performance.md.
     bool batch_invariant;
 
-    // Overrides the matrix's. Batch invariance, F32 input and GPUs other than Hopper mean NEVER.
-    mircuda_fp8_input fp8_input;
+    // Overrides the matrix's. Batch invariance and F32 input mean 16_BITS.
+    union {
+        mircuda_activations activations, fp8_input;
+    };
 
     bool norm_adds_one; // the norm multiplies by 1 + norm_weight, as in Gemma
 };

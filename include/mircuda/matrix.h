@@ -109,14 +109,29 @@ enum {
     MIRCUDA_QUANTIZE_NVFP4 = 4, // groups of 16, and a factor for each row
 };
 
-// Whether calls of more than 64 tokens round their activations to E4M3, with a scale for each token
-// and 128 inputs. That moves the output by about 2.5%. Only for FP8 weights.
-typedef int32_t mircuda_fp8_input;
+// What large batches round their activations to, so that 8-bit tensor cores can multiply them.
+// docs/activations.md says which weights, GPUs and batches do so. All others keep 16 bits.
+typedef int32_t mircuda_activations;
 enum {
-    MIRCUDA_FP8_INPUT_DEFAULT = 0, // in a matrix NEVER, and in an operation what the matrix says
-    MIRCUDA_FP8_INPUT_NEVER = 1,
-    MIRCUDA_FP8_INPUT_SCALED = 2,        // by the largest magnitude over 448
-    MIRCUDA_FP8_INPUT_POWERS_OF_TWO = 3, // by that, raised to a power of two ("ue8m0")
+    MIRCUDA_ACTIVATIONS_DEFAULT = 0, // in a matrix 16_BITS, and in an operation the matrix's
+    MIRCUDA_ACTIVATIONS_16_BITS = 1,
+
+    // Only for FP8 weights: E4M3, with a scale for each token and 128 inputs.
+    MIRCUDA_ACTIVATIONS_FP8_BLOCKS = 2, // the largest magnitude over 448
+    MIRCUDA_ACTIVATIONS_FP8_UE8M0 = 3,  // that, raised to a power of two
+
+    // With a scale for each token. FP8 weights in blocks take FP8_BLOCKS for either.
+    MIRCUDA_ACTIVATIONS_FP8 = 4,
+    MIRCUDA_ACTIVATIONS_INT8 = 5,
+};
+
+// `fp8_input` is another name of each field `activations`.
+typedef mircuda_activations mircuda_fp8_input;
+enum {
+    MIRCUDA_FP8_INPUT_DEFAULT = MIRCUDA_ACTIVATIONS_DEFAULT,
+    MIRCUDA_FP8_INPUT_NEVER = MIRCUDA_ACTIVATIONS_16_BITS,
+    MIRCUDA_FP8_INPUT_SCALED = MIRCUDA_ACTIVATIONS_FP8_BLOCKS,
+    MIRCUDA_FP8_INPUT_POWERS_OF_TWO = MIRCUDA_ACTIVATIONS_FP8_UE8M0,
 };
 
 struct mircuda_matrix {
@@ -137,7 +152,10 @@ struct mircuda_matrix {
     int64_t first_row, row_count;
     int64_t row_step; // from one of them to the next; 0 means 1. 2 parts interleaved gate and up.
 
-    mircuda_fp8_input fp8_input; // what the checkpoint asks for
+    // What the checkpoint asks for.
+    union {
+        mircuda_activations activations, fp8_input;
+    };
 
     mircuda_global_scale global_scale_kind;
     struct mircuda_tensor global_scale; // one float, optional, for any format; not for the bias

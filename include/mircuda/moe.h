@@ -47,9 +47,12 @@ struct mircuda_moe_params {
     bool weight_on_input; // a slot's weight scales its expert's input instead of its output
     bool shared_gate;     // the shared expert is multiplied by the sigmoid of its own score
     bool residual;
-    mircuda_fp8_input fp8_input; // for the experts, as in mircuda_linear_params
-    bool norm_adds_one;          // likewise, for rms_norm and not for router_norm
-    bool batch_invariant;        // likewise: a token's bits depend on no other token
+    // For the experts, as in mircuda_linear_params.
+    union {
+        mircuda_activations activations, fp8_input;
+    };
+    bool norm_adds_one;   // as there, for rms_norm and not for router_norm
+    bool batch_invariant; // likewise: a token's bits depend on no other token
 };
 #define mircuda_moe_params(...) MIRCUDA_PARAMS(mircuda_moe_params, __VA_ARGS__)
 

@@ -39,7 +39,7 @@ typedef struct mircuda_moe_layer mircuda_moe_layer;
 struct mircuda_moe_layer_params {
     uint32_t struct_size;
 
-    // Of the operation: its dtype, and optionally start, max_tokens, residual, fp8_input and the
+    // Of the operation: its dtype, and optionally start, max_tokens, residual, activations and the
     // input's norm. The block decides the rest, and norm_epsilon where that is 0.
     const struct mircuda_moe_params *options;
 

@@ -19,6 +19,7 @@
     X(bool, gather)       /* columns are mapped or unaligned, so are read one by one */ \
     X(bool, norm)         /* an RMS norm comes first */ \
     X(bool, norm_adds_one) /* to its weight */ \
+    X(bool, token_scales) /* 8-bit operands have one scale for a whole token */ \
     X(int, factor_group)  /* columns for each token factor that the input pass writes; 0 for none */ \
     \
     /* The epilogue. */ \
@@ -31,6 +32,7 @@
     X(bool, fused) X(int, input_stages) \
     X(bool, alternates)   /* mma.sync: odd fragments of K have an accumulator of their own */ \
     X(int, blocks) X(bool, is_split_k) X(bool, swapped) X(bool, staged_store) \
+    X(bool, multicast) \
     X(int, batch)         /* wgmma: the fragments of K that are converted together */ \
     X(int, widths)        /* wgmma: mainloops for fewer and fewer tokens; see wgmma_width() */ \
     \

@@ -103,6 +103,18 @@ DEVICE u32 e4m3_pair(float low, float high)
     return codes;
 }
 
+// Four numbers, in this order.
+DEVICE u32 e4m3_of_f16_pairs(u32 low, u32 high)
+{
+    if constexpr (MIRCUDA_ARCH >= 89)
+        asm("{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f16x2 a, %0; cvt.rn.satfinite.e4m3x2.f16x2 "
+            "b, %1;"
+            "mov.b32 %0, {a, b}; }"
+            : "+r"(low)
+            : "r"(high));
+    return low;
+}
+
 // Without the sign, and with 0x7f as the number 480.
 DEVICE float e4m3_magnitude(u32 code)
 {
@@ -300,17 +312,31 @@ DEVICE int sum_before(int value, int lane)
     return sum - value;
 }
 
-// sums += a * b, of 16 x 16 and 16 x 8 numbers.
-template <int TYPE>
-DEVICE void mma(float (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high)
+// What the tensor cores add up in.
+template <int OPERAND_TYPE>
+struct SumOf {
+    using Type = float;
+};
+template <>
+struct SumOf<TYPE_I8> {
+    using Type = int;
+};
+
+// sums += a * b, of 16 x 16 and 16 x 8 numbers, or twice as deep if they are bytes.
+template <int TYPE, class Sum>
+DEVICE void mma(Sum (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high)
 {
-#define MMA(type)                                                                                  \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
+#define MMA(depth, sum, type, kept)                                                                \
+    asm("mma.sync.aligned.m16n8k" depth ".row.col." sum "." type "." type "." sum                  \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                         \
+        : kept(sums[0]), kept(sums[1]), kept(sums[2]), kept(sums[3])                               \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
-    if constexpr (TYPE == TYPE_BF16)
-        MMA("bf16");
+    if constexpr (TYPE == TYPE_I8)
+        MMA("32", "s32", "s8", "+r");
+    else if constexpr (TYPE == TYPE_E4M3)
+        MMA("32", "f32", "e4m3", "+f");
+    else if constexpr (TYPE == TYPE_BF16)
+        MMA("16", "f32", "bf16", "+f");
     else
-        MMA("f16");
+        MMA("16", "f32", "f16", "+f");
 }

@@ -14,12 +14,13 @@
 enum {
     TYPE_NONE, TYPE_BF16, TYPE_F16, TYPE_F32, // these equal their mircuda_dtype
     TYPE_E4M3, TYPE_E8M0, TYPE_U2, TYPE_U3, TYPE_U4, TYPE_U5, TYPE_U6, TYPE_U8,
-    TYPE_E2M1, TYPE_E5M3, TYPE_IQ4, TYPE_IQ3, TYPE_IQ2, TYPE_ODD, TYPE_NF4, TYPE_BNB_FP4, TYPE_COUNT
+    TYPE_E2M1, TYPE_E5M3, TYPE_IQ4, TYPE_IQ3, TYPE_IQ2, TYPE_ODD, TYPE_NF4, TYPE_BNB_FP4,
+    TYPE_I8, TYPE_COUNT
 };
 // clang-format on
 
 // The tables are in record/tables.h.
-enum { KIND_NONE, KIND_INTEGER, KIND_FLOAT, KIND_INTEGER_TABLE, KIND_FLOAT_TABLE };
+enum { KIND_NONE, KIND_INTEGER, KIND_SIGNED, KIND_FLOAT, KIND_INTEGER_TABLE, KIND_FLOAT_TABLE };
 
 struct number_type {
     int kind, bits;
@@ -55,6 +56,7 @@ SHARED_FUNCTION struct number_type number_type_of(int type)
         {KIND_INTEGER_TABLE,  4,  1,   152,   0, 4}, // ODD
         {KIND_FLOAT_TABLE,    4,  3,   168,   0, 8}, // NF4
         {KIND_FLOAT_TABLE,    4,  1,   168,   0, 8}, // BNB_FP4
+        {KIND_SIGNED,         8,  1,     0,   0, 0}, // I8, which only operands have
     };
     // clang-format on
     return table[type];

@@ -48,6 +48,7 @@ struct gemm_output {
     int rows;
     int in_pairs; // every two rows from an even one on are aligned, in `data` and `residual`
     float activation_limit;
+    const float *peaks, *token_scales; // for 8-bit operands: by row, and by token
 };
 
 // How the host has cut the work, and laid out shared memory.

@@ -5,28 +5,52 @@
 #pragma once
 
 #include "gemm/args.h"
-#include "record/converter.cuh"
+#include "record/byte_converter.cuh"
 
 constexpr int OUTPUT_TYPE = Config::output_type;
 constexpr int OUTPUT_BYTES = type_bits(OUTPUT_TYPE) / 8;
 constexpr bool PAIRED_ROWS = Config::gating == GATING_PAIRED || Config::gating == GATING_APART;
 
-using Weights = Converter<Config::operand_type>;
+using Weights = ConverterFor<Config::operand_type>::Type;
 using AccumFragment = float[4];
+using Sum = SumOf<Config::operand_type>::Type;
+using SumFragment = Sum[4]; // as the tensor cores have it
+
+// Where the input has a scale for each K tile.
+constexpr bool SCALES_K_TILES = Config::operand_type == TYPE_E4M3 && !Config::token_scales;
+
+// For a lane's two rows of a tile. Tiles past the last row take the last's.
+template <class Converter>
+DEVICE void load_peaks(Converter &weights, const gemm_output &output, int tile, int lane)
+{
+    if constexpr (Converter::STRETCHES)
+        weights.set_peaks(load_two<TYPE_F32>(
+            output.peaks, min(tile * TILE_ROWS + lane / 4 * 2, (output.rows - 1) & ~1)));
+}
 
 // A group's exact sums join the totals. `factors` are the two tokens': their scales for FP8 input,
 // and else their sums over the group.
-DEVICE void add_group(AccumFragment &total, const AccumFragment &partial, float2 scale,
-                      float2 offset, float2 factors)
+DEVICE void add_group(AccumFragment &total, const SumFragment &partial, float2 scale, float2 offset,
+                      float2 factors)
 {
     UNROLL
     for (int i = 0; i < 4; i++) {
         const float factor = i % 2 ? factors.y : factors.x;
-        const float sum = Config::operand_type == TYPE_E4M3 ? partial[i] * factor : partial[i];
+        const float sum = SCALES_K_TILES ? partial[i] * factor : partial[i];
         total[i] = fmaf(sum, i / 2 ? scale.y : scale.x, total[i]);
         if constexpr (OFFSET_TYPE != TYPE_NONE)
             total[i] = fmaf(factor, i / 2 ? offset.y : offset.x, total[i]);
     }
+}
+
+template <int TILES, int WIDTH>
+DEVICE void take_totals(AccumFragment (&totals)[TILES][WIDTH],
+                        const SumFragment (&sums)[TILES][WIDTH])
+{
+    UNROLL
+    for (int i = 0; i < 4 * TILES * WIDTH; i++)
+        totals[i / 4 / WIDTH][i / 4 % WIDTH][i % 4] =
+            (float)sums[i / 4 / WIDTH][i / 4 % WIDTH][i % 4];
 }
 
 DEVICE void store_to_shared(u8 *to, const AccumFragment &sums)
@@ -74,6 +98,7 @@ DEVICE gemm_output of_expert(gemm_output output, i64 offset)
 {
     output.row_scales = shifted(output.row_scales, offset);
     output.biases = shifted(output.biases, offset);
+    output.peaks = shifted(output.peaks, offset);
     return output;
 }
 
@@ -165,6 +190,7 @@ class Epilogue {
     struct Extras {
         Two<OUTPUT_TYPE, IN_PAIRS> added[2];
         Two<TYPE_F32, false> gates[2];
+        Pending<TYPE_F32> token_scales[2];
     };
 
     DEVICE Epilogue(const gemm_output &output, int tile, int fragment_token, int token_end,
@@ -178,6 +204,10 @@ class Epilogue {
         if (output.row_scales && tokens > 0) {
             const float2 stored = load_two<TYPE_F32>(output.row_scales, row);
             scale = {scale.x * stored.x, scale.y * stored.y};
+        }
+        if (Weights::STRETCHES && tokens > 0) {
+            const float2 peaks = load_two<TYPE_F32>(output.peaks, row);
+            scale = {scale.x * peaks.x, scale.y * peaks.y};
         }
         if (output.biases && tokens > 0)
             bias = load_two<TYPE_F32>(output.biases, row);
@@ -205,14 +235,18 @@ class Epilogue {
                 extras.added[i].load(*this, output.residual, output.residual_stride, token);
             if constexpr (Config::gating == GATING_STORED)
                 extras.gates[i].load(*this, output.other, output.rows, token);
+            if constexpr (Config::token_scales)
+                extras.token_scales[i].load(token < tokens, output.token_scales + first_token,
+                                            token);
         }
         return extras;
     }
 
     // The two rows' products for the lane's first or second token.
-    DEVICE float2 values(const AccumFragment &sums, int token) const
+    DEVICE float2 values(const AccumFragment &sums, int token, float token_scale = 1) const
     {
-        return {fmaf(sums[token], scale.x, bias.x), fmaf(sums[2 + token], scale.y, bias.y)};
+        return {fmaf(sums[token] * token_scale, scale.x, bias.x),
+                fmaf(sums[2 + token] * token_scale, scale.y, bias.y)};
     }
 
     template <bool IN_PAIRS>
@@ -221,7 +255,8 @@ class Epilogue {
     {
         UNROLL
         for (int i = 0; i < LANE_TOKENS; i++) {
-            auto [low, high] = values(sums, i);
+            auto [low, high] =
+                values(sums, i, Config::token_scales ? extras.token_scales[i].value() : 1);
             const float2 gates = extras.gates[i].values(), added = extras.added[i].values();
             const float limit = output.activation_limit;
             if constexpr (Config::gating == GATING_PAIRED)

@@ -6,7 +6,8 @@
 #include "gemm/args.h"
 
 constexpr int INPUT_TYPE = Config::input_type, OPERAND_TYPE = Config::operand_type;
-constexpr bool FP8_INPUT = OPERAND_TYPE == TYPE_E4M3;
+constexpr int OPERAND_BYTES = type_bits(OPERAND_TYPE) / 8;
+constexpr int FRAGMENT_COLUMNS = OPERAND_BYTES == 1 ? 32 : 16; // the depth of one MMA
 constexpr int INPUT_TERMS = terms_of(INPUT_TYPE, OPERAND_TYPE);
 constexpr int INPUT_BYTES = type_bits(INPUT_TYPE) / 8;
 

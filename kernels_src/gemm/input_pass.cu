@@ -1,5 +1,5 @@
 // Writes activations into scratch as the matrix kernels want them. The grid's x is the token, or
-// for a grouped GEMM a run of pairs, and its y splits the columns.
+// for a grouped GEMM a run of pairs, and its y splits the columns unless a token has one scale.
 #include "gemm/input.cuh"
 #include "record/format.h"
 
@@ -19,8 +19,8 @@ DEVICE const void *cache_token(const u8 *token, int width)
 }
 
 // Joins the values of the lanes that hold COLUMNS neighbouring columns.
-template <int COLUMNS, class Join>
-DEVICE float across_columns(float value, Join join)
+template <int COLUMNS, class Value, class Join>
+DEVICE Value across_columns(Value value, Join join)
 {
     UNROLL
     for (int distance = 1; distance < COLUMNS / 8; distance *= 2)
@@ -37,52 +37,100 @@ DEVICE float group_sum(const Eight &values)
     return across_columns<Config::factor_group>(sum, [](float a, float b) { return a + b; });
 }
 
-// Rounds a K tile to E4M3, and returns its scale. Every 16 columns are stored in the order that a
-// record has them, 0, 8, 1, 9 and so on, so that its words are operands as they are.
-DEVICE float store_fp8(u8 *to, const Eight &values, bool power_of_two)
+// The bits of the largest magnitude, among which a NaN's are the highest.
+DEVICE u32 largest_bits(const Eight &values)
 {
-    float largest = 0;
+    u32 largest = 0;
     UNROLL
     for (int i = 0; i < 4; i++)
-        largest = fmaxf(largest, fmaxf(fabsf(values.pairs[i].x), fabsf(values.pairs[i].y)));
-    largest = across_columns<RECORD_COLUMNS>(largest, [](float a, float b) { return fmaxf(a, b); });
-    float scale = fmaxf(largest / 448, 0x1p-126f);
-    if (power_of_two)
-        scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
-    [[maybe_unused]] const float inverse = __frcp_rn(scale);
+        largest = max(largest, max(__float_as_uint(fabsf(values.pairs[i].x)),
+                                   __float_as_uint(fabsf(values.pairs[i].y))));
+    return largest;
+}
+
+// It keeps a NaN, which int8 operands cannot.
+DEVICE float scale_for(u32 largest, bool power_of_two)
+{
+    const float wanted = __uint_as_float(largest) / (OPERAND_TYPE == TYPE_I8 ? 127 : 448);
+    const float scale = wanted < 0x1p-126f ? 0x1p-126f : wanted;
+    return power_of_two && isfinite(scale)
+               ? __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000)
+               : scale;
+}
+
+// With all threads of the block.
+DEVICE float token_scale(const InputTransform<1> &transform, int columns, float multiplier)
+{
+    constexpr int WARPS = INPUT_PASS_THREADS / 32, BATCH = Config::gather || Config::norm ? 2 : 4;
+    __shared__ u32 room[WARPS];
+    u32 largest = 0;
+    NO_UNROLL
+    for (int first = 8 * threadIdx.x; first < columns; first += 8 * INPUT_PASS_THREADS * BATCH) {
+        InputTransform<1>::Fetched fetched[BATCH];
+        UNROLL
+        for (int i = 0; i < BATCH; i++) {
+            const int column = first + 8 * INPUT_PASS_THREADS * i;
+            fetched[i] = transform.fetch(column < columns ? transform.columns(column) : Columns());
+        }
+        UNROLL
+        for (int i = 0; i < BATCH; i++)
+            transform.transform(fetched[i], multiplier, [&](int, const Eight &values) {
+                largest = max(largest, largest_bits(values));
+            });
+    }
+    largest = __reduce_max_sync(~0u, largest);
+    if (threadIdx.x % 32 == 0)
+        room[threadIdx.x / 32] = largest;
+    __syncthreads();
+    return scale_for(__reduce_max_sync(~0u, room[threadIdx.x % WARPS]), false);
+}
+
+// Every 16 columns are stored in the order that a record has them, 0, 8, 1, 9 and so on, so that
+// its words are operands as they are.
+DEVICE void store_bytes(u8 *to, const Eight &values, float scale)
+{
+    const float inverse = __frcp_rn(scale);
     u32 words[2] = {};
     UNROLL
     for (int i = 0; i < 4; i++) {
-        u16 codes = 0;
-        if constexpr (FP8_INPUT)
-            asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-                : "=h"(codes)
-                : "f"(values.pairs[i].y * inverse), "f"(values.pairs[i].x * inverse));
-        words[i / 2] |= (u32)codes << i % 2 * 16;
+        const float2 pair = values.pairs[i];
+        // The sum's last place is 1, so its low byte is the rounded integer.
+        const auto hosted = [&](float value) {
+            return __float_as_uint(fmaf(value, inverse, 0x1.8p23f));
+        };
+        const u32 codes = OPERAND_TYPE == TYPE_I8
+                              ? __byte_perm(hosted(pair.x), hosted(pair.y), 0x40) % 65536
+                              : e4m3_pair(pair.x * inverse, pair.y * inverse);
+        words[i / 2] |= codes << i % 2 * 16;
     }
     const bool odd = threadIdx.x % 2;
     const u32 other = __shfl_xor_sync(0xffffu << (threadIdx.x & 16), odd ? words[0] : words[1], 1);
     const u32 low = odd ? other : words[0], high = odd ? words[1] : other;
     *(uint2 *)to = {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
-    return scale;
 }
 
-// Stores the eight columns from `first` on into one row.
-DEVICE void store_row(const input_pass_args &args, i64 row, int first, const Eight &values)
+// Stores the eight columns from `first` on into one row. `factor` is the token's scale, if it has
+// one.
+DEVICE void store_row(const input_pass_args &args, i64 row, int first, const Eight &values,
+                      float factor)
 {
-    constexpr int BYTES = type_bits(OPERAND_TYPE) / 8;
     const i64 columns = (i64)args.k_tiles * RECORD_COLUMNS;
-    u8 *to = (u8 *)args.operands + (row * INPUT_TERMS * columns + first) * BYTES;
-    float factor;
-    if constexpr (FP8_INPUT) {
-        factor = store_fp8(to, values, args.power_of_two_scales);
+    u8 *to = (u8 *)args.operands + (row * INPUT_TERMS * columns + first) * OPERAND_BYTES;
+    if constexpr (OPERAND_BYTES == 1) {
+        if constexpr (!Config::token_scales)
+            factor = scale_for(across_columns<RECORD_COLUMNS>(
+                                   largest_bits(values), [](u32 a, u32 b) { return max(a, b); }),
+                               args.power_of_two_scales);
+        store_bytes(to, values, factor);
     } else {
-        store_terms(to, columns * BYTES, values);
+        store_terms(to, columns * OPERAND_BYTES, values);
         factor = group_sum(values);
     }
     if constexpr (Config::factor_group > 0)
         if (first % Config::factor_group == 0)
             args.token_factors[first / Config::factor_group * args.factor_stride + row] = factor;
+    if (Config::token_scales && first == 0)
+        args.token_factors[row] = factor;
 }
 
 extern "C" __global__ void __launch_bounds__(INPUT_PASS_THREADS) input_pass(input_pass_args args)
@@ -114,13 +162,14 @@ extern "C" __global__ void __launch_bounds__(INPUT_PASS_THREADS) input_pass(inpu
         token = cache_token((const u8 *)token, input.width);
     InputTransform<1> transform(input, token, 1);
     transform.measure<INPUT_PASS_THREADS / 32>();
+    const float scale = Config::token_scales ? token_scale(transform, columns, multiplier) : 0;
     for (int first = start; first < columns; first += gridDim.y * INPUT_PASS_THREADS * 8)
         transform.transform(first, multiplier, [&](int, const Eight &values) {
             if constexpr (!Config::grouped)
-                return store_row(args, from, first, values);
+                return store_row(args, from, first, values, scale);
             NO_UNROLL
             for (int i = 0; i < args.block_pairs; i++)
                 if (const int row = pairs.rows[pair + i]; row >= 0)
-                    store_row(args, row, first, values);
+                    store_row(args, row, first, values, scale);
         });
 }

@@ -6,6 +6,7 @@
 
 template <int TYPE>
 class Converter {
+  protected:
     static constexpr bool BF16 = TYPE == TYPE_BF16;
     static constexpr int SCALE_WORDS = GROUPS * type_bits(SCALE_TYPE) / 16;
     static constexpr int OFFSET_WORDS = GROUPS * type_bits(OFFSET_TYPE) / 16;
@@ -109,11 +110,11 @@ class Converter {
         return pick_bytes(low, high, i / 2 ? 0x7351 : 0x6240);
     }
 
-    // Times a pair of scales in the form of lifted_scales(). f16 has its exponent 3 bits higher.
-    DEVICE u32 decode_e2m1(int fragment, int i, u32 lifted) const
+    // The codes times 2^-126, or in f16, whose exponent lies 3 bits higher, times 2^-14.
+    DEVICE u32 tiny_e2m1(int fragment, int i) const
     {
         const u32 tiny = e2m1_register(words[fragment], i);
-        return pair_multiply<TYPE>(BF16 ? tiny : tiny * 9 & 0x8e008e00, lifted);
+        return BF16 ? tiny : tiny * 9 & 0x8e008e00;
     }
 
     // Shifted into a wider float, E4M3's bits differ only by the exponent's bias. Packing has moved
@@ -137,7 +138,7 @@ class Converter {
 
     DEVICE u32 decode(int fragment, int i, int term, int fixed_zero) const
     {
-        if constexpr (CODE_TYPE == TYPE) // for FP8 operands a fragment has 32 columns
+        if constexpr (CODE_TYPE == TYPE)
             return words[4 * fragment + i];
         else if constexpr (INTEGER)
             return decode_integer(fragment, i, fixed_zero);
@@ -146,7 +147,8 @@ class Converter {
         else if constexpr (CODE_KIND == KIND_FLOAT_TABLE)
             return decode_float_table(fragment, i, term);
         else if constexpr (E2M1)
-            return decode_e2m1(fragment, i, pair_constant<TYPE>(1, BF16 ? SCALE_LIFT : 7));
+            return pair_multiply<TYPE>(tiny_e2m1(fragment, i),
+                                       pair_constant<TYPE>(1, BF16 ? SCALE_LIFT : 7));
         else if constexpr (CODE_TYPE == TYPE_E4M3)
             return decode_e4m3(fragment, i);
         else
@@ -201,6 +203,7 @@ class Converter {
     static constexpr float FACTOR = E2M1 ? 128 : WHOLE_NUMBERS && BF16 ? 64 : 1;
     // Plain weights of another type are exact only as a sum of bf16 terms.
     static constexpr int TERMS = Config::rounds_table ? 1 : terms_of(CODE_TYPE, TYPE);
+    static constexpr bool STRETCHES = false; // see ByteConverter
     static_assert(!PLAIN || CODE_TYPE == TYPE || BF16);
 
     // Reads all that it needs, so the record may then be overwritten.
@@ -277,7 +280,8 @@ class Converter {
                 operand[i] = exact();
             } else if constexpr (E2M1) {
                 static_assert(BF16 || SCALE_TYPE == TYPE_E5M3);
-                operand[i] = decode_e2m1(fragment, i, both(lifted_scales<TYPE>(group), row));
+                operand[i] = pair_multiply<TYPE>(tiny_e2m1(fragment, i),
+                                                 both(lifted_scales<TYPE>(group), row));
             } else if constexpr (SCALE_TYPE == TYPE && OFFSET_TYPE == TYPE) {
                 const u32 shrunk =
                     BF16 ? pair_multiply<TYPE>(offsets[group], pair_constant<TYPE>(1, -6))

@@ -60,4 +60,12 @@ SHARED_FUNCTION int record_bytes(struct record_format format)
     return (record_supers_at(format) + TILE_ROWS / 2 * record_super_bytes(format) + 15) / 16 * 16;
 }
 
+// Whether the codes are 8-bit operands of this type as they lie, but for the sign of integers.
+SHARED_FUNCTION int codes_are_operands(struct record_format format, int operand_type)
+{
+    return operand_type == TYPE_I8 ? format.code_type == TYPE_U8 &&
+                                         format.scale_type == TYPE_NONE && format.fixed_zero == 128
+                                   : format.code_type == operand_type;
+}
+
 #endif

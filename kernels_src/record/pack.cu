@@ -68,9 +68,19 @@ DEVICE void store_field(u8 *array, int index, float value, int largest = 0)
 // What is left of 2^(largest - 127) when the record has E8M0_LARGEST in its place.
 DEVICE float scale_of_exponents(int largest)
 {
-    constexpr float SHIFT = 1.f / (1 << (E8M0_LARGEST - 127 - SCALE_LIFT - 1));
     const float half = __uint_as_float(largest < 2 ? 1 << (21 + largest) : (largest - 1) << 23);
-    return largest == NAN_EXPONENT ? not_a_number() : half * SHIFT;
+    return largest == NAN_EXPONENT ? not_a_number() : half * (2.f / (1 << E8M0_SHIFT));
+}
+
+// The largest magnitude that a group's codes can stand for.
+DEVICE float peak_of(float scale, int zero)
+{
+    const float code = INTEGER                  ? (float)max(zero, (int)(1ull << BITS) - 1 - zero)
+                       : CODE_TYPE == TYPE_E2M1 ? 6
+                                                : 448;
+    return code * (SCALE_TYPE == TYPE_NONE   ? 1
+                   : SCALE_TYPE == TYPE_E8M0 ? 1 << E8M0_SHIFT
+                                             : fabsf(scale));
 }
 
 DEVICE void write_group(const pack_args &args, u8 *record, int index, int row, int packed_row,
@@ -86,9 +96,12 @@ DEVICE void write_group(const pack_args &args, u8 *record, int index, int row, i
     store_field<SCALE_TYPE>(record + SCALES_AT, index, scale, largest);
     if constexpr (OFFSET_TYPE != TYPE_NONE)
         store_field<OFFSET_TYPE>(record + OFFSETS_AT, index, read_offset(source, row, group));
+    const int zero = ZERO_BITS ? (int)read_zero(source, row, group) : FIXED_ZERO;
     if constexpr (ZERO_BITS)
         atomicOr((u32 *)(record + ZEROS_AT) + index * ZERO_BITS / 32,
-                 read_zero(source, row, group) << index * ZERO_BITS % 32);
+                 (u32)zero << index * ZERO_BITS % 32);
+    if (args.peaks)
+        atomicMax((u32 *)args.peaks + packed_row, __float_as_uint(peak_of(scale, zero)));
     if constexpr (FROM_GGUF && SUPER_TYPE != TYPE_NONE) {
         const GgufWeight first = read_gguf(source, row, group * source.group_size);
         u16 *supers = (u16 *)(record + SUPERS_AT + packed_row % TILE_ROWS / 2 * SUPER_BYTES);

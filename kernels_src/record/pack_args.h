@@ -76,7 +76,9 @@ struct pack_args {
     int k_tiles;       // records along K
 
     unsigned char *records;
-    float *row_scales, *biases; // by packed row; NULL where the layout has none
+    // By packed row; NULL where the layout has none. A peak bounds the row's weights, before its
+    // scale.
+    float *row_scales, *biases, *peaks;
 
     // For E8M0 scales, a first launch only raises each row's element of this zeroed array.
     unsigned *largest_exponents;

@@ -99,6 +99,7 @@ DEVICE u32 e2m1_bits(u32 code, int i, int half)
 // makes up for their range. E5M3 bytes follow three more set bits, and are an f16's top bits too.
 constexpr int SCALE_LIFT = 119;
 constexpr int E8M0_LARGEST = 254, E5M3_BIAS = 22;
+constexpr int E8M0_SHIFT = E8M0_LARGEST - 127 - SCALE_LIFT; // the exponent of that largest scale
 
 // Among a record's scales, offsets or zeros, the number of the one for row 2q.
 DEVICE int field_index(int q, int group)

@@ -21,7 +21,8 @@ int mc_factor_group(const struct mc_problem *problem)
     const bool for_offsets = mc_batch_family(problem->features)->needs_token_factors &&
                              problem->format.offset_type != TYPE_NONE &&
                              mc_must_scale_sums(problem);
-    return problem->quantization.type || for_offsets ? problem->format.group : 0;
+    const bool by_k_tile = problem->quantization.type && !problem->quantization.by_token;
+    return by_k_tile || for_offsets ? problem->format.group : 0;
 }
 
 bool mc_needs_input_pass(const struct mc_problem *problem, const struct mc_kernel_config *kernel)
@@ -46,7 +47,8 @@ bool mc_shape_suits(const struct mc_problem *problem, const struct mc_tile_shape
 static bool prefers_scaled_sums(const struct mc_problem *problem, struct mc_kernel_config kernel)
 {
     const struct mc_gemm_family *family = mc_families[kernel.family];
-    if (problem->invariant || problem->format.scale_type == TYPE_NONE ||
+    if (problem->invariant || problem->quantization.type ||
+        problem->format.scale_type == TYPE_NONE ||
         (family->needs_token_factors && problem->format.offset_type != TYPE_NONE))
         return false;
     const double on_weights = mc_record_instructions(problem, &kernel);
@@ -72,7 +74,7 @@ void mc_list_kernels(const struct mc_problem *problem, int tokens, struct mc_ker
         const bool serves_batches = family == mc_batch_family(problem->features);
         // Families add in different orders, so batch invariance keeps to one.
         if (family->runs_on(problem->features) &&
-            family->operand_types >> mc_operand_type(problem) & 1 &&
+            family->multiplies(problem->features, mc_operand_type(problem)) &&
             (serves_batches || !problem->invariant))
             family->list_kernels(problem, tokens, serves_batches, list);
     }

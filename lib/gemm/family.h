@@ -7,7 +7,7 @@
 #include "gemm/spec.h"
 
 enum {
-    MC_MAX_KERNELS = 160,
+    MC_MAX_KERNELS = 192,
     MC_BARRIER_BYTES = 8,
     MC_INVARIANT_TOKENS = 64, // under batch invariance, the order of the sums suits this many
 };
@@ -49,8 +49,8 @@ struct mc_gemm_operands {
 struct mc_gemm_family {
     const char *name;
     bool (*runs_on)(int features);
-    unsigned operand_types;   // as bits
-    bool needs_token_factors; // to scale sums with offsets, from the input pass
+    bool (*multiplies)(int features, int operand_type);
+    bool needs_token_factors; // from the input pass, to scale sums with offsets or by K tile
     bool starts_at_any_band;  // so that a product's last rows can have a launch of their own
 
     // Offers what its tile table has for the call. One family on each GPU `serves_batches`.

@@ -11,11 +11,11 @@ static inline bool mc_stores_gate(const mircuda_layout *layout)
     return layout->gated && layout->part_count == 2;
 }
 
-// Completes what the operation asks for in `wanted`, with `fp8_input` as its caller gave it.
+// Completes what the operation asks for in `wanted`, with `activations` as its caller gave it.
 // A gated pair without an activation keeps gate and up apart.
 struct mc_problem mc_problem_of_part(const mircuda_device *device, const mircuda_layout *layout,
                                      int part, struct mc_problem wanted,
-                                     mircuda_fp8_input fp8_input);
+                                     mircuda_activations activations);
 
 // Set `problem` and `min_tokens` first, and free the product even after a failure.
 mircuda_status mc_gemm_prepare(struct mc_gemm *gemm, mircuda_device *device, int max_tokens);

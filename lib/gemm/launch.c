@@ -24,7 +24,8 @@ struct gemm_args mc_args_of_part(const mircuda_weights *weights, int part, const
                   .width = weights->layout.inputs, .lead = from->lead},
         .output = {.row_scales = mc_weights_array(weights, from->row_scales_at),
                    .biases = mc_weights_array(weights, from->biases_at),
-                   .rows = from->rows},
+                   .rows = from->rows,
+                   .peaks = mc_weights_array(weights, from->peaks_at)},
         .expert_bytes = weights->layout.bytes,
     };
 }
@@ -53,7 +54,8 @@ static size_t input_pass_bytes(const struct mc_problem *problem, int64_t tokens)
     if (!group && !mc_transforms_input(problem))
         return 0;
     const int64_t rows = rows_of(problem, tokens);
-    const int64_t groups = group ? (int64_t)problem->k_tiles * RECORD_COLUMNS / group : 0;
+    const int64_t groups =
+        group ? (int64_t)problem->k_tiles * RECORD_COLUMNS / group : problem->quantization.by_token;
     return round_up(rows * operand_row_bytes(problem) + groups * factor_stride(rows) * 4, 256);
 }
 
@@ -83,7 +85,9 @@ static mircuda_status run_input_pass(const struct mc_token_range *range,
     // A few tokens are spread over blocks, one pass of each, for the sake of latency.
     const int64_t passes =
         ceil_div((int64_t)problem->k_tiles * RECORD_COLUMNS, INPUT_PASS_THREADS * 8);
-    const uint32_t spread = MIN(passes, ceil_div(4 * device->info.multiprocessors, sources));
+    const uint32_t spread = problem->quantization.by_token
+                                ? 1
+                                : MIN(passes, ceil_div(4 * device->info.multiprocessors, sources));
     const bool cached = input->columns && spread < passes && token_bytes <= CACHED_TOKEN_BYTES;
     const struct input_pass_args args = {
         .input = *input,
@@ -98,7 +102,7 @@ static mircuda_status run_input_pass(const struct mc_token_range *range,
     };
     const int width = mc_input_terms(problem) * problem->k_tiles * RECORD_COLUMNS;
     next->gemm.input = (struct gemm_input){call->scratch, width, .width = width};
-    next->token_factors = args.token_factors;
+    next->token_factors = next->gemm.output.token_scales = args.token_factors;
     next->factor_stride = args.factor_stride;
     return input_pass_launch(range->input_pass,
                              mircuda_launch(.grid = {sources, spread},

@@ -37,6 +37,17 @@ static bool runs_on(int features)
     return true;
 }
 
+// Bytes are for batches, which Hopper leaves to wgmma. NVRTC knows FP8's mma.sync from 12.4 on.
+static bool multiplies(int features, int operand_type)
+{
+    int32_t version;
+    const char *path;
+    if (type_bits(operand_type) > 8 || operand_type == TYPE_I8)
+        return type_bits(operand_type) > 8 || features != 90;
+    return features >= 89 && features != 90 &&
+           (mircuda_compiler_query(&version, &path) || version >= 12040);
+}
+
 static void offer(const struct mc_problem *problem, const struct mc_tile_shape *shape, int tokens,
                   struct mc_kernel_list *list)
 {
@@ -51,7 +62,8 @@ static void offer(const struct mc_problem *problem, const struct mc_tile_shape *
         mc_offer_kernel(problem, kernel, list);
     kernel.fused = true;
     kernel.input_stages = 2;
-    if (transforms && tokens <= MAX_FUSED_TOKENS && shape->row_warps == 1 && !problem->invariant)
+    if (transforms && !problem->quantization.type && tokens <= MAX_FUSED_TOKENS &&
+        shape->row_warps == 1 && !problem->invariant)
         mc_offer_kernel(problem, kernel, list);
 }
 
@@ -85,6 +97,7 @@ static int needed_registers(const struct mc_problem *problem, const struct mc_ke
         needed += 4 + MAX(kernel->tokens, MMA_TOKENS) / 2;
     if (kernel->scale_sums && format->group < RECORD_COLUMNS && kernel->tokens > 16)
         needed += mc_sum_registers(kernel) / 2; // neighbouring groups overlap
+    needed += problem->quantization.type ? 8 + 2 * kernel->tiles : 0;
     needed += problem->features > 90 ? 16 : problem->features < 90 ? 4 : 0;
     if (mc_is_direct(problem))
         return MAX(needed + 8, 40 + 3 * (int)ceil_div(problem->selection.experts, 32));
@@ -205,7 +218,7 @@ static mircuda_status launch(const mircuda_device *device, const struct mc_probl
 const struct mc_gemm_family mc_mma_sync = {
     .name = "mma",
     .runs_on = runs_on,
-    .operand_types = 1 << TYPE_BF16 | 1 << TYPE_F16,
+    .multiplies = multiplies,
     .list_kernels = list_kernels,
     .blocks_in_registers = blocks_in_registers,
     .for_each_plan = for_each_plan,

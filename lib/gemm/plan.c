@@ -38,17 +38,22 @@ double mc_record_instructions(const struct mc_problem *problem,
 {
     const struct record_format *format = &problem->format;
     const int operand = mc_operand_type(problem), groups = RECORD_COLUMNS / format->group;
-    const int each_term =
-        format->code_type == operand ? 0 : number_type_of(format->code_type).instructions;
+    const int each_term = codes_are_operands(*format, operand) && !mc_converts_to_bytes(problem)
+                              ? 0
+                              : number_type_of(format->code_type).instructions;
     const int decoding = each_term * mc_weight_terms(problem);
     const int fields = format->offset_type != TYPE_NONE ? 2 : 1;
     // Making floats of two rows' bytes.
     const int widening = type_bits(format->scale_type) == 8 ? 4 * fields * groups : 0;
     if (kernel->scale_sums) {
-        const int factors = problem->quantization.type ? 2 : fields;
+        const int factors =
+            problem->quantization.type && !problem->quantization.by_token ? 2 : fields;
         return decoding + widening +
                groups * (12 + factors * MAX(kernel->tokens, MMA_TOKENS) / 2.0);
     }
+    if (mc_converts_to_bytes(problem))
+        return decoding + (operand == TYPE_I8 ? 48 : 80) +
+               (format->code_type == TYPE_E2M1 ? 32 : 0) + 6 * groups;
     if (format->scale_type == TYPE_NONE)
         return decoding;
     if (format->code_type == TYPE_E2M1) // the decoder's own product scales

@@ -19,6 +19,7 @@ struct mc_kernel_config {
     int is_split_k;          // wgmma: the blocks of a cluster split K
     int swapped;             // wgmma: each warpgroup has 64 of the tokens, and `tiles` whole bands
     int staged_store;        // wgmma: outputs leave through shared memory and spare warps
+    int multicast;           // wgmma: two blocks with neighbouring rows load their tokens once
 };
 
 // What is chosen at launch.

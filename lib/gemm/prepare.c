@@ -5,9 +5,23 @@
 #include "runtime/device.h"
 #include "runtime/parallel.h"
 
+static struct mc_quantization quantization_of(int features, const struct mc_part *part,
+                                              mircuda_activations asked)
+{
+    const struct mc_gemm_family *family = mc_batch_family(features);
+    const int type = asked == MIRCUDA_ACTIVATIONS_INT8 ? TYPE_I8 : TYPE_E4M3;
+    if (asked >= MIRCUDA_ACTIVATIONS_FP8 && part->peaks_at && family->multiplies(features, type))
+        return (struct mc_quantization){type, .by_token = true};
+    const bool in_blocks = family->needs_token_factors && part->format.code_type == TYPE_E4M3 &&
+                           part->format.group == RECORD_COLUMNS;
+    return (struct mc_quantization){
+        in_blocks && asked >= MIRCUDA_ACTIVATIONS_FP8_BLOCKS ? TYPE_E4M3 : TYPE_NONE,
+        asked == MIRCUDA_ACTIVATIONS_FP8_UE8M0 && in_blocks};
+}
+
 struct mc_problem mc_problem_of_part(const mircuda_device *device, const mircuda_layout *layout,
                                      int part, struct mc_problem wanted,
-                                     mircuda_fp8_input fp8_input)
+                                     mircuda_activations activations)
 {
     const struct mc_part *from = &layout->parts[part];
     struct mc_problem problem = wanted;
@@ -17,14 +31,9 @@ struct mc_problem mc_problem_of_part(const mircuda_device *device, const mircuda
     problem.rows = from->rows;
     problem.gather |= from->columns_at || from->lead % 8 || layout->inputs % 8;
 
-    const mircuda_fp8_input asked = fp8_input ? fp8_input : layout->fp8_input;
-    const bool possible = mc_batch_family(device->features)->operand_types >> TYPE_E4M3 & 1 &&
-                          from->format.code_type == TYPE_E4M3 &&
-                          from->format.group == RECORD_COLUMNS && wanted.input_type != TYPE_F32 &&
-                          !wanted.invariant;
-    if (possible && asked >= MIRCUDA_FP8_INPUT_SCALED)
-        problem.quantization =
-            (struct mc_quantization){TYPE_E4M3, asked == MIRCUDA_FP8_INPUT_POWERS_OF_TWO};
+    if (wanted.input_type != TYPE_F32 && !wanted.invariant)
+        problem.quantization = quantization_of(device->features, from,
+                                               activations ? activations : layout->activations);
 
     if (!mc_stores_gate(layout)) {
         problem.gating = !layout->gated      ? GATING_NONE

@@ -1,18 +1,31 @@
 #include "gemm/problem.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "gemm/wgmma/shape.h"
 #include "moe/args.h"
 #include "runtime/numbers.h"
 
-// Up to here the input pass costs more than narrow operands gain.
-enum { MOST_UNQUANTIZED_TOKENS = 64 };
+// Up to here the input pass costs more than narrow operands gain. Weights that must be converted to
+// them need more tokens, or pairs for each expert, to repay that.
+enum { MOST_UNQUANTIZED_TOKENS = 64, MOST_UNCONVERTED_TOKENS = 128, MOST_UNCONVERTED_PAIRS = 64 };
+
+bool mc_converts_to_bytes(const struct mc_problem *problem)
+{
+    const struct record_format *format = &problem->format;
+    return problem->quantization.by_token &&
+           !(codes_are_operands(*format, problem->quantization.type) &&
+             format->scale_type == TYPE_NONE);
+}
 
 struct mc_problem mc_problem_at(const struct mc_problem *problem, int64_t tokens)
 {
     struct mc_problem solved = *problem;
-    if (tokens <= MOST_UNQUANTIZED_TOKENS)
+    const bool repays = problem->kind == MC_DENSE
+                            ? tokens > MOST_UNCONVERTED_TOKENS
+                            : (double)tokens * problem->hit_rate > MOST_UNCONVERTED_PAIRS;
+    if (tokens <= MOST_UNQUANTIZED_TOKENS || (mc_converts_to_bytes(problem) && !repays))
         solved.quantization = (struct mc_quantization){TYPE_NONE};
     return solved;
 }
@@ -59,6 +72,11 @@ bool mc_must_scale_sums(const struct mc_problem *problem)
 {
     const struct record_format *format = &problem->format;
     const int operand = mc_operand_type(problem);
+    // Sums of bytes are scaled for each K tile, or once at the end.
+    if (problem->quantization.type)
+        return !problem->quantization.by_token ||
+               (getenv("X_SUMS") && operand == TYPE_E4M3 && format->group == RECORD_COLUMNS &&
+                problem->features == 90);
     const bool has_offset = format->offset_type != TYPE_NONE;
     const bool foreign = (format->scale_type != TYPE_NONE && format->scale_type != operand) ||
                          (has_offset && format->offset_type != operand);
@@ -66,8 +84,7 @@ bool mc_must_scale_sums(const struct mc_problem *problem)
     if (has_offset && foreign && format->group > 32)
         return true;
     const bool within_f16 = format->super_type == TYPE_F16 || format->scale_type == TYPE_E5M3;
-    return problem->precise || problem->quantization.type ||
-           (foreign && operand == TYPE_F16 && !within_f16);
+    return problem->precise || (foreign && operand == TYPE_F16 && !within_f16);
 }
 
 // An expert's load is binomial. It is taken as normal, between whole tokens.

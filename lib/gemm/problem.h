@@ -24,10 +24,11 @@ enum mc_kind {
     MC_DIRECT_DOWN, // experts_down.cu
 };
 
-// The rounding of activations to a narrow operand type, with a scale for each token and K tile.
+// The rounding of activations to a narrow operand type, with a scale for each token and K tile
+// unless it is `by_token`.
 struct mc_quantization {
     int type; // TYPE_NONE leaves them as they are
-    bool power_of_two_scales;
+    bool power_of_two_scales, by_token;
 };
 
 struct mc_problem {
@@ -61,6 +62,9 @@ static inline bool mc_has_fusions(const struct mc_problem *problem)
 {
     return problem->norm || problem->residual || problem->gating;
 }
+
+// Whether weights are rounded to 8-bit operands, as their codes are none.
+bool mc_converts_to_bytes(const struct mc_problem *problem);
 
 // Whether a table's floats are rounded to one operand, as weights may be.
 bool mc_rounds_table(const struct mc_problem *problem);

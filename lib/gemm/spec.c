@@ -7,6 +7,7 @@ static void configure_input(struct mc_config *config, const struct mc_problem *p
 {
     config->input_type = problem->input_type;
     config->operand_type = mc_operand_type(problem);
+    config->token_scales = problem->quantization.by_token;
     config->gather = transforms && problem->gather;
     config->norm = transforms && problem->norm;
     config->norm_adds_one = config->norm && problem->norm_adds_one;

@@ -3,6 +3,7 @@
 #include "gemm/wgmma/shape.h"
 #include "runtime/device.h"
 #include "runtime/numbers.h"
+#include <stdlib.h>
 
 enum { MAX_STAGES = 32 };
 enum { DENSE = MC_FOR_DENSE, GROUPED = MC_FOR_GROUPED, BOTH = DENSE | GROUPED };
@@ -40,6 +41,24 @@ static bool runs_on(int features)
     return features == 90;
 }
 
+static bool multiplies(int features, int operand_type)
+{
+    (void)features, (void)operand_type;
+    return true;
+}
+
+// Bytes are multiplied so fast that L2 can hardly supply wide tiles, unless blocks share their
+// loads.
+static void offer_whole_k(const struct mc_problem *problem, struct mc_kernel_config kernel,
+                          struct mc_kernel_list *list)
+{
+    mc_offer_kernel(problem, kernel, list);
+    kernel.multicast = true;
+    if ((problem->quantization.type || getenv("X_MULTICAST")) && problem->kind == MC_DENSE &&
+        kernel.tokens >= 128 && kernel.row_warps >= 8)
+        mc_offer_kernel(problem, kernel, list);
+}
+
 static void list_kernels(const struct mc_problem *problem, int tokens, bool serves_batches,
                          struct mc_kernel_list *list)
 {
@@ -54,7 +73,7 @@ static void list_kernels(const struct mc_problem *problem, int tokens, bool serv
                                           .k_slices = shape->k_slices,
                                           .blocks = shape->blocks,
                                           .swapped = shape->swapped};
-        mc_offer_kernel(problem, kernel, list);
+        offer_whole_k(problem, kernel, list);
         kernel.is_split_k = true;
         if (problem->kind == MC_DENSE || shape->tokens <= 32)
             mc_offer_kernel(problem, kernel, list);
@@ -64,14 +83,14 @@ static void list_kernels(const struct mc_problem *problem, int tokens, bool serv
         const bool only_stores = !problem->residual && problem->gating <= GATING_PAIRED;
         kernel.is_split_k = false, kernel.staged_store = true;
         if (is_large && only_stores && problem->output_type != TYPE_F32)
-            mc_offer_kernel(problem, kernel, list);
+            offer_whole_k(problem, kernel, list);
     }
 }
 
-// Each width costs registers, which wide codes leave few of.
+// Each width costs registers, which wide codes leave few of. Int8 lacks the odd ones.
 static int widths(const struct mc_problem *problem, const struct mc_kernel_config *kernel)
 {
-    if (problem->kind != MC_GROUPED || kernel->swapped)
+    if (problem->kind != MC_GROUPED || kernel->swapped || mc_operand_type(problem) == TYPE_I8)
         return 1;
     const int most = type_bits(problem->format.code_type) >= 8 ? 2 : WGMMA_WIDTHS;
     int count = 1;
@@ -85,8 +104,9 @@ static int widths(const struct mc_problem *problem, const struct mc_kernel_confi
 static int batch_of(const struct mc_problem *problem, const struct mc_kernel_config *kernel)
 {
     const bool decodes = problem->format.code_type != mc_operand_type(problem);
-    const int fixed =
-        24 + (decodes ? number_type_of(problem->format.code_type).decoder_registers : 0);
+    const int fixed = 24 +
+                      (decodes ? number_type_of(problem->format.code_type).decoder_registers : 0) +
+                      (mc_converts_to_bytes(problem) ? 6 : 0);
     const int spare = wgmma_registers(kernel->row_warps * kernel->k_slices / 4, kernel->blocks) -
                       mc_sum_registers(kernel) -
                       kernel->tiles * mc_record_registers(problem->format) - fixed;
@@ -111,7 +131,7 @@ static int blocks_in_registers(const struct mc_problem *problem,
 {
     const struct record_format *format = &problem->format;
     const bool possible =
-        kernel->swapped ? problem->quantization.type &&
+        kernel->swapped ? problem->quantization.type && !problem->quantization.by_token &&
                               (format->shared_scales || format->scale_type == TYPE_NONE)
                         : batch_of(problem, kernel) &&
                               (kernel->k_slices == 1 || stages_per_k_tile(problem, kernel) == 1);
@@ -128,6 +148,8 @@ static bool fit(const struct mc_plan_query *query, int room, struct mc_plan *pla
     struct gemm_tiling *tiling = &plan->tiling;
     const int tiles = mc_block_tiles(kernel), slices = kernel->k_slices;
     const int senders = config->split_k * slices - 1, halves = stages_per_k_tile(problem, kernel);
+    if (kernel->multicast && tiling->row_blocks % 2)
+        return false;
     tiling->split_k = config->split_k;
     mc_slice_k(tiling, problem->k_tiles, config->split_k);
     const int columns = tiles * TILE_ROWS / (problem->gating == GATING_PAIRED ? 2 : 1);
@@ -223,32 +245,35 @@ static enum mc_cost_class cost_class(const struct mc_plan_query *query,
 {
     const enum mc_cost_class narrow =
         mc_has_fusions(&query->problem) ? MC_COST_WGMMA_FUSED : MC_COST_WGMMA_NARROW;
-    return kernel->swapped                     ? MC_COST_WGMMA_SWAPPED
-           : query->problem.quantization.type  ? MC_COST_WGMMA_FP8
-           : query->problem.kind == MC_GROUPED ? MC_COST_WGMMA_GROUPED
-           : kernel->tokens <= 32              ? narrow
-           : kernel->tokens <= 96              ? MC_COST_WGMMA
-                                               : MC_COST_WGMMA_WIDE;
+    return kernel->swapped                                          ? MC_COST_WGMMA_SWAPPED
+           : query->problem.quantization.type && kernel->scale_sums ? MC_COST_WGMMA_FP8
+           : query->problem.kind == MC_GROUPED                      ? MC_COST_WGMMA_GROUPED
+           : kernel->tokens <= 32                                   ? narrow
+           : kernel->tokens <= 96                                   ? MC_COST_WGMMA
+                                                                    : MC_COST_WGMMA_WIDE;
 }
 
 // Appends the instruction for this many accumulator fragments; see wgmma/instruction.cuh.
 static void write_instruction(char *text, size_t room, int accums, int operand_type)
 {
-    const bool fp8 = operand_type == TYPE_E4M3;
-    const char *type = fp8 ? "e4m3" : operand_type == TYPE_BF16 ? "bf16" : "f16";
+    const bool int8 = operand_type == TYPE_I8, fp8 = operand_type == TYPE_E4M3;
+    const char *type = int8 ? "s8" : fp8 ? "e4m3" : operand_type == TYPE_BF16 ? "bf16" : "f16";
     const int sums = 4 * accums;
-    mc_append(
-        text, room,
-        " DEVICE void wgmma(AccumFragment (&d)[%d], const u32 (&a)[4], u64 b, bool accumulate)"
-        " { asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %%%d, 0;"
-        " wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s {",
-        accums, sums + 5, accums * MMA_TOKENS, fp8 ? 32 : 16, type, type);
+    mc_append(text, room,
+              " DEVICE void wgmma(SumFragment (&d)[%d], const u32 (&a)[4], u64 b, bool accumulate)"
+              " { asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %%%d, 0;"
+              " wgmma.mma_async.sync.aligned.m64n%dk%d.%s.%s.%s {",
+              accums, sums + 5, accums * MMA_TOKENS, 256 / type_bits(operand_type),
+              int8 ? "s32" : "f32", type, type);
     for (int i = 0; i < sums; i++)
         mc_append(text, room, "%s%%%d", i ? "," : "", i);
-    mc_append(text, room, "}, {%%%d,%%%d,%%%d,%%%d}, %%%d, p, 1, 1%s; }\" :", sums, sums + 1,
-              sums + 2, sums + 3, sums + 4, fp8 ? "" : ", 0");
+    mc_append(text, room, "}, {%%%d,%%%d,%%%d,%%%d}, %%%d, p%s; }\" :", sums, sums + 1, sums + 2,
+              sums + 3, sums + 4,
+              int8  ? ""
+              : fp8 ? ", 1, 1"
+                    : ", 1, 1, 0");
     for (int i = 0; i < sums; i++)
-        mc_append(text, room, "%s\"+f\"(d[%d][%d])", i ? "," : "", i / 4, i % 4);
+        mc_append(text, room, "%s\"+%c\"(d[%d][%d])", i ? "," : "", int8 ? 'r' : 'f', i / 4, i % 4);
     mc_append(
         text, room,
         ": \"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3]), \"l\"(b), \"r\"(+accumulate)); }");
@@ -262,6 +287,7 @@ static mircuda_status load(mircuda_device *device, const struct mc_problem *prob
     config.is_split_k = kernel->is_split_k;
     config.swapped = kernel->swapped;
     config.staged_store = kernel->staged_store;
+    config.multicast = kernel->multicast;
     config.batch = batch_of(problem, kernel);
     config.widths = widths(problem, kernel);
     char instructions[12288] = "#define WGMMA_FUNCTIONS";
@@ -298,6 +324,8 @@ static mircuda_status launch(const mircuda_device *device, const struct mc_probl
     const uint32_t persistent_blocks = device->info.multiprocessors * config->blocks_per_sm;
     if (config->split_k * config->kernel.k_slices == 1)
         shape->grid[0] = MIN(shape->grid[0], persistent_blocks);
+    if (config->kernel.multicast)
+        shape->cluster = 2, shape->grid[0] -= shape->grid[0] % 2;
     shape->block[0] += WARPGROUP_THREADS; // the producers
     if (problem->kind == MC_GROUPED || tokens >= tile_tokens)
         TRY(map_input(device, problem, WHOLE_TILE, tile_tokens, &args));
@@ -309,7 +337,7 @@ static mircuda_status launch(const mircuda_device *device, const struct mc_probl
 const struct mc_gemm_family mc_wgmma = {
     .name = "wgmma",
     .runs_on = runs_on,
-    .operand_types = 1 << TYPE_BF16 | 1 << TYPE_F16 | 1 << TYPE_E4M3,
+    .multiplies = multiplies,
     .needs_token_factors = true,
     .starts_at_any_band = true,
     .list_kernels = list_kernels,

@@ -60,7 +60,7 @@ static struct mc_problem problem_of(const struct mc_expert_gemms *gemms,
     if (down && !gemms->device->chaining)
         wanted.selection.experts = 0;
     return mc_problem_of_part(gemms->device, down ? &gemms->down : &gemms->up,
-                              down ? 0 : projection, wanted, gemms->fp8_input);
+                              down ? 0 : projection, wanted, gemms->activations);
 }
 
 static mircuda_status load_routing(struct mc_expert_gemms *gemms, int index)
@@ -130,7 +130,7 @@ static bool runs_in(const struct mc_expert_gemms *gemms, enum mc_projection proj
 {
     const struct mc_problem *kernel = &gemms->direct[projection].problem;
     const struct mc_problem needed =
-        mc_problem_of_part(gemms->device, layout, 0, *kernel, MIRCUDA_FP8_INPUT_NEVER);
+        mc_problem_of_part(gemms->device, layout, 0, *kernel, MIRCUDA_ACTIVATIONS_16_BITS);
     return layout->part_count == 1 && needed.gather == kernel->gather &&
            !memcmp(&needed.format, &kernel->format, sizeof needed.format);
 }

@@ -18,7 +18,7 @@ struct mc_expert_gemms {
     struct mircuda_layout up, down;
     struct mc_selection selection;
     int experts, all_experts; // in the bank, and in the layer
-    int dtype, activation, fp8_input, max_tokens;
+    int dtype, activation, activations, max_tokens;
     float activation_limit, norm_epsilon;
     bool norm, norm_adds_one, weighs_input;
     bool invariant; // then every call takes the grouped path, with one order of sums

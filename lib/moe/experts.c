@@ -54,7 +54,7 @@ mircuda_status mircuda_experts_create(mircuda_device *device,
         .all_experts = options.experts,
         .dtype = options.dtype,
         .activation = options.activation,
-        .fp8_input = MIRCUDA_FP8_INPUT_NEVER,
+        .activations = MIRCUDA_ACTIVATIONS_16_BITS,
         .max_tokens = (int)options.max_tokens,
         .activation_limit = options.activation_limit,
     };

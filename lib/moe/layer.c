@@ -51,7 +51,7 @@ static mircuda_status check_params(struct mircuda_moe_params *params,
             "bank_experts: expected 0 to %d, got %d", routing->experts, params->bank_experts);
     params->bank_experts = params->bank_experts ? params->bank_experts : routing->experts;
     TRY(mc_check_max_tokens(&params->max_tokens, routing->top_k));
-    TRY(mc_check_fp8_input(params->fp8_input));
+    TRY(mc_check_activations(params->activations));
     TRY(mc_check_norm(params->rms_norm, params->norm_adds_one, params->norm_epsilon));
     TRY(check_expert(params, "", params->up, params->down));
     if (params->shared_up || params->shared_down)
@@ -75,13 +75,13 @@ static mircuda_status prepare_job(void *context, int index)
                                .rms_norm = params->rms_norm && index != MC_SHARED_DOWN,
                                .norm_epsilon = params->norm_epsilon,
                                .batch_invariant = params->batch_invariant,
-                               .fp8_input = params->fp8_input);
+                               .activations = params->activations);
     dense.norm_adds_one = params->norm_adds_one && dense.rms_norm;
     if (index == MC_ROUTER) {
         dense.norm_adds_one &= !params->router_norm;
         dense.output_dtype = MIRCUDA_F32;
         dense.rms_norm |= params->router_norm;
-        dense.fp8_input = MIRCUDA_FP8_INPUT_NEVER;
+        dense.activations = MIRCUDA_ACTIVATIONS_16_BITS;
     } else if (index == MC_SHARED_UP) {
         dense.activation = params->activation;
         dense.activation_limit = params->activation_limit;
@@ -113,7 +113,7 @@ mircuda_status mircuda_moe_create(mircuda_device *device, const struct mircuda_m
         .all_experts = routing.experts,
         .dtype = options.dtype,
         .activation = options.activation,
-        .fp8_input = options.fp8_input,
+        .activations = options.activations,
         .max_tokens = (int)options.max_tokens,
         .activation_limit = options.activation_limit,
         .norm = options.rms_norm,

@@ -147,10 +147,10 @@ mircuda_status mc_check_activation(const mircuda_layout *layout, mircuda_activat
     return MIRCUDA_OK;
 }
 
-mircuda_status mc_check_fp8_input(mircuda_fp8_input fp8_input)
+mircuda_status mc_check_activations(mircuda_activations activations)
 {
-    REQUIRE(fp8_input >= 0 && fp8_input <= MIRCUDA_FP8_INPUT_POWERS_OF_TWO,
-            "fp8_input: expected a MIRCUDA_FP8_INPUT value, got %d", fp8_input);
+    REQUIRE(activations >= 0 && activations <= MIRCUDA_ACTIVATIONS_INT8,
+            "activations: expected a MIRCUDA_ACTIVATIONS value, got %d", activations);
     return MIRCUDA_OK;
 }
 

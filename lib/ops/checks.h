@@ -44,7 +44,7 @@ mircuda_status mc_require_half_type(const char *name, mircuda_dtype dtype);
 mircuda_status mc_require_float_type(const char *name, mircuda_dtype dtype);
 mircuda_status mc_check_activation(const mircuda_layout *layout, mircuda_activation activation,
                                    float limit);
-mircuda_status mc_check_fp8_input(mircuda_fp8_input fp8_input);
+mircuda_status mc_check_activations(mircuda_activations activations);
 mircuda_status mc_check_norm(bool has_norm, bool adds_one, float epsilon);
 mircuda_status mc_require_norm_weight_aligned(const void *weight);
 

@@ -62,13 +62,13 @@ static mircuda_status load_job(void *context, int job)
     mircuda_device *device = head->device;
     // An F32 output also keeps the layer from rounding its weights.
     if (job == FIRST_PASS)
-        return mircuda_linear_create(device,
-                                     mircuda_linear_params(.layout = &head->layout,
-                                                           .input_dtype = head->params.dtype,
-                                                           .output_dtype = MIRCUDA_F32,
-                                                           .max_tokens = head->params.max_tokens,
-                                                           .fp8_input = MIRCUDA_FP8_INPUT_NEVER),
-                                     &head->first_pass);
+        return mircuda_linear_create(
+            device,
+            mircuda_linear_params(.layout = &head->layout, .input_dtype = head->params.dtype,
+                                  .output_dtype = MIRCUDA_F32,
+                                  .max_tokens = head->params.max_tokens,
+                                  .activations = MIRCUDA_ACTIVATIONS_16_BITS),
+            &head->first_pass);
     static const char *const files[] = {"head/head_leaders.cu", "head/head_candidates.cu",
                                         "head/head_top_k.cu", "head/head_measure.cu"};
     struct mc_config config = mc_config_of_format(job == MEASURE ? head->layout.parts[0].format

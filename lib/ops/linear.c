@@ -17,7 +17,7 @@ static mircuda_status check_params(struct mircuda_linear_params *params)
             mircuda_dtype_name(params->output_dtype));
     TRY(mc_check_max_tokens(&params->max_tokens, 1));
     TRY(mc_check_activation(layout, params->activation, params->activation_limit));
-    TRY(mc_check_fp8_input(params->fp8_input));
+    TRY(mc_check_activations(params->activations));
     REQUIRE(!layout->column_shard || !params->rms_norm,
             "rms_norm needs whole rows, and the weights are a column shard");
     return mc_check_norm(params->rms_norm, params->norm_adds_one, params->norm_epsilon);
@@ -38,7 +38,7 @@ static struct mc_problem problem_of(const mircuda_linear *linear, int part)
                                   .precise = params->output_dtype == MIRCUDA_F32,
                                   .invariant = params->batch_invariant,
                               },
-                              params->fp8_input);
+                              params->activations);
 }
 
 mircuda_status mircuda_linear_create(mircuda_device *device,

@@ -172,7 +172,9 @@ static mircuda_status set_up(mircuda_device *device, const struct mircuda_device
     device->features = device->info.architecture;
     device->block_bytes = (int)device->info.shared_bytes;
     if (switched_on(params->portable, "MIRCUDA_PORTABLE")) {
-        device->features = OLDEST_ARCHITECTURE;
+        const char *asked = getenv("MIRCUDA_PORTABLE");
+        device->features =
+            asked && !strcmp(asked, "89") ? MIN(device->features, 89) : OLDEST_ARCHITECTURE;
         device->info.shared_bytes = MIN(device->info.shared_bytes, SMALLEST_SHARED_BYTES);
     }
     device->chaining =

@@ -119,8 +119,21 @@ static void assign_parts(struct mc_packing *packing, bool apart)
         part->row_scales_at |= has_row_scales(member);
         part->biases_at |= member->source.bytes[MC_BIAS] > 0;
         part->columns_at = columns->map != NULL;
-        layout->fp8_input = MAX(layout->fp8_input, member->source.matrix.fp8_input);
+        layout->activations = MAX(layout->activations, member->source.matrix.activations);
     }
+}
+
+// Peaks let weights become 8-bit operands with a scale for each token. That does not pay for short
+// rows, and int32 might not hold the sums of very long ones.
+static bool has_peaks(const struct mc_part *part)
+{
+    const struct record_format *format = &part->format;
+    const bool in_blocks = format->code_type == TYPE_E4M3 && format->scale_type != TYPE_NONE &&
+                           format->group == RECORD_COLUMNS;
+    const int kind = number_type_of(format->code_type).kind;
+    return (kind == KIND_INTEGER || kind == KIND_FLOAT) && type_bits(format->code_type) % 4 == 0 &&
+           type_bits(format->code_type) <= 8 && !format->offset_type && !format->super_type &&
+           !in_blocks && part->k_tiles >= 4 && part->k_tiles <= 1024;
 }
 
 static void assign_memory(mircuda_layout *layout)
@@ -130,12 +143,14 @@ static void assign_memory(mircuda_layout *layout)
         const int64_t rows = round_up(part->rows, BAND_ROWS);
         part->records_at = 1;
         part->row_scales_at |= part->format.shared_scales;
+        part->peaks_at = has_peaks(part);
         const struct {
             int64_t *at, bytes;
         } arrays[] = {
             {&part->records_at, rows / TILE_ROWS * part->k_tiles * record_bytes(part->format)},
             {&part->row_scales_at, rows * (int)sizeof(float)},
             {&part->biases_at, rows * (int)sizeof(float)},
+            {&part->peaks_at, rows * (int)sizeof(float)},
             {&part->columns_at, (int64_t)part->k_tiles * RECORD_COLUMNS * (int)sizeof(int32_t)},
         };
         for (size_t i = 0; i < COUNT_OF(arrays); i++) {
@@ -228,7 +243,7 @@ mircuda_status mircuda_layout_merge(mircuda_layout *layout, const mircuda_layout
     }
     bool alike = merged.inputs == added.inputs && merged.gated == added.gated &&
                  merged.column_shard == added.column_shard &&
-                 merged.part_count == added.part_count && merged.fp8_input == added.fp8_input;
+                 merged.part_count == added.part_count && merged.activations == added.activations;
     int i = 0;
     for (int next = 0; next < merged.part_count && alike; next++) {
         i = next;

@@ -10,8 +10,8 @@ struct mc_part {
     struct record_format format;
     int k_tiles, lead;
     int first_row, rows; // counted through all parts
-    // Offsets into the packed memory. The last three are 0 where the part has none.
-    int64_t records_at, row_scales_at, biases_at, columns_at;
+    // Offsets into the packed memory. All but the first are 0 where the part has none.
+    int64_t records_at, row_scales_at, biases_at, columns_at, peaks_at;
 };
 
 // Has no padding, so that layouts compare as bytes, up to the names.
@@ -19,7 +19,7 @@ struct mircuda_layout {
     int inputs, rows;
     int gated; // in one part gate and up rows alternate; two parts are the gate and the up
     int column_shard;
-    mircuda_fp8_input fp8_input;
+    mircuda_activations activations;
     int part_count;
     int64_t bytes;
     struct mc_part parts[MIRCUDA_MAX_JOINED];

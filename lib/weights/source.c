@@ -197,11 +197,12 @@ mircuda_status mc_source_init(struct mc_source *source, const struct mircuda_mat
     source->groups = ceil_div(m->inputs, m->group_size);
     TRY(format->read(source));
     choose_record(source);
-    REQUIRE(m->fp8_input >= 0 && m->fp8_input <= (source->format.code_type == TYPE_E4M3
-                                                      ? MIRCUDA_FP8_INPUT_POWERS_OF_TWO
-                                                      : MIRCUDA_FP8_INPUT_NEVER),
-            "fp8_input: expected a MIRCUDA_FP8_INPUT value that suits the format %s, got %d",
-            format->name, m->fp8_input);
+    const bool in_blocks = m->activations == MIRCUDA_ACTIVATIONS_FP8_BLOCKS ||
+                           m->activations == MIRCUDA_ACTIVATIONS_FP8_UE8M0;
+    REQUIRE(m->activations >= 0 && m->activations <= MIRCUDA_ACTIVATIONS_INT8 &&
+                (!in_blocks || source->format.code_type == TYPE_E4M3),
+            "activations: expected a MIRCUDA_ACTIVATIONS value that suits the format %s, got %d",
+            format->name, m->activations);
 
     if (m->bias.data)
         TRY(take_bias(source));

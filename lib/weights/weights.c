@@ -127,6 +127,7 @@ static mircuda_status pack_member(const mircuda_weights *weights, const struct m
         .records = weights->memory + part->records_at,
         .row_scales = mc_weights_array(weights, part->row_scales_at),
         .biases = mc_weights_array(weights, part->biases_at),
+        .peaks = mc_weights_array(weights, part->peaks_at),
         .largest_exponents = uploads[EXPONENTS_ROOM].to,
     };
     for (enum mc_role role = 0; role < MC_ROLES; role++)

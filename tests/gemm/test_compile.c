@@ -56,6 +56,9 @@ static const struct mc_problem problems[] = {
     {MC_GROUPED, FP8, TYPES(TYPE_BF16), SWIGLU, EXPERTS, .quantization = {TYPE_E4M3}},
     {MC_GROUPED, {TYPE_U4, 64, TYPE_F16, 4}, TYPES(TYPE_BF16), EXPERTS},
     {MC_GROUPED, MXFP4, TYPES(TYPE_BF16), SWIGLU, EXPERTS},
+    {MC_DENSE, INT4, TYPES(TYPE_BF16), .norm = true, .quantization = {TYPE_I8, .by_token = true}},
+    {MC_GROUPED, MXFP4, TYPES(TYPE_BF16), EXPERTS, .quantization = {TYPE_E4M3, .by_token = true}},
+    {MC_DENSE, {TYPE_E4M3, 128}, TYPES(TYPE_BF16), .quantization = {TYPE_E4M3, .by_token = true}},
     {MC_DENSE, NVFP4, TYPES(TYPE_F16)},
     {MC_DENSE, Q4_K, TYPES(TYPE_BF16), .norm = true},
     {MC_DIRECT_DOWN, Q6_K, TYPES(TYPE_BF16), EXPERTS},
@@ -123,7 +126,10 @@ static mircuda_status compile_kernel(void *context, int index)
 static void compile_products(mircuda_device *device, int architecture)
 {
     for (int i = 0; i < (int)COUNT_OF(problems); i++) {
-        if (problems[i].quantization.type && architecture != 90)
+        const struct mc_quantization bytes = problems[i].quantization;
+        if (bytes.type &&
+            (bytes.by_token ? !mc_batch_family(architecture)->multiplies(architecture, bytes.type)
+                            : architecture != 90))
             continue;
         struct batch batch = {device, problems[i], .first = i + architecture,
                               .stride =

@@ -20,7 +20,7 @@ static const double launch_us = 2.5;
     X(problem., kind) X(problem., k_tiles) X(problem., rows) X(, tokens) X(, in_step) \
     X(problem.format., code_type) X(problem.format., group) X(problem.format., scale_type) \
     X(problem.format., zero_bits) X(problem.format., offset_type) X(problem.format., shared_scales) \
-    X(problem.format., super_type) \
+    X(problem.format., super_type) X(problem.format., fixed_zero) X(problem., quantization.by_token) \
     X(problem., input_type) X(problem., quantization.type) X(problem., output_type) \
     X(problem., norm) X(problem., residual) X(problem., gating) X(problem., gather) \
     X(problem., precise) X(problem., unsorted_input) X(problem.selection., slots) \
@@ -40,11 +40,11 @@ struct plan_name plan_name(const struct mc_plan *plan)
     const struct mc_launch_config *config = &plan->config;
     const struct mc_kernel_config *kernel = &config->kernel;
     struct plan_name name;
-    snprintf(name.text, sizeof name.text, "%s%dt%dw%dk%dc%dr%db%ds%d%s%s%s",
+    snprintf(name.text, sizeof name.text, "%s%dt%dw%dk%dc%dr%db%ds%d%s%s%s%s",
              mc_families[kernel->family]->name, kernel->tokens, kernel->tiles, kernel->row_warps,
              kernel->k_slices, config->split_k, kernel->blocks, config->blocks_per_sm,
              config->weight_stages, kernel->fused ? "F" : "", kernel->swapped ? "X" : "",
-             kernel->staged_store ? "S" : "");
+             kernel->staged_store ? "S" : "", kernel->multicast ? "M" : "");
     return name;
 }
 

@@ -49,6 +49,7 @@ extern "C" __global__ void gemm_mma(gemm_args args)
     let_next_kernel_start();
     const auto extras = early.fetch(0);
     MmaMainloop mainloop;
+    mainloop.set_rows(output, tile, warp.lane);
     mainloop.multiply(weights, input, range.count, warp.lane);
 
     if constexpr (K_SLICES == 1) {

@@ -137,32 +137,34 @@ class InputStages {
     }
 };
 
-// Input that needs no more than a copy runs ahead through a ring. Sixteen lanes copy one token.
+// Input that needs no more than a copy runs ahead through a ring. Sixteen lanes copy one token,
+// or eight if its operands are bytes.
 class CopiedInput : public InputStages {
-    static constexpr int COPIERS = 2 * ROW_WARPS;
+    static constexpr int LANES = OPERAND_BYTES == 1 ? 8 : 16, BYTES = LANES / 8;
+    static constexpr int COPIERS = 32 / LANES * ROW_WARPS;
     // Warps that share a stage know it to be free only at the next K tile's barrier.
     static constexpr int AHEAD = ROW_WARPS == 1 ? STAGES : STAGES - 1;
-    const int copier = 2 * warp.row_warp + warp.lane / 16, term_columns;
+    const int copier = 32 / LANES * warp.row_warp + warp.lane / LANES, term_columns;
     u32 address =
-        shared_address(shared_memory) + at + copier * INPUT_ROW_BYTES + warp.lane % 16 * 16;
+        shared_address(shared_memory) + at + copier * INPUT_ROW_BYTES + warp.lane % LANES * 16;
     const u8 *source;
     int column, unrequested, stage = 0;
 
     DEVICE void copy_next(int to_stage)
     {
         const bool present = (u32)column < (u32)input.width;
-        const u8 *from = source + (present ? 2 * (u32)column : 0);
+        const u8 *from = source + (present ? BYTES * (u32)column : 0);
         if (unrequested-- > 0) {
             UNROLL
             for (int token = 0; token < TOKENS;
-                 token += COPIERS, from += COPIERS * input.stride * 2) {
+                 token += COPIERS, from += COPIERS * input.stride * BYTES) {
                 UNROLL
                 for (int term = 0; term < INPUT_TERMS; term++)
                     if (token + copier < tokens)
                         copy_16<ROW_WARPS == 1 ? THROUGH_L1 : THROUGH_L2>(
                             address + to_stage * STAGE_BYTES + term * TERM_BYTES +
                                 token * INPUT_ROW_BYTES,
-                            from + term * term_columns * 2, present);
+                            from + term * term_columns * BYTES, present);
             }
         }
         column += RECORD_COLUMNS;
@@ -173,14 +175,14 @@ class CopiedInput : public InputStages {
     DEVICE CopiedInput(const gemm_args &args, const Warp &warp, KRange range, i64 first_token,
                        int tokens)
         : InputStages(args, warp, tokens), term_columns(args.k_tiles * RECORD_COLUMNS),
-          source((const u8 *)input.data + (first_token + copier) * input.stride * 2),
-          column(range.begin * RECORD_COLUMNS + warp.lane % 16 * 8 - input.lead),
+          source((const u8 *)input.data + (first_token + copier) * input.stride * BYTES),
+          column(range.begin * RECORD_COLUMNS + warp.lane % LANES * (16 / BYTES) - input.lead),
           unrequested(range.count)
     {
         materialize(address);
         // Harmless before the wait, and it has the address worked out by then.
         if (copier < tokens && (u32)column < (u32)input.width)
-            prefetch_to_l2(source + 2 * (u32)column);
+            prefetch_to_l2(source + BYTES * (u32)column);
     }
 
     DEVICE void start()

@@ -13,20 +13,21 @@ class MmaMainloop {
 
     // For each fragment of tokens: the tiles' sums over the current group, then the input's own
     // sum.
-    using Partials = AccumFragment[TILES + 1];
+    using Partials = SumFragment[TILES + 1];
 
     // Back-to-back mma.sync on one accumulator stall for the tensor cores' latency. A warp that has
     // only one therefore sends odd fragments of K to a second.
-    AccumFragment odd = {};
+    SumFragment odd = {};
+    SumFragment sums[TILES][TOKEN_FRAGMENTS] = {}; // the totals, unless groups are scaled
 
-    DEVICE AccumFragment &sums_of(int fragment, int tile, int token_fragment, Partials &partials)
+    DEVICE SumFragment &sums_of(int fragment, int tile, int token_fragment, Partials &partials)
     {
         return Config::alternates && fragment % 2 ? odd
                : Config::scale_sums               ? partials[tile]
-                                                  : totals[tile][token_fragment];
+                                                  : sums[tile][token_fragment];
     }
 
-    DEVICE void join_odd(AccumFragment &even)
+    DEVICE void join_odd(SumFragment &even)
     {
         UNROLL
         for (int i = 0; i < (Config::alternates ? 4 : 0); i++)
@@ -37,7 +38,7 @@ class MmaMainloop {
                                   const Inputs &inputs, Partials &partials)
     {
         constexpr u32 ONE = pair_constant<OPERAND_TYPE>(1);
-        const int half = fragment % 2 * 2, group = fragment * 16 / GROUP;
+        const int half = fragment % 2 * 2, group = fragment * FRAGMENT_COLUMNS / GROUP;
         UNROLL
         for (int term = PASSES - 1; term >= 0; term--) {
             UNROLL
@@ -49,7 +50,7 @@ class MmaMainloop {
                 mma<OPERAND_TYPE>(partials[TILES], {ONE, ONE, ONE, ONE}, inputs[term][half],
                                   inputs[term][half + 1]);
         }
-        if (!Config::scale_sums || (fragment + 1) * 16 % GROUP)
+        if (!Config::scale_sums || (fragment + 1) * FRAGMENT_COLUMNS % GROUP)
             return;
         join_odd(partials[0]);
         UNROLL
@@ -73,7 +74,7 @@ class MmaMainloop {
         Partials partials[TOKEN_FRAGMENTS] = {};
         const int stage = input.wait();
         UNROLL
-        for (int first = 0; first < FRAGMENTS; first += 2) {
+        for (int first = 0; first < RECORD_COLUMNS / FRAGMENT_COLUMNS; first += 2) {
             Operands operands[2];
             UNROLL
             for (int i = 0; i < 2 * TILES * Weights::TERMS; i++) {
@@ -101,13 +102,22 @@ class MmaMainloop {
   public:
     AccumFragment totals[TILES][TOKEN_FRAGMENTS] = {};
 
+    DEVICE void set_rows(const gemm_output &output, int first_tile, int lane)
+    {
+        UNROLL
+        for (int tile = 0; tile < TILES; tile++)
+            load_peaks(weights[tile], output, first_tile + tile, lane);
+    }
+
     DEVICE void multiply(WarpWeightRing &weight_ring, SliceInputRing &input, int k_tiles, int lane)
     {
         NO_UNROLL
         for (int k_tile = 0; k_tile < k_tiles; k_tile++)
             multiply_k_tile(weight_ring, input, lane);
-        if constexpr (!Config::scale_sums)
-            join_odd(totals[0][0]);
+        if constexpr (!Config::scale_sums) {
+            join_odd(sums[0][0]);
+            take_totals(totals, sums);
+        }
         UNROLL
         for (int i = 0; i < (FOLDS_TERMS ? 4 * TILES : 0); i++) {
             float &total = totals[i / 4][0][i % 4];

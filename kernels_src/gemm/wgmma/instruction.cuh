@@ -4,7 +4,7 @@
 #include "gemm/epilogue.cuh"
 
 // An operand list has no loops, so the host writes this function for each width that is used:
-//     void wgmma(AccumFragment (&sums)[width], const u32 (&first)[4], u64 second, bool accumulate)
+//     void wgmma(SumFragment (&sums)[width], const u32 (&first)[4], u64 second, bool accumulate)
 WGMMA_FUNCTIONS
 
 DEVICE void wgmma_begin()
@@ -24,12 +24,16 @@ DEVICE void wgmma_wait()
 }
 
 // Keeps the compiler from moving a use of the sums across a wait.
-template <int WIDTH>
-DEVICE void fence_accumulators(AccumFragment (&sums)[WIDTH])
+template <int WIDTH, class Number>
+DEVICE void fence_accumulators(Number (&sums)[WIDTH][4])
 {
     UNROLL
-    for (int i = 0; i < 4 * WIDTH; i++)
-        asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+    for (int i = 0; i < 4 * WIDTH; i++) {
+        if constexpr (Config::operand_type == TYPE_I8 && WIDTH)
+            asm volatile("" : "+r"(sums[i / 4][i % 4])::"memory");
+        else
+            asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+    }
 }
 
 // Of an operand made of blocks of 8 rows by 16 bytes, which lie this many bytes apart.

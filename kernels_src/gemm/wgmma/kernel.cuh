@@ -58,6 +58,9 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     // The cluster's barrier says that all reduce buffers are ready.
     if (Config::is_split_k && !cluster.opens_late())
         cluster_arrive();
+    // With multicast, it says that the other block's barriers are.
+    if constexpr (Config::multicast)
+        cluster_arrive(), cluster_wait();
 
     if (warp >= WARPS) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(+PRODUCER_REGISTERS));
@@ -75,6 +78,8 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
             for_each_work_tile(args, first, [&](WorkTile work) {
                 load_input(input_ring, all, work.first_token, range);
             });
+            if constexpr (Config::multicast)
+                input_ring.wait_until_empty();
         } else if (Config::staged_store && warp >= WARPS + 2) {
             for_each_work_tile(args, first, [&](WorkTile work) {
                 staged_store.drain(args.output, work, threadIdx.x % StagedStore::STORE_THREADS);
@@ -97,6 +102,7 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
         gemm_output output = of_expert(args.output, work.expert_offset);
         if (lane < WARP_TILES)
             Epilogue::prefetch_tile(output, tile + lane * Mainloop::TILE_DISTANCE);
+        mainloop.set_rows(output, tile);
         mainloop.multiply(my_k_tiles, work.token_end - work.first_token);
         if constexpr (REDUCES)
             if (!cluster.add(mainloop.totals))

@@ -7,14 +7,15 @@
 
 // Fragments go to the tensor cores in batches. The next batch is converted while they work.
 class WgmmaMainloop {
-    using Sums = AccumFragment[TOKEN_FRAGMENTS];
-    static constexpr int DEPTH = 32 / OPERAND_BYTES; // the columns of a fragment
+    using Sums = SumFragment[TOKEN_FRAGMENTS];
+    static constexpr int DEPTH = FRAGMENT_COLUMNS;
     static constexpr int BATCH = Config::batch, STAGE_FRAGMENTS = STAGE_COLUMNS / DEPTH;
     static constexpr int BATCHES = RECORD_COLUMNS / DEPTH / BATCH * TILES;
     static_assert(!Config::scale_sums || BATCH * DEPTH <= GROUP);
     // Words that are operands as they are must be loaded batch by batch. Loaded at the start of a K
     // tile, they would overwrite those of the wgmmas in flight, and ptxas does not notice.
-    static constexpr bool LOADS_LATE = PLAIN || FP8_INPUT;
+    static constexpr bool LOADS_LATE =
+        PLAIN || (OPERAND_TYPE == TYPE_E4M3 && CODE_TYPE == TYPE_E4M3 && !Weights::STRETCHES);
     using Operands = u32[BATCH][Weights::TERMS][4];
 
     TmaWeightRing &weight_ring;
@@ -22,7 +23,7 @@ class WgmmaMainloop {
     const int warp, own_lane;
     Weights weights[TILES];
     Operands operands[2];
-    Sums partials[Config::scale_sums ? TILES : 1] = {};
+    Sums partials[TILES] = {}; // of one group, or without scale_sums of all K
     // For the group in `partials`.
     float2 scales[TILES] = {}, offsets[TILES] = {};
     const float2 *factors = nullptr;
@@ -50,7 +51,7 @@ class WgmmaMainloop {
             const int column = (first + operand % BATCH) % STAGE_FRAGMENTS * DEPTH;
             const int at = (term * STAGE_BOXES + column / BOX_COLUMNS) * BOX_BYTES +
                            column % BOX_COLUMNS * OPERAND_BYTES;
-            wgmma((AccumFragment(&)[WIDTH])sums, from[operand % BATCH][operand / BATCH],
+            wgmma((SumFragment(&)[WIDTH])sums, from[operand % BATCH][operand / BATCH],
                   stage + at / 16, accumulate || i);
         }
         wgmma_commit();
@@ -62,8 +63,7 @@ class WgmmaMainloop {
         wgmma_wait<0>();
         UNROLL
         for (int tile = 0; tile < TILES; tile++)
-            fence_accumulators(
-                (AccumFragment(&)[WIDTH])(Config::scale_sums ? partials[tile] : totals[tile]));
+            fence_accumulators((SumFragment(&)[WIDTH])partials[tile]);
     }
 
     // They must have finished.
@@ -121,7 +121,7 @@ class WgmmaMainloop {
                     offsets[i] = weights[i].offset(first * DEPTH / GROUP);
                 }
             }
-            issue<WIDTH>(Config::scale_sums ? partials[tile] : totals[tile], operands[batch % 2],
+            issue<WIDTH>(partials[tile], operands[batch % 2],
                          box_descriptor(input_ring.memory(input_stage)), first, !new_group);
             wgmma_wait<1>();
             factors = (const float2 *)(input_ring.memory(input_stage) + FACTORS_AT) +
@@ -159,10 +159,12 @@ class WgmmaMainloop {
         else if (k_tiles > 0)
             add_partials<WIDTH>();
         release_input();
+        if constexpr (!Config::scale_sums)
+            take_totals(totals, partials);
     }
 
   public:
-    Sums totals[TILES] = {};
+    AccumFragment totals[TILES][TOKEN_FRAGMENTS] = {};
 
     // Where the totals lie within the work tile, and the lane whose outputs they are.
     static constexpr int TILE_DISTANCE = BAND_TILES;
@@ -173,6 +175,13 @@ class WgmmaMainloop {
     DEVICE WgmmaMainloop(TmaWeightRing &weight_ring, TmaInputRing &input_ring, int warp, int lane)
         : weight_ring(weight_ring), input_ring(input_ring), warp(warp), own_lane(lane)
     {
+    }
+
+    DEVICE void set_rows(const gemm_output &output, int first_tile)
+    {
+        UNROLL
+        for (int tile = 0; tile < TILES; tile++)
+            load_peaks(weights[tile], output, first_tile + tile * TILE_DISTANCE, own_lane);
     }
 
     // Multiplies at least the first `tokens` tokens.

@@ -102,6 +102,8 @@ class SwappedMainloop {
     {
     }
 
+    DEVICE void set_rows(const gemm_output & /*output*/, int /*first_tile*/) {}
+
     DEVICE void multiply(int k_tiles, int /*tokens*/)
     {
         wait_for_operands();
