@@ -16,8 +16,8 @@ struct reader {
 // A GGUF block's path is its whole layer's, so only the names tell its parts from the rest.
 static bool in_gguf_block(const char *name)
 {
-    static const char *const patterns[] = {"*exps.*",    "*" MC_GGUF_SHARED ".*", "ffn_gate_inp*",
-                                           "exp_probs*", "ffn_latent*",           "*tid2eid*"};
+    static const char *const patterns[] = {"*exps.*",    "*_shexp.*",   "ffn_gate_inp*",
+                                           "exp_probs*", "ffn_latent*", "*tid2eid*"};
     for (size_t i = 0; i < COUNT_OF(patterns); i++)
         if (!fnmatch(patterns[i], name, 0))
             return true;

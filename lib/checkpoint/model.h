@@ -7,9 +7,6 @@
 
 enum { MC_SPELLINGS = 2 };
 
-// GGUF's shared expert is no module, but matrices of the block whose names end so.
-#define MC_GGUF_SHARED "_shexp"
-
 // What a model_type fixes. Names follow the block's path, and are NULL for what it lacks. Where
 // writers differ on one, the first that a checkpoint has applies.
 struct mc_family {

@@ -1,7 +1,5 @@
 #include "checkpoint/fixture.h"
 
-#include "runtime/numbers.h"
-
 FILE *create_file(const char *path)
 {
     remove(path); // some file systems flush a file that is rewritten in place, which is slow
@@ -221,7 +219,7 @@ void assert_block_is(const struct mircuda_block *b, const char *expected)
         {" shared_gate", b->shared_gate.format},
     };
     char text[256] = "";
-    for (size_t i = 0; i < COUNT_OF(fields); i++)
+    for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)
         if (fields[i].value != 0)
             sprintf(text + strlen(text), fields[i].format, fields[i].value);
     assert_string_equal(text, expected);

@@ -3,7 +3,7 @@ command_path = {
   'MIRCUDA_OVERHEAD': mircuda_overhead.full_path(),
 }
 
-program = executable('test_command', 'test_command.c',
+program = executable('test_command', ['test_command.c', '../checkpoint/fixture.c'],
                      dependencies: [cmocka, command_dep], include_directories: test_includes)
 test('command', program, suite: 'host', protocol: 'tap', env: mock_env + command_path,
      depends: [mircuda_command, mircuda_overhead, mock_driver], timeout: 300)

@@ -1,5 +1,6 @@
 // The command as its users meet it. The mock driver stands in for the real one, with no GPU unless
 // a test asks for one. It runs no kernel, so there every result is wrong.
+#include "checkpoint/fixture.h"
 #include "command/mixture.h"
 
 #define WITH_GPU "MOCK_CUDA_GPUS=1 "
@@ -59,6 +60,18 @@ static void info_says_what_is_there_and_what_is_not(void **state)
     expect(WITH_GPU MIRCUDA "info", 0, "sm_90, 132 multiprocessors");
     expect(WITH_GPU "MOCK_CUDA_ARCH=75 " MIRCUDA "info", 0, "needs 8.0 or later");
     expect("MIRCUDA_NVRTC=absent " MIRCUDA "info", 0, "NVRTC    none: ");
+}
+
+static void takes_a_gguf_file(void **state)
+{
+    (void)state;
+    write_gguf("m.gguf", "", "layer.weight:12:72,256");
+    write_input(two_tokens);
+    expect(MIRCUDA "inspect m.gguf | tr -s ' '", 0, "layer q4_k 4.5 256 256x72\n1 quantized");
+    expect(MIRCUDA "apply m.gguf layer --input input.safetensors --output out --reference && "
+                   "head -c 100 out | tail -c 92",
+           0, "[2,72]");
+    expect("cp m.gguf n.gguf && " MIRCUDA "inspect .", 1, "m.gguf, n.gguf");
 }
 
 static void inspect_lists_layers_and_names_a_bad_one(void **state)
@@ -266,6 +279,7 @@ int main(void)
         model_test(work_for_a_missing_gpu_gives_3),
         model_test(info_says_what_is_there_and_what_is_not),
         model_test(inspect_lists_layers_and_names_a_bad_one),
+        model_test(takes_a_gguf_file),
         model_test(apply_runs_the_reference),
         model_test(a_failed_apply_leaves_the_output_as_it_was),
         model_test(apply_replaces_only_a_regular_file),

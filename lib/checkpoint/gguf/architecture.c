@@ -4,7 +4,7 @@
 #include "runtime/numbers.h"
 
 #define ROUTER .router = {"ffn_gate_inp"}
-#define SHARED .shared = MC_GGUF_SHARED
+#define SHARED .shared = "shexp" // no module: experts.c has the names of its matrices
 #define QWEN_BLOCK ROUTER, SHARED, .shared_gate = "ffn_gate_inp_shexp"
 #define BY_KEYS ROUTER, SHARED, .traits = MC_NORM_TOPK_PROB | MC_SHARED_COUNT
 #define V3_BLOCK BY_KEYS, .choice_bias = {MC_GGUF_CHOICE_BIAS}

@@ -8,11 +8,11 @@
 struct mc_scheme {
     mircuda_format format;
     int bits, group_size, block_rows;
-    bool symmetric; // the settings say so outright
-    bool shuffled;  // the inputs of a group are not neighbours
-    mircuda_fp8_input fp8_input;
+    bool symmetric;     // the settings say so outright
+    bool shuffled;      // the inputs of a group are not neighbours
     bool global_scale;  // the settings promise one
     bool nvfp4_experts; // FP8, but for the layers whose tensors are NVFP4's
+    mircuda_fp8_input fp8_input;
 };
 
 #define MC_UNQUANTIZED ((struct mc_scheme){MIRCUDA_FORMAT_PLAIN, .group_size = -1})
