@@ -121,7 +121,12 @@ static struct mc_scheme refine_fp8(const struct mc_module *module, struct mc_sch
     if (fp8.nvfp4_experts &&
         (mc_module_find(module, "weight_scale_2") || mc_module_find(module, "weight_packed")))
         return MC_NVFP4_SCHEME;
-    return codes && codes->tensor.dtype == MIRCUDA_I8 ? MC_MXFP4_SCHEME : fp8;
+    if (!codes || codes->tensor.dtype != MIRCUDA_I8)
+        return fp8;
+    struct mc_scheme mxfp4 = MC_MXFP4_SCHEME;
+    if (fp8.activations)
+        mxfp4.activations = MIRCUDA_ACTIVATIONS_FP8;
+    return mxfp4;
 }
 
 static mircuda_status find_scheme(const struct mc_module *module, struct mc_scheme *scheme)
@@ -272,7 +277,7 @@ mircuda_status mc_module_matrix(const struct mc_module *module, struct mircuda_m
     layer.matrix =
         *mircuda_matrix(.format = scheme->format, .bits = scheme->bits,
                         .group_size = scheme->group_size, .block_rows = scheme->block_rows,
-                        .fp8_input = scheme->fp8_input);
+                        .activations = scheme->activations);
     const struct mc_layout *layout = find_layout(module, scheme->format);
     TRY(take_all(&layer, layout));
     TRY(layout->read(&layer));

@@ -80,7 +80,7 @@
 // A global scale is marked as a factor (*), a divisor (/) or a maximum (^).
 static const struct good_layer {
     const char *settings, *tensors, *expected;
-    mircuda_fp8_input fp8_input;
+    mircuda_activations activations;
 } accepted[] = {
     {AWQ, AWQ_LAYER " l.bias:F16:16", AWQ_READ " bias"},
     {"'version':'GEMM','quant_method':'AWQ','w_bit':4,'bits':null,'q_group_size':32.0", AWQ_LAYER,
@@ -127,7 +127,23 @@ static const struct good_layer {
     {ROUND_FP8 ",'group_size':0,'extra_config':{'l':{'group_size':-1}}",
      FP8_CODES " l.weight_scale:BF16:16", "fp8 8 64x16 -1/0 weight weight_scale"},
     {ROUND_FP8 ",'packing_format':'auto_round:fp8','group_size':[8,32],'act_bits':8",
-     DIVISORS("2,2"), "fp8 8 64x16 32/8 weight weight_scale_inv", MIRCUDA_FP8_INPUT_SCALED},
+     DIVISORS("2,2"), "fp8 8 64x16 32/8 weight weight_scale_inv", MIRCUDA_ACTIVATIONS_FP8_BLOCKS},
+
+    {PACKING(":auto_gptq") ",'act_bits':8", GPTQ_LAYER, GPTQ_READ, MIRCUDA_ACTIVATIONS_INT8},
+    {PACKING(":auto_gptq") ",'act_bits':8,'act_data_type':'fp8'", GPTQ_LAYER, GPTQ_READ,
+     MIRCUDA_ACTIVATIONS_FP8},
+    {CT_INT4("},'input_activations':{'type':'int','num_bits':8"), CT_LAYER, CT_READ,
+     MIRCUDA_ACTIVATIONS_INT8},
+    {CT_INT4("},'input_activations':{'type':'float','num_bits':8"), CT_LAYER, CT_READ,
+     MIRCUDA_ACTIVATIONS_FP8},
+    {CT_INT4("},'input_activations':{'type':'float','num_bits':4"), CT_LAYER, CT_READ},
+    {FP8 ",'activation_scheme':'dynamic','weight_block_size':[8,32]", DIVISORS("2,2"),
+     "fp8 8 64x16 32/8 weight weight_scale_inv", MIRCUDA_ACTIVATIONS_FP8_BLOCKS},
+    {FP8 ",'activation_scheme':'dynamic','weight_block_size':[8,32],'scale_fmt':'ue8m0'",
+     DIVISORS("2,2"), "fp8 8 64x16 32/8 weight weight_scale_inv", MIRCUDA_ACTIVATIONS_FP8_UE8M0},
+    {"'quant_method':'mxfp8','activation_scheme':'dynamic'",
+     FP8_CODES " l.weight_scale_inv:U8:16,2", "fp8 8 64x16 32/1 weight weight_scale_inv",
+     MIRCUDA_ACTIVATIONS_FP8},
 
     {CT_INT4(""), CT_LAYER, CT_READ},
     {CT_INT4("") ",'sparsity_config':{'format':'dense'},'transform_config':{}", CT_LAYER, CT_READ},
@@ -167,15 +183,16 @@ static const struct good_layer {
      DIVIDING_READ("32/8")},
     {DIVIDING ",'weight_block_size':[8,32],'dynamic':{'l':{'weight_scale_method':'row'}}",
      DIVISORS("16"), DIVIDING_READ("-1/0")},
-    {FP8 ",'format':'fp8','activation_scheme':'static'", FP8_LAYER, FP8_READ},
-    {FP8 ",'activation_scheme':'static'", FP8_LAYER, FP8_READ},
-    {FP8 ",'activation_scheme':'dynamic'", FP8_LAYER, FP8_READ, MIRCUDA_FP8_INPUT_SCALED},
+    {FP8 ",'format':'fp8','activation_scheme':'static'", FP8_LAYER, FP8_READ,
+     MIRCUDA_ACTIVATIONS_FP8},
+    {FP8 ",'activation_scheme':'static'", FP8_LAYER, FP8_READ, MIRCUDA_ACTIVATIONS_FP8},
+    {FP8 ",'activation_scheme':'dynamic'", FP8_LAYER, FP8_READ, MIRCUDA_ACTIVATIONS_FP8},
     {FP8 ",'activation_scheme':'dynamic','scale_fmt':'ue8m0'", FP8_LAYER, FP8_READ,
-     MIRCUDA_FP8_INPUT_POWERS_OF_TWO},
+     MIRCUDA_ACTIVATIONS_FP8},
     {CT_FP8("'strategy':'tensor'", ",'input_activations':{'type':'float','num_bits':8}"), FP8_LAYER,
-     FP8_READ, MIRCUDA_FP8_INPUT_SCALED},
+     FP8_READ, MIRCUDA_ACTIVATIONS_FP8},
     {CT_FP8("'strategy':'tensor'", ",'input_activations':{'type':'int','num_bits':8}"), FP8_LAYER,
-     FP8_READ},
+     FP8_READ, MIRCUDA_ACTIVATIONS_INT8},
 
     {CT_MXFP4 ",'version':'0.14.0'", "l.weight_packed:U8:16,32 l.weight_scale:U8:16,2",
      MXFP4_READ "weight_packed weight_scale"},
@@ -195,7 +212,7 @@ static const struct good_layer {
     {"'bits':8,'mode':'mxfp8'", "l.weight:U32:16,16 l.scales:U8:16,2",
      "fp8 8 64x16 32/0 weight scales"},
     {FP8 ",'activation_scheme':'dynamic','weight_block_size':[128,128]",
-     "l.weight:I8:16,32 l.scale:F8_E8M0:16,2", MXFP4_READ "weight scale"},
+     "l.weight:I8:16,32 l.scale:F8_E8M0:16,2", MXFP4_READ "weight scale", MIRCUDA_ACTIVATIONS_FP8},
     {FP8 ",'moe_quant_algo':'NVFP4'", NVFP4_LAYER,
      NVFP4_READ "weight weight_scale *weight_scale_2"},
     {FP8 ",'moe_quant_algo':'NVFP4'", FP8_LAYER, FP8_READ},
@@ -207,13 +224,14 @@ static const struct good_layer {
     {"'quant_algo':'nvfp4'", NVFP4_LAYER, NVFP4_READ "weight weight_scale *weight_scale_2"},
     {MODELOPT("W4A8_NVFP4_FP8") ",'group_size':32",
      "l.weight:U8:16,32 l.weight_scale:F8_E4M3:16,2 l.weight_scale_2:F32:",
-     "nvfp4 4 64x16 32/0 weight weight_scale *weight_scale_2"},
+     "nvfp4 4 64x16 32/0 weight weight_scale *weight_scale_2", MIRCUDA_ACTIVATIONS_FP8},
     {"'quant_method':'modelopt_fp4','quant_algo':'NVFP4'", NVFP4_LAYER,
      NVFP4_READ "weight weight_scale *weight_scale_2"},
-    {MODELOPT("W4A8_MXFP4_FP8"), MXFP4_LAYER, MXFP4_READ "weight weight_scale"},
-    {MODELOPT("FP8"), FP8_LAYER, FP8_READ, MIRCUDA_FP8_INPUT_SCALED},
+    {MODELOPT("W4A8_MXFP4_FP8"), MXFP4_LAYER, MXFP4_READ "weight weight_scale",
+     MIRCUDA_ACTIVATIONS_FP8},
+    {MODELOPT("FP8"), FP8_LAYER, FP8_READ, MIRCUDA_ACTIVATIONS_FP8},
     {MODELOPT("FP8_PER_CHANNEL_PER_TOKEN"), FP8_CODES " l.weight_scale:F32:16",
-     "fp8 8 64x16 -1/0 weight weight_scale", MIRCUDA_FP8_INPUT_SCALED},
+     "fp8 8 64x16 -1/0 weight weight_scale", MIRCUDA_ACTIVATIONS_FP8},
     {MODELOPT("FP8_PB_WO"), "l.weight:F8_E4M3:16,320 l.weight_scale:F32:1,1,3,1",
      "fp8 8 320x16 128/128 weight weight_scale"},
     {MIXED("'k':{'quant_algo':'FP8'},'l':{'quant_algo':'MXFP4'}"), MXFP4_LAYER,
@@ -226,6 +244,8 @@ static const struct good_layer {
      MXFP4_READ "weight weight_scale"},
     {BNB, "l.weight:U8:512,1" BNB_TABLES BNB_STATE,
      "bitsandbytes 4 64x16 64/0 weight weight.absmax"},
+    {QUARK("{'weight':{'dtype':'fp4'},'input_tensors':{'dtype':'fp8_e4m3'}}"), MXFP4_LAYER,
+     MXFP4_READ "weight weight_scale", MIRCUDA_ACTIVATIONS_FP8},
     {BNB, "l.weight:BF16:256,1" BNB_TABLES BNB_STATE,
      "bitsandbytes 4 64x16 64/0 weight weight.absmax"},
 };
@@ -252,7 +272,7 @@ static void describes_each_format(void **state)
             sprintf(text + length, " %c%s", "*/^"[m.global_scale_kind],
                     m.global_scale.name + strlen("l."));
         assert_string_equal(text, row->expected);
-        assert_int_equal(m.fp8_input, row->fp8_input);
+        assert_int_equal(m.activations, row->activations);
         assert_int_equal(mircuda_checkpoint_layer_count(checkpoint),
                          m.format != MIRCUDA_FORMAT_PLAIN);
         mircuda_checkpoint_close(checkpoint);

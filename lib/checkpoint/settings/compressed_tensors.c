@@ -71,13 +71,6 @@ static mircuda_status read_group_scheme(json_object *settings, json_object *grou
                     "num_bits: expected %d symmetric bits for float weights, got %d %ssymmetric",
                     storage->float_bits, scheme->bits, scheme->symmetric ? "" : "a");
 
-    // Static input scales count too: one for each token and 128 inputs is at least as precise.
-    json_object *inputs = json_object_object_get(group, "input_activations");
-    if (scheme->format == MIRCUDA_FORMAT_FP8 &&
-        mc_json_is(json_object_object_get(inputs, "type"), "float") &&
-        json_object_get_int(json_object_object_get(inputs, "num_bits")) == 8)
-        scheme->fp8_input = MIRCUDA_FP8_INPUT_SCALED;
-
     int strategy = mc_json_has(weights, "group_size") || storage >= &storages[MXFP8] ? GROUP
                    : storage == &storages[PACKED]                                    ? CHANNEL
                                                                                      : TENSOR;
@@ -92,6 +85,12 @@ static mircuda_status read_group_scheme(json_object *settings, json_object *grou
     } else if (strategy == TENSOR) {
         scheme->block_rows = -1;
     }
+
+    json_object *inputs = json_object_object_get(group, "input_activations");
+    if (json_object_get_int(json_object_object_get(inputs, "num_bits")) == 8)
+        scheme->activations = mc_json_is(json_object_object_get(inputs, "type"), "float")
+                                  ? mc_fp8_activations(scheme)
+                                  : MIRCUDA_ACTIVATIONS_INT8;
 
     if (json_object_is_type(json_object_object_get(weights, "actorder"), json_type_boolean))
         return mc_json_bool(weights, "actorder", &scheme->shuffled);

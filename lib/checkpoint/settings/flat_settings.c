@@ -11,8 +11,10 @@ struct draft {
     struct mc_scheme scheme;
     bool desc_act, static_groups;
     bool old_gptqmodel;
-    bool floats; // auto-round's, like the next
+    bool floats;    // auto-round's
+    bool exponents; // the activations' scales are powers of two
     int act_bits;
+    json_object *act_type; // if NULL, that of the weights
 };
 
 static const char *after(const char *text, const char *prefix)
@@ -74,9 +76,9 @@ static mircuda_status start_fp8(json_object *settings, struct draft *draft)
     TRY(mc_json_choice(settings, "moe_quant_algo", "nvfp4|w4a16_nvfp4", &hybrid));
     draft->scheme.nvfp4_experts = hybrid >= 0;
     TRY(mc_json_choice(settings, "scale_fmt", "float|ue8m0", &exponents));
-    if (mc_json_is(json_object_object_get(settings, "activation_scheme"), "dynamic"))
-        draft->scheme.fp8_input =
-            exponents ? MIRCUDA_FP8_INPUT_POWERS_OF_TWO : MIRCUDA_FP8_INPUT_SCALED;
+    draft->exponents = exponents;
+    if (mc_json_place(json_object_object_get(settings, "activation_scheme"), "dynamic|static") >= 0)
+        draft->act_bits = 8;
     return MIRCUDA_OK;
 }
 
@@ -159,6 +161,7 @@ static mircuda_status read_auto_round(json_object *level, struct draft *draft)
         TRY(mc_json_choice(level, "data_type", "fp|int|int_sym|int_asym", &type));
     draft->floats = !type;
     TRY(mc_json_int(level, "act_bits", &draft->act_bits));
+    TRY(mc_json_field(level, "act_data_type", json_type_string, &draft->act_type));
     if (!draft->floats)
         return read_integers(level, draft);
     // A group_size is a block, -1 for a row or 0 for the whole matrix.
@@ -168,6 +171,17 @@ static mircuda_status read_auto_round(json_object *level, struct draft *draft)
         scheme->group_size = scheme->group_size ? scheme->group_size : -1;
     }
     return read_fp8(level, scheme);
+}
+
+static mircuda_activations eight_bit_activations(const struct draft *draft,
+                                                 const struct mc_scheme *scheme)
+{
+    if (draft->act_type ? after(json_object_get_string(draft->act_type), "int") != NULL
+                        : !draft->floats && draft->method != MC_FP8)
+        return MIRCUDA_ACTIVATIONS_INT8;
+    const mircuda_activations fp8 = mc_fp8_activations(scheme);
+    return fp8 == MIRCUDA_ACTIVATIONS_FP8_BLOCKS && draft->exponents ? MIRCUDA_ACTIVATIONS_FP8_UE8M0
+                                                                     : fp8;
 }
 
 // Lays `level` over the draft, and adds `rule` with the scheme that results.
@@ -188,8 +202,6 @@ static mircuda_status add_rule(json_object *level, struct draft *draft, struct m
                         scheme->bits);
         if (draft->floats)
             scheme->format = MIRCUDA_FORMAT_FP8;
-        if (draft->act_bits == 8)
-            scheme->fp8_input = MIRCUDA_FP8_INPUT_SCALED;
     } else if (scheme->format == MIRCUDA_FORMAT_FP8) {
         return BAD_FILE("packing_format: expected one for integers, as data_type is int");
     } else if (scheme->format == MIRCUDA_FORMAT_MARLIN &&
@@ -200,6 +212,8 @@ static mircuda_status add_rule(json_object *level, struct draft *draft, struct m
                draft->old_gptqmodel) {
         scheme->format = MIRCUDA_FORMAT_GPTQ_V1_GPTQMODEL_6;
     }
+    if (draft->act_bits == 8 && scheme->format != MIRCUDA_FORMAT_PLAIN)
+        scheme->activations = eight_bit_activations(draft, scheme);
     rules->mlx |= scheme->format == MIRCUDA_FORMAT_MLX_AFFINE;
     return mc_rules_add(rules, rule);
 }

@@ -8,13 +8,13 @@ static mircuda_status add_rule(json_object *level, struct mc_rule rule, struct m
     const struct mc_scheme schemes[] = {
         MC_NVFP4_SCHEME,
         MC_NVFP4_SCHEME,
-        {MIRCUDA_FORMAT_NVFP4, 4, 32},
+        {MIRCUDA_FORMAT_NVFP4, 4, 32, .activations = MIRCUDA_ACTIVATIONS_FP8},
         MC_MXFP4_SCHEME,
         MC_MXFP4_SCHEME,
-        MC_MXFP4_SCHEME,
-        {MIRCUDA_FORMAT_FP8, 8, 32, .fp8_input = MIRCUDA_FP8_INPUT_SCALED},
-        {MIRCUDA_FORMAT_FP8, 8, -1, -1, .fp8_input = MIRCUDA_FP8_INPUT_SCALED},
-        {MIRCUDA_FORMAT_FP8, 8, -1, .fp8_input = MIRCUDA_FP8_INPUT_SCALED},
+        {MIRCUDA_FORMAT_MXFP4, 4, 32, .activations = MIRCUDA_ACTIVATIONS_FP8},
+        {MIRCUDA_FORMAT_FP8, 8, 32, .activations = MIRCUDA_ACTIVATIONS_FP8},
+        {MIRCUDA_FORMAT_FP8, 8, -1, -1, .activations = MIRCUDA_ACTIVATIONS_FP8},
+        {MIRCUDA_FORMAT_FP8, 8, -1, .activations = MIRCUDA_ACTIVATIONS_FP8},
         {MIRCUDA_FORMAT_FP8, 8, 128, 128},
     };
     int algorithm = -1;

@@ -22,6 +22,10 @@ static mircuda_status add_rule(json_object *entry, struct mc_rule rule, struct m
     rule.scheme = MC_UNQUANTIZED;
     if (weight)
         TRY_IN("weight", read_scheme(weight, &rule.scheme));
+    json_object *inputs =
+        json_object_object_get(json_object_object_get(entry, "input_tensors"), "dtype");
+    if (mc_json_is(inputs, "fp8_e4m3"))
+        rule.scheme.activations = MIRCUDA_ACTIVATIONS_FP8;
     return mc_rules_add(rules, rule);
 }
 

@@ -28,6 +28,15 @@ static void free_stored(json_object *holder, void *data)
     free(stored);
 }
 
+mircuda_activations mc_fp8_activations(const struct mc_scheme *scheme)
+{
+    const bool fp8 =
+        scheme->format == MIRCUDA_FORMAT_FP8 || scheme->format == MIRCUDA_FORMAT_FP8_DIVIDING;
+    const bool mxfp8 = scheme->group_size == 32 && scheme->block_rows <= 1;
+    return fp8 && scheme->group_size != -1 && !mxfp8 ? MIRCUDA_ACTIVATIONS_FP8_BLOCKS
+                                                     : MIRCUDA_ACTIVATIONS_FP8;
+}
+
 static mircuda_status check_scheme(const struct mc_scheme *scheme)
 {
     if (scheme->format == MIRCUDA_FORMAT_PLAIN)

@@ -12,12 +12,16 @@ struct mc_scheme {
     bool shuffled;      // the inputs of a group are not neighbours
     bool global_scale;  // the settings promise one
     bool nvfp4_experts; // FP8, but for the layers whose tensors are NVFP4's
-    mircuda_fp8_input fp8_input;
+    mircuda_activations activations;
 };
 
 #define MC_UNQUANTIZED ((struct mc_scheme){MIRCUDA_FORMAT_PLAIN, .group_size = -1})
 #define MC_MXFP4_SCHEME ((struct mc_scheme){MIRCUDA_FORMAT_MXFP4, 4, 32})
 #define MC_NVFP4_SCHEME ((struct mc_scheme){MIRCUDA_FORMAT_NVFP4, 4, 16})
+
+// Where settings ask for FP8 activations: in blocks beside weights in blocks, and otherwise with a
+// scale for each token. That also stands in for static scales, and for those of MXFP8.
+mircuda_activations mc_fp8_activations(const struct mc_scheme *scheme);
 
 // A PATTERN is anchored at the start of a path. A SEARCH is not, and is dropped if it is malformed.
 // A TREE is a path and all below it, of which the longest wins. A GLOB has a shell's wildcards.
