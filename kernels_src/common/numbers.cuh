@@ -75,7 +75,7 @@ DEVICE constexpr u32 constant_term(double value, int term)
     const double size = value < 0 ? -value : value;
     while (size != 0 && size < step * (1 << fraction_bits))
         step /= 2, exponent--;
-    const u32 steps = (u32)(size / step + 0.5);
+    const u32 steps = ((u32)(2 * size / step) + 1) / 2;
     if (term)
         return constant_term<TYPE>(value - (value < 0 ? -step : step) * steps, term - 1);
     const u32 bits = (((TYPE == TYPE_BF16 ? 127 : 15) + exponent - 1) << fraction_bits) + steps;

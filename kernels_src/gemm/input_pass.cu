@@ -95,7 +95,7 @@ DEVICE void store_bytes(u8 *to, const Eight &values, float scale)
     for (int i = 0; i < 4; i++) {
         const float2 pair = values.pairs[i];
         // The sum's last place is 1, so its low byte is the rounded integer.
-        const auto hosted = [&](float value) {
+        [[maybe_unused]] const auto hosted = [&](float value) {
             return __float_as_uint(fmaf(value, inverse, 0x1.8p23f));
         };
         const u32 codes = OPERAND_TYPE == TYPE_I8

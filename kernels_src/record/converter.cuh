@@ -282,7 +282,7 @@ class Converter {
                 static_assert(BF16 || SCALE_TYPE == TYPE_E5M3);
                 operand[i] = pair_multiply<TYPE>(tiny_e2m1(fragment, i),
                                                  both(lifted_scales<TYPE>(group), row));
-            } else if constexpr (SCALE_TYPE == TYPE && OFFSET_TYPE == TYPE) {
+            } else if constexpr (SCALE_TYPE == TYPE && OFFSET_TYPE == SCALE_TYPE) {
                 const u32 shrunk =
                     BF16 ? pair_multiply<TYPE>(offsets[group], pair_constant<TYPE>(1, -6))
                          : offsets[group];

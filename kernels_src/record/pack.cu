@@ -38,7 +38,8 @@ DEVICE u32 gather_codes(const pack_args &args, u32 *words, int row, int half, in
                 code %= 1 << BITS;
             }
             nans |= (CODE_TYPE == TYPE_E4M3 && code % 128 == 127) << fragment;
-            const int quad = 2 * fragment + half, i = byte % 2 * 2 + half;
+            const int quad = 2 * fragment + half;
+            [[maybe_unused]] const int i = byte % 2 * 2 + half; // the register
             const int bit = PLAIN   ? (2 * (4 * fragment + i) + byte / 2) * BITS
                             : TABLE ? (4 * quad + byte) * BITS
                                     : quad / WORD_QUADS * 32 + 8 * byte + quad % WORD_QUADS * BITS;

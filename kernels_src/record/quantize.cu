@@ -40,11 +40,12 @@ struct Grid {
 
     DEVICE Rounded round(float weight) const
     {
-        const float steps = weight * inverse, size = fabsf(steps);
+        const float steps = weight * inverse;
         if constexpr (INTEGER) {
             const float code = fminf(fmaxf(rintf(steps) + zero, 0), (1 << BITS) - 1);
             return {(u32)code, (code - zero) * scale};
         } else if constexpr (E2M1) {
+            const float size = fabsf(steps);
             // The levels lie 0.5 apart up to 2, then 1 up to 4, then 2.
             const float binade = size < 2 ? 0 : size < 4 ? 1 : 2, apart = fmaxf(binade, 0.5f);
             const float count = rintf(fminf(size, 6) / apart);

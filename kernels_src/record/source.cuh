@@ -83,7 +83,7 @@ DEVICE GgufWeight read_gguf(const pack_source &source, int row, u32 column)
 DEVICE u32 read_code(const pack_source &source, int row, int column)
 {
     const pack_field &field = source.codes;
-    const i64 at = row * field.row_stride + column * field.column_stride;
+    [[maybe_unused]] const i64 at = row * field.row_stride + column * field.column_stride;
     if constexpr (FROM_GGUF)
         return read_gguf(source, row, column).code;
     else if constexpr (FROM_BYTES)
