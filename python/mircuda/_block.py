@@ -1,12 +1,12 @@
 """A mixture-of-experts block as a checkpoint stores it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ._library import Activation, Scoring
+from ._library import Activation, Quantize, Scoring
 from ._matrix import Matrix
 
 
@@ -16,6 +16,14 @@ class Expert(NamedTuple):
     gate: Matrix | None
     up: Matrix
     down: Matrix
+
+    def quantized(self, scheme: Quantize) -> "Expert":
+        """As Matrix.quantized(), for those of its matrices that are plain."""
+
+        def change(matrix: Matrix) -> Matrix:
+            return matrix.quantized(scheme) if matrix.is_plain else matrix
+
+        return Expert(self.gate and change(self.gate), change(self.up), change(self.down))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +50,11 @@ class Block:
     shared: Expert | None = None
     shared_gate: Matrix | None = None
     token_experts: Tensor | None = None  # with these, a layer must start from ids
+
+    def quantized(self, scheme: Quantize) -> "Block":
+        """As Expert.quantized(), for all experts. The router stays as it is."""
+        shared = self.shared.quantized(scheme) if self.shared else None
+        return replace(self, experts=[x.quantized(scheme) for x in self.experts], shared=shared)
 
 
 # The settings that have the same name and type in the C structs.

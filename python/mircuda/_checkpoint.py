@@ -1,9 +1,12 @@
-"""Hugging Face checkpoints, read by the library."""
+"""Hugging Face checkpoints and GGUF files, read by the library."""
 
 import ctypes
 import os
+from contextlib import suppress
 from ctypes import byref
 from functools import cached_property
+from itertools import count, takewhile
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +18,7 @@ from ._library import (
     DTYPES,
     GATE_ROWS,
     SCORINGS,
+    Error,
     GateRows,
     Handle,
     decode,
@@ -22,6 +26,9 @@ from ._library import (
     function,
 )
 from ._matrix import Matrix
+
+_SETTING_TYPES: dict[str, Any] = {"string": ctypes.c_char_p, "integer": ctypes.c_int64}
+_SETTING_TYPES |= {"number": ctypes.c_double, "bool": ctypes.c_bool}
 
 
 def _copy(described: _structs.Tensor, device: str = "cpu") -> Tensor:
@@ -33,7 +40,7 @@ def _copy(described: _structs.Tensor, device: str = "cpu") -> Tensor:
 
 
 class Checkpoint:
-    """A checkpoint's folder. Its files stay mapped while it, or a matrix from it, is alive."""
+    """A folder or a GGUF file. Its files stay mapped while it, or a matrix from it, is alive."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._handle = Handle("checkpoint", os.fsencode(path))
@@ -51,6 +58,28 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> tuple[str, ...]:
         return self._list("tensor")
+
+    @cached_property
+    def settings(self) -> tuple[str, ...]:
+        """The keys of a GGUF file, or those at the top of config.json."""
+        config = function("checkpoint_config")(self._handle)
+        keys = takewhile(
+            lambda x: x is not None, (function("config_key")(config, i) for i in count())
+        )
+        return tuple(key.decode(errors="replace") for key in keys)
+
+    def setting(self, key: str) -> Any:
+        """A number, bool or string, a list of those, or else None. "key.3" is a list's entry."""
+        config, name = function("checkpoint_config")(self._handle), key.encode()
+        if not (entries := function("config_count")(config, name)):
+            return None
+        for kind, make in _SETTING_TYPES.items():
+            with suppress(Error):  # it has another type
+                function(f"config_{kind}")(config, name, byref(found := make()))
+                return found.value.decode(errors="replace") if kind == "string" else found.value
+        if not function("config_count")(config, name + b".0"):
+            return None
+        return [self.setting(f"{key}.{index}") for index in range(entries)]
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -89,10 +118,10 @@ class Checkpoint:
         Args:
             gate_rows: The gate's rows in a fused gate_up_proj. None goes by the model_type.
         """
-        count, expert, experts = ctypes.c_int32(), _structs.Expert(), []
+        total, expert, experts = ctypes.c_int32(), _structs.Expert(), []
         name, rows = path.encode(), encode("gate_rows", gate_rows, GATE_ROWS)
-        function("checkpoint_expert_count")(self._handle, name, byref(count))
-        for index in range(count.value):
+        function("checkpoint_expert_count")(self._handle, name, byref(total))
+        for index in range(total.value):
             function("checkpoint_stored_expert")(self._handle, name, index, rows, byref(expert))
             experts.append(self._expert(expert))
         return experts
@@ -103,10 +132,14 @@ class Checkpoint:
         function("checkpoint_tensor")(self._handle, name.encode(), byref(described))
         return _copy(described, "meta" if meta else "cpu")
 
+    def codes_name(self, matrix: Matrix) -> str:
+        """The tensor that holds the codes of a matrix from block() or experts()."""
+        return str(matrix._struct.codes.name.decode())
+
     def _list(self, what: str) -> tuple[str, ...]:
         name = function(f"checkpoint_{what}_name")
-        count = function(f"checkpoint_{what}_count")(self._handle)
-        return tuple(name(self._handle, index).decode() for index in range(count))
+        total = function(f"checkpoint_{what}_count")(self._handle)
+        return tuple(name(self._handle, index).decode() for index in range(total))
 
     def _matrix(self, struct: _structs.Matrix) -> Matrix:
         return Matrix._of(struct, [self._handle])

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from ctypes import c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 from importlib import metadata
-from itertools import count, takewhile
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -73,15 +72,17 @@ _SIGNATURES = {
     "!pipp": "moe_layer_fill",
     "bpp": "layout_equal",
     "!ppppp": "moe_layer_create",
-    "pp": "moe_layer_operation",
+    "pp": "moe_layer_operation checkpoint_config",
     "!pz": "pool_trim",
     "zp": "layout_bytes moe_layer_bytes attention_scratch_bytes",
     "lp": """layout_inputs layout_outputs checkpoint_layer_count checkpoint_block_count
         checkpoint_tensor_count""",
     "!sp": "checkpoint_open",
     "ip": "checkpoint_dtype",
-    "spl": "checkpoint_layer_name checkpoint_block_name checkpoint_tensor_name",
-    "!psp": "checkpoint_matrix checkpoint_block checkpoint_tensor checkpoint_expert_count",
+    "lps": "config_count",
+    "spl": "checkpoint_layer_name checkpoint_block_name checkpoint_tensor_name config_key",
+    "!psp": """checkpoint_matrix checkpoint_block checkpoint_tensor checkpoint_expert_count
+        config_integer config_number config_bool config_string""",
     "!psip": "checkpoint_expert",
     "!psiip": "checkpoint_stored_expert",
 }
@@ -125,6 +126,8 @@ VERSION: str = function("version")().decode()
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu", "relu_squared", "clamped_silu"]
 Fp8Input = Literal["never", "scaled", "powers_of_two"]
 Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
+Quantize = Literal["fp8", "int8", "int4", "nvfp4"]
+GlobalScale = Literal["factor", "divisor", "maximum"]
 GateRows = Literal["first", "even"]
 MoeStart = Literal["input", "scores", "ids"]
 
@@ -138,13 +141,15 @@ ACTIVATIONS = {
 }
 FP8_INPUTS = {None: 0, "never": 1, "scaled": 2, "powers_of_two": 3}
 SCORINGS = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2}
+SCHEMES = {None: 0, "fp8": 1, "int8": 2, "int4": 3, "nvfp4": 4}
+GLOBAL_SCALES = {"factor": 0, "divisor": 1, "maximum": 2}
 GATE_ROWS = {None: 0, "first": 1, "even": 2}
 MOE_STARTS = {"input": 0, "scores": 1, "ids": 2}
 _DTYPE_NAMES = """bfloat16 float16 float32 float64 int8 uint8 int16 uint16 int32 uint32 int64 uint64
     bool float8_e4m3fn float8_e5m2 float8_e8m0fnu"""
 DTYPES = {getattr(torch, name): number for number, name in enumerate(_DTYPE_NAMES.split(), 1)}
-_format_names = (function("format_name")(number).decode() for number in count(1))
-FORMATS = {name: n for n, name in enumerate(takewhile(lambda x: x != "none", _format_names), 1)}
+_FORMAT_NUMBERS = range(512)  # GGUF's types start at 256
+FORMATS = {x: n for n in _FORMAT_NUMBERS if (x := function("format_name")(n).decode()) != "none"}
 
 
 def encode(name: str, value: Key, numbers: Mapping[Key, int]) -> int:

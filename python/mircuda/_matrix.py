@@ -11,15 +11,20 @@ from ._library import (
     DTYPES,
     FORMATS,
     FP8_INPUTS,
+    GLOBAL_SCALES,
+    SCHEMES,
     ArgumentError,
     Fp8Input,
+    GlobalScale,
     Handle,
+    Quantize,
     decode,
     encode,
     function,
 )
 
 FP8_BLOCK = 128
+_OWN_GROUP = ("mxfp4", "nvfp4", "plain")  # these, and their transposed forms, have a default
 
 
 def check_range(name: str, part: range | None, size: int) -> range:
@@ -52,7 +57,8 @@ def describe_tensor(name: str, tensor: Tensor) -> _structs.Tensor:
 class Matrix:
     """N outputs by K inputs in one of the formats of docs/formats.md, on the CPU or a GPU.
 
-    It borrows its tensors, and checks their types and shapes. Modules pack a copy.
+    It borrows its tensors, and checks their types and shapes. Modules pack a copy. The keywords
+    are the fields of mircuda/matrix.h.
     """
 
     def __init__(
@@ -68,23 +74,40 @@ class Matrix:
         group_index: Tensor | None = None,
         bias: Tensor | None = None,
         bits: int = 0,
-        group_size: int = -1,
+        group_size: int | None = None,
         block_rows: int = 1,
         fp8_input: Fp8Input | None = None,
+        global_scale: Tensor | None = None,
+        global_scale_kind: GlobalScale = "factor",
+        table: Tensor | None = None,
+        nested_table: Tensor | None = None,
+        nested_scales: Tensor | None = None,
+        nested_group_size: int = 0,
+        nested_offset: float = 0,
+        quantize: Quantize | None = None,
     ) -> None:
         given = {"codes": codes, "scales": scales, "zeros": zeros, "offsets": offsets, "bias": bias}
-        if group_index is not None:
-            given["group_index"] = group_index.cpu()  # the layout is worked out on the host
+        given |= {"global_scale": global_scale}
+        given |= {"nested_table": nested_table, "nested_scales": nested_scales}
+        for name, tensor in (("group_index", group_index), ("table", table)):
+            given[name] = None if tensor is None else tensor.cpu()  # the host works out the layout
+        number = encode("format", format, FORMATS)
+        if group_size is None:
+            group_size = 0 if format.startswith(_OWN_GROUP) else -1
         tensors = {name: x.detach().contiguous() for name, x in given.items() if x is not None}
         self._owners: Sequence[Tensor | Handle] = list(tensors.values())
         self._struct = _structs.Matrix(
-            format=encode("format", format, FORMATS),
+            format=number,
             bits=bits,
             inputs=inputs,
             outputs=outputs,
             group_size=group_size,
             block_rows=block_rows,
             fp8_input=encode("fp8_input", fp8_input, FP8_INPUTS),
+            global_scale_kind=encode("global_scale_kind", global_scale_kind, GLOBAL_SCALES),
+            nested_group_size=nested_group_size,
+            nested_offset=nested_offset,
+            quantize=encode("quantize", quantize, SCHEMES),
             **{name: describe_tensor(name, tensor) for name, tensor in tensors.items()},
         )
         function("matrix_check")(byref(self._struct))
@@ -95,6 +118,11 @@ class Matrix:
         matrix._struct = _structs.Matrix.from_buffer_copy(struct)
         matrix._owners = owners
         return matrix
+
+    def _with(self, **tensors: Tensor) -> "Matrix":
+        """The same but for these tensors, which are contiguous."""
+        described = {name: describe_tensor(name, x) for name, x in tensors.items()}
+        return self._of(self._struct.changed(**described), [*self._owners, *tensors.values()])
 
     @classmethod
     def plain(cls, weight: Tensor, bias: Tensor | None = None) -> "Matrix":
@@ -150,6 +178,22 @@ class Matrix:
     def has_bias(self) -> bool:
         return bool(self._struct.bias.data)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it would be packed as unquantized weights."""
+        return self.format.startswith("plain") and not self._struct.quantize
+
+    def quantized(self, scheme: Quantize, *, group_size: int = 0) -> "Matrix":
+        """Plain weights that a module quantizes, on the GPU, as it packs them.
+
+        Args:
+            group_size: For "int4", in place of 128.
+        """
+        number = encode("scheme", scheme, SCHEMES)
+        other = self._of(self._struct.changed(quantize=number, group_size=group_size), self._owners)
+        function("matrix_check")(byref(other._struct))
+        return other
+
     def rows(self, rows: range | None) -> "Matrix":
         """Those outputs alone, for a shard. Nothing is copied."""
         rows = check_range("rows", rows, self.outputs)
@@ -160,16 +204,14 @@ class Matrix:
 
     def with_bias(self, bias: Tensor | None) -> "Matrix":
         """The same weights with another bias, which has a number for each of `outputs`, or none."""
-        other = self._of(self._struct, self._owners)
-        struct = other._struct
-        struct.bias = _structs.Tensor()
-        if bias is not None:
-            if bias.shape != (self.outputs,):
-                raise ArgumentError(f"bias: expected [{self.outputs}], got {list(bias.shape)}")
-            whole = torch.zeros(struct.outputs, dtype=bias.dtype, device="cpu")
-            whole[struct.first_row :: max(struct.row_step, 1)][: len(bias)] = bias.detach().cpu()
-            struct.bias, other._owners = describe_tensor("bias", whole), [*self._owners, whole]
-        return other
+        struct = self._struct
+        if bias is None:
+            return self._of(struct.changed(bias=_structs.Tensor()), self._owners)
+        if bias.shape != (self.outputs,):
+            raise ArgumentError(f"bias: expected [{self.outputs}], got {list(bias.shape)}")
+        whole = torch.zeros(struct.outputs, dtype=bias.dtype, device="cpu")
+        whole[struct.first_row :: max(struct.row_step, 1)][: len(bias)] = bias.detach().cpu()
+        return self._with(bias=whole)
 
     def __repr__(self) -> str:
         return f"Matrix({self.format!r}, inputs={self.inputs}, outputs={self.outputs})"

@@ -15,7 +15,7 @@ from . import _gpu, _structs
 from ._attention import MAX_SEQUENCES
 from ._generate._decoder import Decoder
 from ._generate._refusal import Refusal
-from ._library import FP8_INPUTS, Error, function
+from ._library import FP8_INPUTS, SCHEMES, Error, function
 from ._ops import MAX_TOKENS
 from ._transformers._load import from_pretrained
 
@@ -44,7 +44,7 @@ def _parse(arguments: list[str]) -> dict[str, Any]:
         argument_default=argparse.SUPPRESS,
     )
     add = parser.add_argument
-    add("name_or_path", metavar="MODEL", help="a folder or a Hub id")
+    add("name_or_path", metavar="MODEL", help="a folder, a GGUF file or a Hub id")
     add("--arch", type=_architecture, default=None, help="such as sm_90a; the GPU's by default")
     add("--max-batch", type=_count, default=MAX_SEQUENCES, help="the most sequences in generate()")
     add("--layers", action="store_true", help="each layer alone instead, as a C program has them")
@@ -52,6 +52,8 @@ def _parse(arguments: list[str]) -> dict[str, Any]:
     add("--dtype", choices=_DTYPES, type=str.lower)
     add("--max-tokens", type=_count, help=f"{MAX_TOKENS} by default")
     add("--fp8-input", choices=[x for x in FP8_INPUTS if x])
+    add("--quantize", choices=[x for x in SCHEMES if x])
+    add("--gguf-file", metavar="NAME")
     add("--no-join", dest="join", action="store_false")
     add("--no-fuse-moe", dest="fuse_moe", action="store_false")
     options = vars(parser.parse_args(arguments))

@@ -41,6 +41,7 @@ if installs_package
   python.install_sources(package_sources, pure: false, subdir: 'mircuda')
 endif
 subdir('_generate')
+subdir('_gguf')
 subdir('_transformers')
 subdir('_vllm')
 

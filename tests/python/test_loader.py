@@ -218,8 +218,8 @@ def test_downloads_what_the_library_reads(llama, tmp_path, monkeypatch):
 
     monkeypatch.setattr(_download, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    edit_config(remote, quantization={"quant_method": "bitsandbytes"})
-    with pytest.raises(mircuda.UnsupportedError, match="bitsandbytes"):
+    edit_config(remote, quantization={"quant_method": "aqlm"})
+    with pytest.raises(mircuda.UnsupportedError, match="aqlm"):
         load_from_hub()
     assert not fetched()
     shutil.copy(llama / "config.json", remote)
@@ -278,8 +278,10 @@ def configure(**changes):
 
 
 DAMAGE = {
-    "bitsandbytes.* not supported": configure(quantization={"quant_method": "bitsandbytes"}),
-    "mxfp4.* not supported": configure(quantization={"bits": 4, "group_size": 64, "mode": "mxfp4"}),
+    "aqlm.* not supported": configure(quantization={"quant_method": "aqlm"}),
+    "mode: expected 4 bits and a group_size of 32": configure(
+        quantization={"bits": 4, "group_size": 64, "mode": "mxfp4"}
+    ),
     r"expected \[outputs, inputs\] of .*256": configure(intermediate_size=256),
     r"weight: expected \[300, 128\] from config.json": configure(vocab_size=300),
     "layers.2.* the checkpoint lacks it": configure(num_hidden_layers=3),
@@ -372,7 +374,8 @@ def test_bad_options_are_refused_first(llama, tmp_path, nothing_may_load):
     plain = save_model(tmp_path / "plain", "llama", quantized="nothing")
     mixture = save_model(tmp_path / "mixture", "qwen3_moe", **QWEN_EXPERTS)
     refusals = {
-        "has no quantized layer .* quantize it first": (plain, {}),
+        "has no quantized layer .* quantize=": (plain, {}),
+        "quantize: expected one of": (plain, {"quantize": "int3"}),
         "missing: .*No such file": (tmp_path / "missing", {}),
         "dtype: expected bfloat16": (llama, {"dtype": "int8"}),
         "dtype: expected BF16 or F16": (mixture, {"dtype": torch.float32}),

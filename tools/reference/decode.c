@@ -219,11 +219,18 @@ size_t reference_matrix_bytes(const struct mircuda_matrix *matrix)
            matrix->table.bytes + matrix->nested_table.bytes + matrix->nested_scales.bytes;
 }
 
+static int64_t inputs_of_a_group(const struct mircuda_matrix *m)
+{
+    if (!m->group_size && is_fp4(m->format))
+        return m->format == MIRCUDA_FORMAT_MXFP4 ? 32 : 16;
+    return m->group_size > 0 ? m->group_size : m->inputs;
+}
+
 static void decode_groups(const struct mircuda_matrix *m, int64_t row, double *weights,
                           double *sizes)
 {
     const bool indexed = m->group_index.data && (int32_t)word_at(&m->group_index, 0) >= 0;
-    const int64_t group_size = m->group_size > 0 ? m->group_size : m->inputs;
+    const int64_t group_size = inputs_of_a_group(m);
     // The groups of bitsandbytes take no notice of where a row ends.
     const int64_t start = m->format == MIRCUDA_FORMAT_BITSANDBYTES_4BIT ? row * m->inputs : 0;
     struct group group = {0};

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._gguf import GgufCheckpoint
 from .._library import ArgumentError, UnsupportedError
 from ._contents import NUMBERS, Contents
 from ._experts import find_stacks
@@ -74,6 +75,9 @@ def _report_unused(contents: Contents) -> None:
     ignorable = [*(model._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$"]
     unused = [x for x in contents.unused if not any(re.search(y, x) for y in ignorable)]
     for name in unused:
+        # A GGUF file holds only what llama.cpp computes with.
+        if isinstance(contents.checkpoint, GgufCheckpoint) and not name.endswith(".input_scale"):
+            raise UnsupportedError(f"{name}: {type(model).__name__} has no place for this tensor")
         owner = names.modules[path := names.owner(name)]
         in_block = path in contents.mixtures
         if (_is_layer(owner) or in_block) and not _HARMLESS.search(name):

@@ -13,11 +13,12 @@ from transformers.core_model_loading import Chunk, Concatenate, MergeModulelist,
 
 from .._block import Block, Expert
 from .._checkpoint import Checkpoint
-from .._library import ArgumentError, Error, UnsupportedError
+from .._library import ArgumentError, Error, Quantize, UnsupportedError
 from .._matrix import Matrix
 from . import _experts, _mlx
 from ._adapters import ScaledActivation
 from ._names import Names, Target, is_under
+from ._plain import paths_to_quantize
 from ._replace import Layer, block_parts, can_fuse, can_replace
 from ._source import Load, Source, dequantized, stored, zeros
 
@@ -27,17 +28,23 @@ Fusing = Literal["always", "without_stacks", "never"]
 NUMBERS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 _ACTIVATION_SCALES = re.compile(r"(.+)\.(act\w*|gelu_impl)\.scales")
-_CODES = re.compile(r"\.(weight|qweight|weight_packed|B)$")
-_BESIDE_BARE_STACK = re.compile(r"_(bias|(input_|activation_|weight_)?scale\w*)$")
+_CODES = re.compile(r"\.(weight|qweight|weight_packed|B)$|_blocks$")
+_BESIDE_BARE_STACK = re.compile(r"_(bias|blocks|(input_|activation_|weight_)?scale\w*)$")
 
 
 def _matrices(experts: Iterable[Expert]) -> list[Matrix]:
     return [matrix for expert in experts for matrix in expert if matrix]
 
 
-def _path_of(matrix: Matrix) -> str:
-    """Its module's path, or the name of a stack that is a bare tensor."""
-    return _CODES.sub("", matrix._struct.codes.name.decode())
+def _moves_rows(steps: Sequence[Any], kind: type) -> bool:
+    """Whether a conversion only splits or joins whole rows."""
+    if len(steps) != 1 or getattr(steps[0], "num_shards_attribute", None):
+        return False
+    return isinstance(steps[0], kind) and getattr(steps[0], "dim", None) == 0
+
+
+def _steps(target: Target | None) -> Sequence[Any]:
+    return target.converter.operations if target and target.converter else []
 
 
 class Contents:
@@ -50,9 +57,14 @@ class Contents:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, model: Any, conversions: Sequence[Any], fusing: Fusing
+        self,
+        checkpoint: Checkpoint,
+        model: Any,
+        conversions: Sequence[Any],
+        fusing: Fusing,
+        quantize: Quantize | None,
     ) -> None:
-        self.checkpoint, self.model = checkpoint, model
+        self.checkpoint, self.model, self._quantize = checkpoint, model, quantize
         is_mlx = _mlx.wrote(checkpoint)
         spellings = _mlx.spellings if is_mlx else lambda name: (name,)
         self.names = Names(model, conversions, spellings)
@@ -74,7 +86,7 @@ class Contents:
         if not self.layers:
             raise UnsupportedError(
                 f"the checkpoint has no quantized layer of {type(model).__name__}; load it without "
-                "mircuda, or quantize it first, for instance with llm-compressor or GPTQModel"
+                'mircuda, or have it quantized with quantize="int8", "fp8", "int4" or "nvfp4"'
             )
         self._tie()
         self.absent = self._find_absent() if is_mlx else []
@@ -133,20 +145,23 @@ class Contents:
         fuses = fusing == "always" or (fusing == "without_stacks" and not stacks)
         if fuses and (block := self._read_fused(name, module)):
             self._note_origin(path, name)
-            self.layers[path] = block
+            self.layers[path] = block.quantized(self._quantize) if self._quantize else block
             self._claimed.update(name + part for part in block_parts(module))
         elif stacks:
             alternate = any(map(_experts.is_interleaved, stacks.values()))
             experts = self.checkpoint.experts(name, gate_rows="even" if alternate else "first")
+            experts = [x.quantized(self._quantize) if self._quantize else x for x in experts]
             try:
                 self.layers |= _experts.describe(self.model, stacks, experts, name)
             except UnsupportedError:
-                if all(x.format.startswith("plain") for x in _matrices(experts)):
+                if all(x.is_plain for x in _matrices(experts)):
                     return  # transformers runs these itself
                 raise
             self._note_origin(path, name)
             self.mixtures.add(path)
-            self._claimed.update(map(_path_of, _matrices(experts)))
+            # Each is a module's path, or the name of a stack that is a bare tensor.
+            codes = map(self.checkpoint.codes_name, _matrices(experts))
+            self._claimed.update(_CODES.sub("", x) for x in codes)
 
     def _read_fused(self, name: str, module: nn.Module) -> Block | None:
         """Whatever keeps the library from it, the other way either works or names the cause."""
@@ -183,12 +198,25 @@ class Contents:
         )
         return list(dict.fromkeys(paths))
 
+    def _plain_paths(self) -> list[str]:
+        """Those that `quantize` applies to."""
+        wanted, paths = paths_to_quantize(self.model), []
+        for name in self._left():
+            target = self.names.tensor(name) if name.endswith(".weight") else None
+            if target and target.key.removesuffix(".weight") in wanted:
+                steps = _steps(target)
+                fits = not steps or any(_moves_rows(steps, x) for x in (Chunk, Concatenate))
+                if fits and self._is_packed(target.key):
+                    paths.append(name.removesuffix(".weight"))
+        return paths
+
     def _take_matrices(self) -> None:
         members: dict[str, dict[int, Matrix]] = defaultdict(dict)
-        for name in self._quantized_paths():
+        plain = self._plain_paths() if self._quantize else []
+        for name in dict.fromkeys((*self._quantized_paths(), *plain)):
             self._claimed.add(name)
             target = self.names.tensor(f"{name}.weight")
-            steps = target.converter.operations if target and target.converter else []
+            steps = _steps(target)
             stacked = target and self.names.tensors[target.key].ndim == 3
             if stacked or any(isinstance(x, MergeModulelist) for x in steps):
                 assert target
@@ -197,17 +225,17 @@ class Contents:
                 self.unused.append(f"{name}.weight")
                 continue
             matrix = self.checkpoint.matrix(name)
-            by_rows = len(steps) == 1 and getattr(steps[0], "dim", None) == 0
-            by_rows = by_rows and not getattr(steps[0], "num_shards_attribute", None)
+            if self._quantize and matrix.is_plain:
+                matrix = matrix.quantized(self._quantize)
             path = target.key.removesuffix(".weight")
             if not self._is_packed(target.key):
                 self._dequantize(name, matrix)
             elif not steps:
                 self._note_origin(target.key, f"{name}.weight")
                 self.layers[path] = matrix
-            elif by_rows and isinstance(steps[0], Chunk):
+            elif _moves_rows(steps, Chunk):
                 self._split(target, matrix)
-            elif by_rows and isinstance(steps[0], Concatenate):
+            elif _moves_rows(steps, Concatenate):
                 members[path][target.converter.source_patterns.index(target.pattern)] = matrix
             else:
                 self._dequantize(name, matrix)

@@ -31,12 +31,18 @@ _NOT_UNDONE = {
     "step3p5": "adds 1 to its norms",
     "step3p7": "adds 1 to its norms",
 }
+_FLOAT_MODES = {(4, 32): "mxfp4", (4, 16): "nvfp4", (8, 32): "fp8"}  # by bits and group
 SPLIT_HEADS = re.compile(r"(.+)\.(embed_q|unembed_out)\.(weight|scales|biases)")
 
 
 def wrote(checkpoint: Checkpoint) -> bool:
     """Whether the checkpoint is in its format: no other has these names."""
-    return any(x.endswith(".biases") or ".switch_mlp." in x for x in checkpoint.tensors)
+    names = set(checkpoint.tensors)
+    return any(
+        ".switch_mlp." in x
+        or (x.endswith(".scales") and f"{x.removesuffix('scales')}weight" in names)
+        for x in names
+    )
 
 
 def spellings(name: str) -> Sequence[str]:
@@ -83,15 +89,18 @@ def _heads(checkpoint: Checkpoint, path: str, inputs: int) -> Source:
     weight = stored(checkpoint, f"{path}.weight")
     if weight.meta.is_floating_point():
         return weight
-    names = ("weight", "scales", "biases")
-    codes, scales, offsets = (checkpoint.tensor(f"{path}.{x}").flatten(0, 1) for x in names)
+    codes, scales = (checkpoint.tensor(f"{path}.{x}").flatten(0, 1) for x in ("weight", "scales"))
+    bits, group_size = 32 * codes.shape[-1] // inputs, inputs // scales.shape[-1]
+    format, offsets = _FLOAT_MODES.get((bits, group_size)), None
+    if not format or scales.is_floating_point():
+        format, offsets = "mlx", checkpoint.tensor(f"{path}.biases").flatten(0, 1)
     try:
         matrix = Matrix(
-            "mlx",
+            format,
             inputs=inputs,
             outputs=len(codes),
-            bits=32 * codes.shape[-1] // inputs,
-            group_size=inputs // scales.shape[-1],
+            bits=bits,
+            group_size=group_size,
             codes=codes,
             scales=scales,
             offsets=offsets,

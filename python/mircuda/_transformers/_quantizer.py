@@ -13,7 +13,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._checkpoint import Checkpoint
-from .._library import FP8_INPUTS, Fp8Input, UnsupportedError, encode, positive
+from .._library import FP8_INPUTS, SCHEMES, Fp8Input, Quantize, UnsupportedError, encode, positive
 from .._ops import MAX_TOKENS
 from . import _checks, _habits
 from ._adapters import Absent
@@ -35,6 +35,7 @@ class MircudaConfig(QuantizationConfigMixin):
         join: Run q, k and v, and gate and up, as one layer where the model allows it.
         fuse_moe: Run an MoE block of a known family as one layer, router included.
         fp8_input: "never" keeps activations in 16 bits, even if the checkpoint asks for 8.
+        quantize: Rounds the unquantized linear layers and experts to this as they load.
         progress: Show progress bars.
     """
 
@@ -45,18 +46,16 @@ class MircudaConfig(QuantizationConfigMixin):
         join: bool = True,
         fuse_moe: bool = True,
         fp8_input: Fp8Input | None = None,
+        quantize: Quantize | None = None,
         progress: bool = True,
         quant_method: str = NAME,
     ) -> None:
         encode("quant_method", quant_method, {NAME: 0})
         encode("fp8_input", fp8_input, FP8_INPUTS)
+        encode("quantize", quantize, SCHEMES)
         self.quant_method, self.max_tokens = quant_method, positive("max_tokens", max_tokens)
-        self.join, self.fuse_moe, self.fp8_input, self.progress = (
-            join,
-            fuse_moe,
-            fp8_input,
-            progress,
-        )
+        self.join, self.fuse_moe, self.progress = join, fuse_moe, progress
+        self.fp8_input, self.quantize = fp8_input, quantize
 
 
 @dataclass
@@ -101,7 +100,7 @@ class _Loading:
     def __init__(self, model: Any, conversions: Sequence[Any], config: MircudaConfig) -> None:
         job = JOB.get()
         self.model, self.config, self.dtype = model, config, model.config.dtype
-        contents = Contents(job.checkpoint, model, conversions, job.fusing)
+        contents = Contents(job.checkpoint, model, conversions, job.fusing, config.quantize)
         options = Options(self.dtype, config.max_tokens, config.join, config.fp8_input)
         packed = plan(model, contents.layers, options)
         self.replacements = [*packed, *self._absences(contents.absent)]

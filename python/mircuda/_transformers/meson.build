@@ -11,6 +11,7 @@ sources = [
   '_mlx.py',
   '_names.py',
   '_placement.py',
+  '_plain.py',
   '_quantizer.py',
   '_replace.py',
   '_sdpa.py',
