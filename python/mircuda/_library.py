@@ -124,6 +124,7 @@ class Borrowed(NamedTuple):
 VERSION: str = function("version")().decode()
 
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu", "relu_squared", "clamped_silu"]
+Activations = Literal["16", "fp8", "int8", "fp8_blocks", "fp8_ue8m0"]
 Fp8Input = Literal["never", "scaled", "powers_of_two"]
 Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
 Quantize = Literal["fp8", "int8", "int4", "nvfp4"]
@@ -139,6 +140,7 @@ ACTIVATIONS = {
     "relu_squared": 4,
     "clamped_silu": 5,
 }
+ROUNDINGS = {None: 0, "16": 1, "fp8_blocks": 2, "fp8_ue8m0": 3, "fp8": 4, "int8": 5}
 FP8_INPUTS = {None: 0, "never": 1, "scaled": 2, "powers_of_two": 3}
 SCORINGS = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2}
 SCHEMES = {None: 0, "fp8": 1, "int8": 2, "int4": 3, "nvfp4": 4}
@@ -156,6 +158,17 @@ def encode(name: str, value: Key, numbers: Mapping[Key, int]) -> int:
     if value not in numbers:
         raise ArgumentError(f"{name}: expected one of {list(numbers)}, got {value!r}")
     return numbers[value]
+
+
+def choose_activations(activations: Activations | None, fp8_input: Fp8Input | None) -> int:
+    """`fp8_input` is the older name, with words of its own."""
+    numbers = (
+        encode("activations", activations, ROUNDINGS),
+        encode("fp8_input", fp8_input, FP8_INPUTS),
+    )
+    if all(numbers) and numbers[0] != numbers[1]:
+        raise ArgumentError(f"activations: {activations!r} contradicts fp8_input={fp8_input!r}")
+    return max(numbers)
 
 
 def positive(name: str, count: int) -> int:

@@ -11,10 +11,11 @@ from . import _gpu, _ops, _structs
 from ._library import (
     ACTIVATIONS,
     DTYPES,
-    FP8_INPUTS,
     Activation,
+    Activations,
     Fp8Input,
     Handle,
+    choose_activations,
     decode,
     encode,
     function,
@@ -35,6 +36,7 @@ class Linear(PackedModule):
         norm_epsilon: Turns on the RMS norm of the input. Calls pass its `norm_weight`.
         norm_adds_one: The norm multiplies by 1 + norm_weight, as in Gemma.
         output_dtype: float32, or by default `dtype`. It is the residual's too.
+        activations: What large batches round the input to. None leaves it to the matrices.
         max_tokens: Kernels are prepared for this many tokens. Longer inputs run in pieces.
     """
 
@@ -51,6 +53,7 @@ class Linear(PackedModule):
         norm_adds_one: bool = False,
         output_dtype: torch.dtype | None = None,
         batch_invariant: bool = False,
+        activations: Activations | None = None,
         fp8_input: Fp8Input | None = None,
         max_tokens: int = MAX_TOKENS,
     ) -> None:
@@ -64,7 +67,7 @@ class Linear(PackedModule):
             activation=activation_number,
             activation_limit=activation_limit,
             batch_invariant=batch_invariant,
-            fp8_input=encode("fp8_input", fp8_input, FP8_INPUTS),
+            activations=choose_activations(activations, fp8_input),
             **fusion_fields(residual, norm_epsilon, norm_adds_one, max_tokens),
         )
         prepared = Handle("linear", gpu.handle, byref(params))

@@ -12,14 +12,15 @@ from ._block import LAYER_FIELDS, ROUTING_FIELDS, VECTORS, Block, Expert
 from ._library import (
     ACTIVATIONS,
     DTYPES,
-    FP8_INPUTS,
     MOE_STARTS,
     SCORINGS,
+    Activations,
     ArgumentError,
     Borrowed,
     Fp8Input,
     Handle,
     MoeStart,
+    choose_activations,
     decode,
     encode,
     function,
@@ -181,6 +182,7 @@ class MoE(PackedModule):
         norm_epsilon: float | None = None,
         norm_adds_one: bool = False,
         batch_invariant: bool = False,
+        activations: Activations | None = None,
         fp8_input: Fp8Input | None = None,
         max_tokens: int = MAX_TOKENS,
     ) -> None:
@@ -189,7 +191,7 @@ class MoE(PackedModule):
             start=encode("start", start, MOE_STARTS),
             dtype=encode("dtype", dtype, DTYPES),
             batch_invariant=batch_invariant,
-            fp8_input=encode("fp8_input", fp8_input, FP8_INPUTS),
+            activations=choose_activations(activations, fp8_input),
             **fusion_fields(residual, norm_epsilon, norm_adds_one, max_tokens),
         )
         packed = _Packed(shard, device, options)

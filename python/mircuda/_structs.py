@@ -71,7 +71,7 @@ class Matrix(Params):
         (c_int64, "inputs outputs group_size block_rows"),
         (Tensor, "codes scales zeros offsets group_index bias"),
         (c_int64, "first_row row_count row_step"),
-        (c_int32, "fp8_input global_scale_kind"),
+        (c_int32, "activations global_scale_kind"),
         (Tensor, "global_scale table nested_table nested_scales"),
         (c_int64, "nested_group_size"),
         (c_float, "nested_offset"),
@@ -99,7 +99,7 @@ class LinearParams(Params):
         (c_bool, "residual rms_norm"),
         (c_float, "norm_epsilon"),
         (c_bool, "unaligned_input batch_invariant"),
-        (c_int32, "fp8_input"),
+        (c_int32, "activations"),
         (c_bool, "norm_adds_one"),
     )
 
@@ -151,7 +151,7 @@ class MoeParams(Params):
         (c_bool, "rms_norm router_norm"),
         (c_float, "norm_epsilon"),
         (c_bool, "weight_on_input shared_gate residual"),
-        (c_int32, "fp8_input"),
+        (c_int32, "activations"),
         (c_bool, "norm_adds_one batch_invariant"),
     )
 

@@ -15,7 +15,7 @@ from . import _gpu, _structs
 from ._attention import MAX_SEQUENCES
 from ._generate._decoder import Decoder
 from ._generate._refusal import Refusal
-from ._library import FP8_INPUTS, SCHEMES, Error, function
+from ._library import FP8_INPUTS, ROUNDINGS, SCHEMES, Error, function
 from ._ops import MAX_TOKENS
 from ._transformers._load import from_pretrained
 
@@ -51,6 +51,7 @@ def _parse(arguments: list[str]) -> dict[str, Any]:
     add = parser.add_argument_group("as in from_pretrained()").add_argument
     add("--dtype", choices=_DTYPES, type=str.lower)
     add("--max-tokens", type=_count, help=f"{MAX_TOKENS} by default")
+    add("--activations", choices=[x for x in ROUNDINGS if x])
     add("--fp8-input", choices=[x for x in FP8_INPUTS if x])
     add("--quantize", choices=[x for x in SCHEMES if x])
     add("--gguf-file", metavar="NAME")

@@ -243,8 +243,8 @@ def test_8_bit_activations_can_be_turned_off(device, tmp_path):
         "weight_block_size": [128, 128],
     }
     edit_config(folder, quantization_config=method)
-    for asked in (None, "never"):
-        layer = load(folder, device, fp8_input=asked).model.layers[0]
+    for asked, number in (({}, 0), ({"fp8_input": "never"}, 1), ({"activations": "fp8"}, 4)):
+        layer = load(folder, device, **asked).model.layers[0]
         attention, moe = layer.self_attn, layer.mlp._packed.options
         found = (attention.q_proj.joined._params, attention.o_proj._params, moe)
-        assert {x.fp8_input for x in found} == {mircuda._library.FP8_INPUTS[asked]}
+        assert {x.activations for x in found} == {number}

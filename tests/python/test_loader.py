@@ -381,6 +381,7 @@ def test_bad_options_are_refused_first(llama, tmp_path, nothing_may_load):
         "dtype: expected BF16 or F16": (mixture, {"dtype": torch.float32}),
         "expected an entry that covers lm_head": (llama, {"device_map": {"model": "cpu"}}),
         "tp_plan: mircuda does not load": (llama, {"tp_plan": "auto"}),
+        "'int8' contradicts fp8_input": (llama, {"activations": "int8", "fp8_input": "never"}),
         "fp8_input: expected one of": (llama, {"fp8_input": False}),
         '"disk" is not supported': (llama, {"device_map": {"": "cpu", "lm_head": "disk"}}),
         "is quantized: device: expected a CUDA device": (llama, {"device_map": "meta"}),

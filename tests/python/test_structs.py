@@ -45,6 +45,9 @@ def test_numbers_match_the_headers():
     errors = {x.__name__.removesuffix("Error"): x.status for x in _library.Error.__subclasses__()}
     enums = {
         "ACTIVATION": _library.ACTIVATIONS,
+        "ACTIVATIONS": {"16_bits" if k == "16" else k: x for k, x in _library.ROUNDINGS.items()},
+        "QUANTIZE": _library.SCHEMES,
+        "GLOBAL": _library.GLOBAL_SCALES,
         "FP8_INPUT": _library.FP8_INPUTS,
         "SCORING": _library.SCORINGS,
         "GATE_ROWS": _library.GATE_ROWS,

@@ -13,7 +13,18 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._checkpoint import Checkpoint
-from .._library import FP8_INPUTS, SCHEMES, Fp8Input, Quantize, UnsupportedError, encode, positive
+from .._library import (
+    ROUNDINGS,
+    SCHEMES,
+    Activations,
+    Fp8Input,
+    Quantize,
+    UnsupportedError,
+    choose_activations,
+    decode,
+    encode,
+    positive,
+)
 from .._ops import MAX_TOKENS
 from . import _checks, _habits
 from ._adapters import Absent
@@ -34,7 +45,7 @@ class MircudaConfig(QuantizationConfigMixin):
         max_tokens: As in Linear.
         join: Run q, k and v, and gate and up, as one layer where the model allows it.
         fuse_moe: Run an MoE block of a known family as one layer, router included.
-        fp8_input: "never" keeps activations in 16 bits, even if the checkpoint asks for 8.
+        activations: "16", "fp8" or "int8" in large batches, whatever the checkpoint asks for.
         quantize: Rounds the unquantized linear layers and experts to this as they load.
         progress: Show progress bars.
     """
@@ -45,13 +56,14 @@ class MircudaConfig(QuantizationConfigMixin):
         max_tokens: int = MAX_TOKENS,
         join: bool = True,
         fuse_moe: bool = True,
+        activations: Activations | None = None,
         fp8_input: Fp8Input | None = None,
         quantize: Quantize | None = None,
         progress: bool = True,
         quant_method: str = NAME,
     ) -> None:
         encode("quant_method", quant_method, {NAME: 0})
-        encode("fp8_input", fp8_input, FP8_INPUTS)
+        self.activations = decode(choose_activations(activations, fp8_input), ROUNDINGS)
         encode("quantize", quantize, SCHEMES)
         self.quant_method, self.max_tokens = quant_method, positive("max_tokens", max_tokens)
         self.join, self.fuse_moe, self.progress = join, fuse_moe, progress
@@ -101,7 +113,7 @@ class _Loading:
         job = JOB.get()
         self.model, self.config, self.dtype = model, config, model.config.dtype
         contents = Contents(job.checkpoint, model, conversions, job.fusing, config.quantize)
-        options = Options(self.dtype, config.max_tokens, config.join, config.fp8_input)
+        options = Options(self.dtype, config.max_tokens, config.join, config.activations)
         packed = plan(model, contents.layers, options)
         self.replacements = [*packed, *self._absences(contents.absent)]
         replaced = {path: model.get_submodule(path) for x in self.replacements for path in x.paths}

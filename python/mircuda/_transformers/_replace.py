@@ -13,7 +13,7 @@ from .. import _gpu
 from .._block import Block
 from .._checkpoint import _copy
 from .._generate._router import shorten_router
-from .._library import Activation, ArgumentError, Fp8Input, UnsupportedError
+from .._library import Activation, Activations, ArgumentError, UnsupportedError
 from .._linear import Linear
 from .._matrix import Matrix
 from .._module import guard_loading
@@ -47,7 +47,7 @@ class Options(NamedTuple):
     dtype: torch.dtype
     max_tokens: int
     join: bool
-    fp8_input: Fp8Input | None = None
+    activations: Activations | None = None
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class _Planner:
         self.left = matrices
         self.dtype = options.dtype
         self.common: dict[str, Any] = {
-            name: getattr(options, name) for name in ("dtype", "max_tokens", "fp8_input")
+            name: getattr(options, name) for name in ("dtype", "max_tokens", "activations")
         }
 
     def bias(self, device: torch.device, *matrices: Matrix) -> Tensor | None:
