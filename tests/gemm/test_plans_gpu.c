@@ -75,7 +75,7 @@ static struct random_recipe fp8_matrix(int64_t inputs, int64_t outputs)
                                   128,
                                   MIRCUDA_F32,
                                   .block_rows = 128,
-                                  .fp8_input = MIRCUDA_FP8_INPUT_SCALED};
+                                  .activations = MIRCUDA_ACTIVATIONS_FP8_BLOCKS};
 }
 
 GPU_TEST(every_plan_with_fp8_input_is_right, 5)
@@ -95,6 +95,31 @@ GPU_TEST(every_plan_with_fp8_input_is_right, 5)
     }
     if (job->device->features == 90)
         check_linear(job, layer, job->index == SPLIT_K ? 301 : 1801);
+}
+
+// With a scale for each token: weights that are operands as they are, and ones that become them.
+GPU_TEST(every_plan_with_8_bit_operands_is_right, 6)
+{
+    enum { CONVERTED, AS_THEY_ARE, GATED };
+    const int kind = job->index / 2;
+    const bool fp8 = job->index % 2;
+    // The wide ones give each block several work tiles.
+    struct trial_case layer =
+        kind == CONVERTED ? common_layer(INPUTS, OUTPUTS) : common_layer(520, 2501);
+    struct random_recipe *recipe = layer.recipes;
+    layer.options.activations = fp8 ? MIRCUDA_ACTIVATIONS_FP8 : MIRCUDA_ACTIVATIONS_INT8;
+    if (kind == AS_THEY_ARE) {
+        recipe->format = fp8 ? MIRCUDA_FORMAT_FP8 : MIRCUDA_FORMAT_INT_QUANTIZED;
+        recipe->bits = 8;
+        recipe->group_size = -1;
+        recipe->symmetric = layer.options.residual = true;
+    } else if (kind == GATED) {
+        layer.recipes[0] = layer.recipes[1] =
+            (struct random_recipe){MIRCUDA_FORMAT_MXFP4, 0, 544, 1251, 32, MIRCUDA_U8};
+        layer.options.activation = MIRCUDA_ACTIVATION_SILU;
+    }
+    if (job_take_device_for(job, layer.options.activations))
+        check_linear(job, layer, kind == CONVERTED ? 301 : 1801);
 }
 
 GPU_TEST(every_plan_is_right_when_blocks_take_several_work_tiles, 1)
@@ -125,28 +150,22 @@ GPU_TEST(a_product_in_two_launches_is_right, 4)
     job_check(job, (struct trial_call){TOKENS, .in_place = true});
 }
 
-GPU_TEST(every_plan_for_experts_is_right, 7)
+GPU_TEST(every_plan_for_experts_is_right, 9)
 {
-    const int tokens = (int[]){1, 24, 300, 2000}[job->index / 2];
+    enum { BLOCK_FP8 = 6, FP8, INT8 };
+    const int tokens = (int[]){1, 1, 24, 24, 300, 300, 2000, 400, 400}[job->index];
     struct moe_case layer = common_moe(MIRCUDA_MOE_FROM_SCORES);
     layer.recipe.shared_width = layer.recipe.shared_gate = layer.options.residual = 0;
     layer.recipe.hidden = 576;
     layer.recipe.up.group_size = job->index % 2 ? 64 : 128;
-    if (tokens == 2000)
+    if (job->index == BLOCK_FP8)
         layer.recipe.up = fp8_matrix(0, 0);
-    if (job_open_moe(job, layer, tokens) &&
+    if (job->index >= FP8) {
+        layer.recipe.width = 520;
+        layer.options.activations =
+            job->index == FP8 ? MIRCUDA_ACTIVATIONS_FP8 : MIRCUDA_ACTIVATIONS_INT8;
+    }
+    if (job_take_device_for(job, layer.options.activations) && job_open_moe(job, layer, tokens) &&
         job_begin_moe(job, (struct moe_call){tokens, .spread = SPREAD_SKEWED}))
         check_candidates(job, tokens);
-}
-
-int main(void)
-{
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_integer_plan_is_right),
-        cmocka_unit_test(every_plan_with_fp8_input_is_right),
-        cmocka_unit_test(every_plan_is_right_when_blocks_take_several_work_tiles),
-        cmocka_unit_test(a_product_in_two_launches_is_right),
-        cmocka_unit_test(every_plan_for_experts_is_right),
-    };
-    return cmocka_run_group_tests(tests, NULL, close_devices);
 }

@@ -7,12 +7,16 @@
 
 struct CMUnitTest gpu_tests[MOST_GPU_TESTS];
 
-static mircuda_device *devices[2]; // by `portable`
+enum { NATIVE, PORTABLE, AS_SM_89, DEVICES };
+static mircuda_device *devices[DEVICES];
 static atomic_int failures, checks, passed_verdicts;
 
 static void print_line(const struct job *job, const char *kind, const char *text)
 {
-    fprintf(stderr, "%s %d%s: %s%s%s: %s\n", kind, job->index, job->portable ? " portable" : "",
+    fprintf(stderr, "%s %d%s: %s%s%s: %s\n", kind, job->index,
+            job->device == devices[AS_SM_89] ? " sm_89"
+            : job->portable                  ? " portable"
+                                             : "",
             op_label(job).text, job->when ? "; " : "", job->when ? job->when : "", text);
 }
 
@@ -37,13 +41,39 @@ bool job_expect(const struct job *job, bool holds, const char *format, ...)
     return false;
 }
 
+// Only the environment can ask for sm_89, so no other thread may be running.
+static void open_devices(void)
+{
+    for (int portable = NATIVE; portable <= PORTABLE; portable++)
+        assert_ok(
+            mircuda_device_open(mircuda_device_params(.portable = portable), &devices[portable]));
+    const char *value = getenv("MIRCUDA_PORTABLE");
+    char *before = strdup(value ? value : "");
+    setenv("MIRCUDA_PORTABLE", "89", true);
+    const mircuda_status status = mircuda_device_open(mircuda_device_params(), &devices[AS_SM_89]);
+    setenv("MIRCUDA_PORTABLE", before, true);
+    free(before);
+    assert_ok(status);
+}
+
+bool job_take_device_for(struct job *job, mircuda_activations activations)
+{
+    if (activations != MIRCUDA_ACTIVATIONS_FP8)
+        return true;
+    if (job->portable)
+        job->device = devices[AS_SM_89];
+    int32_t version;
+    const char *path;
+    const int architecture = mircuda_device_get_info(job->device)->architecture;
+    return (architecture == 90 && !job->portable) ||
+           (architecture >= 89 && !mircuda_compiler_query(&version, &path) && version >= 12040);
+}
+
 static void run_pool(void (*body)(struct job *job), int count, bool parallel)
 {
     require_gpu();
-    for (int portable = 0; portable < 2; portable++)
-        if (!devices[portable])
-            assert_ok(mircuda_device_open(mircuda_device_params(.portable = portable),
-                                          &devices[portable]));
+    if (!devices[AS_SM_89])
+        open_devices();
     failures = checks = 0;
     atomic_int lost = 0;
 #pragma omp parallel for schedule(dynamic) if (parallel)
@@ -77,13 +107,16 @@ void run_jobs_alone(void (*body)(struct job *job), int count)
 int close_devices(void **state)
 {
     (void)state;
-    struct mircuda_jit_counters counters[2] = {0};
-    if (devices[1] && !mircuda_jit_get_counters(devices[0], &counters[0]) &&
-        !mircuda_jit_get_counters(devices[1], &counters[1]))
+    int specs = 0;
+    for (int i = 0; i < DEVICES; i++) {
+        struct mircuda_jit_counters counters = {0};
+        if (devices[i] && !mircuda_jit_get_counters(devices[i], &counters))
+            specs += (int)counters.entries;
+        mircuda_device_close(devices[i]);
+    }
+    if (specs)
         printf("# %d configurations agreed with the reference, over %d kernel specs\n",
-               (int)passed_verdicts, (int)(counters[0].entries + counters[1].entries));
-    mircuda_device_close(devices[0]);
-    mircuda_device_close(devices[1]);
+               (int)passed_verdicts, specs);
     return 0;
 }
 

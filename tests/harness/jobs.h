@@ -46,6 +46,10 @@ __attribute__((format(printf, 3, 4))) bool job_expect(const struct job *job, boo
 #define job_fail(job, ...) job_expect(job, false, __VA_ARGS__)
 void job_announce(const struct job *job, const char *step);
 
+// Before the job opens anything: moves a portable one to sm_89's kernels if these activations need
+// them. False if the GPU or its compiler lacks them.
+bool job_take_device_for(struct job *job, mircuda_activations activations);
+
 // These report a failure and return false. Most are the steps of op_harness.h.
 bool job_ok(const struct job *job, mircuda_status status);
 bool job_passed(const struct job *job, struct trial_verdict verdict);

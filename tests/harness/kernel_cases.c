@@ -67,7 +67,7 @@ struct op_case with_fp8(struct op_case asked)
                                      128,
                                      MIRCUDA_F32,
                                      .block_rows = 128,
-                                     .fp8_input = MIRCUDA_FP8_INPUT_SCALED};
+                                     .activations = MIRCUDA_ACTIVATIONS_FP8_BLOCKS};
     return asked;
 }
 
@@ -126,6 +126,12 @@ static struct op_case with_nvfp4_experts(struct op_case asked)
     return asked;
 }
 
+static struct op_case with_activations(mircuda_activations activations, struct op_case asked)
+{
+    asked.layer.options.activations = asked.moe.options.activations = activations;
+    return asked;
+}
+
 struct op_case kernel_case(int index)
 {
     if (index >= KERNEL_CASES - DECODER_KINDS)
@@ -139,6 +145,10 @@ struct op_case kernel_case(int index)
         gathered(matrix_op_case(&linear_op, 20, 1160, 136)),
         of_type(MIRCUDA_F32, matrix_op_case(&linear_op, 9, 1160, 136)),
         with_fp8(matrix_op_case(&linear_op, 70, 1160, 136)),
+        with_activations(MIRCUDA_ACTIVATIONS_FP8,
+                         with_norm(matrix_op_case(&linear_op, 150, 520, 136))),
+        with_activations(MIRCUDA_ACTIVATIONS_INT8,
+                         gathered(matrix_op_case(&linear_op, 150, 520, 136))),
         gathered(matrix_op_case(&dequantize_op, 9, 333, 75)),
         matrix_op_case(&normalize_op, 5, 2816, 0),
         matrix_op_case(&quantize_op, 37, 328, 0),
@@ -155,6 +165,9 @@ struct op_case kernel_case(int index)
         gathered(moe_op_case(&moe_op, 18, 264, 136, 4, 2)),
         with_nvfp4_experts(moe_op_case(&moe_op, 1, 272, 144, 4, 2)),
         with_nvfp4_experts(moe_op_case(&moe_op, 24, 272, 144, 4, 2)),
+        with_activations(MIRCUDA_ACTIVATIONS_FP8,
+                         with_nvfp4_experts(moe_op_case(&moe_op, 90, 528, 144, 2, 2))),
+        with_activations(MIRCUDA_ACTIVATIONS_INT8, moe_op_case(&moe_op, 140, 136, 520, 4, 2)),
         attention_op_case(IN_A_CLUSTER, 1),
         uneven(attention_op_case(IN_ONE_BLOCK, 3)),
         uneven(attention_op_case(IN_A_CLUSTER, 2)),

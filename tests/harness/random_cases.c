@@ -162,8 +162,9 @@ struct drawn_format draw_format(struct rng *rng, mircuda_format format)
         recipe->bits = 0;
         recipe->block_rows = PICK(rng, 128, 128, 1, -1);
         recipe->group_size = recipe->block_rows == 128 ? 128 : -1;
-        recipe->fp8_input = PICK(rng, 0, MIRCUDA_FP8_INPUT_SCALED, MIRCUDA_FP8_INPUT_POWERS_OF_TWO);
-        if (format == MIRCUDA_FORMAT_FP8 && recipe->block_rows == 1 && !recipe->fp8_input)
+        recipe->activations =
+            PICK(rng, 0, MIRCUDA_ACTIVATIONS_FP8_BLOCKS, MIRCUDA_ACTIVATIONS_FP8_UE8M0);
+        if (format == MIRCUDA_FORMAT_FP8 && recipe->block_rows == 1 && !recipe->activations)
             return draw_variant(rng, format); // MXFP8
         break;
     default:

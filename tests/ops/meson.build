@@ -1,6 +1,6 @@
 # The large test fills the GPU's memory and the soak test measures it, so they run alone.
 foreach name : ['property', 'formats', 'fusions', 'tokens', 'launch', 'dequantize', 'refusals', 'fp8',
-                'head', 'large', 'soak', 'operations_property', 'decoders', 'quantize']
+                'head', 'large', 'soak', 'operations_property', 'decoders', 'quantize', 'bytes']
   file = 'test_@0@_gpu'.format(name)
   test(name, executable(file, file + '.c', dependencies: [harness_dep, trial_dep]), kwargs: gpu_test,
        is_parallel: name not in ['large', 'soak'])

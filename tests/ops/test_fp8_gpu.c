@@ -250,7 +250,7 @@ GPU_TEST(refine_takes_the_largest_finite_logits_and_keeps_the_rest, LENGTH(shape
 #define FP8(inputs, outputs, group_size, ...)                                                      \
     .recipes = {{MIRCUDA_FORMAT_FP8, 0, inputs, outputs, group_size, MIRCUDA_F32, __VA_ARGS__}}
 #define BLOCKS .block_rows = 128
-#define ASKS(scaling) .fp8_input = MIRCUDA_FP8_INPUT_##scaling
+#define ASKS(scaling) .activations = MIRCUDA_FP8_INPUT_##scaling
 
 static const struct activation_case {
     bool rounded; // on Hopper

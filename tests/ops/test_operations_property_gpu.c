@@ -24,10 +24,9 @@ static int64_t draw_size(struct rng *rng, int64_t least, int64_t most)
 
 static struct drawn_format draw_any_format(struct rng *rng)
 {
-    struct drawn_format drawn = draw_format(
-        rng, format_in_turn(draw_bits(rng)));
+    struct drawn_format drawn = draw_format(rng, format_in_turn(draw_bits(rng)));
     drawn.recipe.bias_dtype = one_in(rng, 2) ? draw_type(rng) : MIRCUDA_DTYPE_NONE;
-    drawn.recipe.fp8_input = MIRCUDA_FP8_INPUT_DEFAULT;
+    drawn.recipe.activations = MIRCUDA_ACTIVATIONS_DEFAULT;
     drawn.recipe.seed = drawn.recipe.order_seed = draw_bits(rng);
     return drawn;
 }

@@ -30,7 +30,8 @@ static struct spec draw_spec(uint64_t seed)
     spec.format = draw_format(rng, format_in_turn(seed));
     struct mircuda_linear_params *options = &spec.layer.options;
     if (is_fp8(spec.format.recipe.format))
-        options->fp8_input = PICK(rng, 0, 0, MIRCUDA_FP8_INPUT_NEVER, MIRCUDA_FP8_INPUT_SCALED);
+        options->activations =
+            PICK(rng, 0, 0, MIRCUDA_ACTIVATIONS_16_BITS, MIRCUDA_ACTIVATIONS_FP8_BLOCKS);
     options->input_dtype =
         PICK(rng, MIRCUDA_BF16, MIRCUDA_BF16, MIRCUDA_F16, MIRCUDA_F16, MIRCUDA_F32);
     options->output_dtype = one_in(rng, 5) ? MIRCUDA_F32 : MIRCUDA_DTYPE_NONE;
@@ -50,6 +51,8 @@ static struct spec draw_spec(uint64_t seed)
     }
     spec.members = trial_is_gated(options->activation) ? 2 : PICK(rng, 1, 1, 1, 3);
     spec.max_tokens = PICK(rng, 16, 64, 300, 1100, 1100);
+    if (spec.max_tokens > 64 && one_in(rng, 2))
+        options->activations = PICK(rng, MIRCUDA_ACTIVATIONS_FP8, MIRCUDA_ACTIVATIONS_INT8);
     return spec;
 }
 

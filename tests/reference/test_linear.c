@@ -80,12 +80,12 @@ static void only_fp8_input_admits_a_rounded_activation(void **state)
 {
     (void)state;
     const struct mircuda_matrix second = plain((float[]){0, 1}, 1, 2);
-    for (mircuda_fp8_input kind = 0; kind <= MIRCUDA_FP8_INPUT_POWERS_OF_TWO; kind++) {
+    for (mircuda_activations kind = 0; kind <= MIRCUDA_ACTIVATIONS_FP8_UE8M0; kind++) {
         struct reference_value *y = reference_linear(
             mircuda_weights_params(.matrices = {&second}),
-            mircuda_linear_params(.input_dtype = MIRCUDA_F32, .fp8_input = kind),
+            mircuda_linear_params(.input_dtype = MIRCUDA_F32, .activations = kind),
             mircuda_linear_call(.tokens = 1, .input = (float[]){448, 17}), NULL, 1);
-        assert_int_equal((int)y->allowed, kind > MIRCUDA_FP8_INPUT_NEVER);
+        assert_int_equal((int)y->allowed, kind > MIRCUDA_ACTIVATIONS_16_BITS);
         free(y);
     }
 }

@@ -19,10 +19,10 @@ static const struct kind {
     const char *shape, *options;
     const char *format, *bits; // defaults
 } kinds[] = {
-    {"linear", &linear_bench, "KxN", COMMON FORMATS FUSIONS},
-    {"fp8", &linear_bench, "KxN", COMMON FUSIONS "--group", .format = "fp8"},
+    {"linear", &linear_bench, "KxN", COMMON FORMATS FUSIONS "--activations"},
+    {"fp8", &linear_bench, "KxN", COMMON FUSIONS "--group --activations", .format = "fp8"},
     {"head", &head_bench, "KxN", COMMON "--format --bits --group --top-k --share", .bits = "8"},
-    {"moe", &moe_bench, MOE_SHAPE, COMMON FORMATS "--with-router --skewed --norm"},
+    {"moe", &moe_bench, MOE_SHAPE, COMMON FORMATS "--with-router --skewed --norm --activations"},
     {"router", &router_bench, MOE_SHAPE, COMMON FORMATS "--with-router --skewed"},
     {"attention", &attention_bench, "HEADSxKV_HEADSxHEAD_SIZE",
      COMMON "--context --capacity --new-tokens --window --ragged --norm"},
@@ -38,12 +38,24 @@ static int parse_share(const char *text, double *share)
     return EXIT_OK;
 }
 
+static int parse_activations(const char *text, mircuda_activations *activations)
+{
+    static const char *const names[] = {[MIRCUDA_ACTIVATIONS_16_BITS] = "16",
+                                        [MIRCUDA_ACTIVATIONS_FP8] = "fp8",
+                                        [MIRCUDA_ACTIVATIONS_INT8] = "int8"};
+    for (*activations = 0; *activations <= MIRCUDA_ACTIVATIONS_INT8; ++*activations)
+        if (names[*activations] && !strcmp(text, names[*activations]))
+            return EXIT_OK;
+    return usage_error("--activations: expected 16, fp8 or int8, got \"%s\"", text);
+}
+
 static int parse_request(int argc, char **argv, const struct kind **found,
                          struct bench_request *request)
 {
     const char *name = "", *shapes = NULL, *tokens = NULL, *format = NULL, *bits = NULL;
     const char *group = NULL, *dtype = NULL, *act_order = NULL, *top_k = NULL, *share = NULL;
     const char *context = NULL, *capacity = NULL, *new_tokens = NULL, *window = NULL;
+    const char *activations = NULL;
     const struct argument arguments[] = {
         {"the operation", &name},
         {"--shape", &shapes, true},
@@ -52,6 +64,7 @@ static int parse_request(int argc, char **argv, const struct kind **found,
         {"--bits", &bits},
         {"--group", &group},
         {"--dtype", &dtype},
+        {"--activations", &activations},
         {"--top-k", &top_k},
         {"--share", &share},
         {"--context", &context},
@@ -89,12 +102,17 @@ static int parse_request(int argc, char **argv, const struct kind **found,
         parse_count("--new-tokens", new_tokens, MIRCUDA_ATTENTION_MAX_NEW_TOKENS,
                     &request->new_tokens) ||
         parse_count("--window", window, MIRCUDA_ATTENTION_MAX_POSITIONS, &request->window) ||
-        parse_recipe(format ? format : kind->format, bits || format ? bits : kind->bits, group, act_order,
-                     request->dtype, &request->recipe))
+        parse_recipe(format ? format : kind->format, bits || format ? bits : kind->bits, group,
+                     act_order, request->dtype, &request->recipe))
         return EXIT_USAGE;
     if (kind->operation == &head_bench && format && request->recipe.bits)
-        return usage_error("bench head: --format: expected mxfp4, nvfp4, mxfp8, nf4 or a GGUF type, got \"%s\"", format);
-    request->fp8_input = kind->format ? MIRCUDA_FP8_INPUT_SCALED : MIRCUDA_FP8_INPUT_DEFAULT;
+        return usage_error(
+            "bench head: --format: expected mxfp4, nvfp4, mxfp8, nf4 or a GGUF type, got \"%s\"",
+            format);
+    request->activations =
+        kind->format ? MIRCUDA_ACTIVATIONS_FP8_BLOCKS : MIRCUDA_ACTIVATIONS_DEFAULT;
+    if (activations)
+        RETURN_IF_FAILED(parse_activations(activations, &request->activations));
     for (int i = 0; i < request->token_count; i++)
         request->max_tokens = MAX(request->max_tokens, request->tokens[i]);
     return kind->operation->adjust ? kind->operation->adjust(request) : EXIT_OK;

@@ -32,8 +32,13 @@ double bench_floor_us(const struct bench_gpu *gpu, double bytes, double operatio
 double bench_linear_floor_us(const struct bench_gpu *gpu, const struct trial *trial,
                              int64_t tokens);
 
-// An operation on two FP8 operands counts as this much of a 16-bit one.
+// An operation on two 8-bit operands counts as this much of a 16-bit one.
 #define BENCH_FP8_OPERATION (850.0 / 1550)
+
+static inline double bench_operation_cost(struct trial_rounding rounding)
+{
+    return rounding.activations > MIRCUDA_ACTIVATIONS_16_BITS ? BENCH_FP8_OPERATION : 1;
+}
 
 enum { BENCH_LINEARS = 4 };
 

@@ -19,10 +19,10 @@ double bench_linear_floor_us(const struct bench_gpu *gpu, const struct trial *tr
     const double weights = (double)reference_inputs(&trial->source) *
                            (double)reference_outputs(&trial->source) *
                            (trial->source.gated ? 2 : 1);
-    const bool fp8 = trial_fp8_input(trial->device, &trial->source, &trial->options, tokens) !=
-                     MIRCUDA_FP8_INPUT_NEVER;
+    const double cost = bench_operation_cost(
+        trial_rounding(trial->device, &trial->source, &trial->options, tokens));
     return bench_floor_us(gpu, bench_source_bytes(&trial->source),
-                          2 * weights * (double)tokens * (fp8 ? BENCH_FP8_OPERATION : 1));
+                          2 * weights * (double)tokens * cost);
 }
 
 static mircuda_status open_linear(void *state)
@@ -37,7 +37,7 @@ static mircuda_status open_linear(void *state)
                                            .rms_norm = request->norm,
                                            .norm_epsilon = 1e-6F,
                                            .batch_invariant = request->invariant,
-                                           .fp8_input = request->fp8_input}};
+                                           .activations = request->activations}};
     for (int i = 0; i < (request->gated ? 2 : 1); i++) {
         layer.recipes[i] = request->recipe;
         layer.recipes[i].inputs = timed->bench.shape[0];

@@ -73,7 +73,8 @@ static mircuda_status open_layer(void *state)
         .options = {.start =
                         request->with_router ? MIRCUDA_MOE_FROM_INPUT : MIRCUDA_MOE_FROM_SCORES,
                     .dtype = request->dtype,
-                    .max_tokens = request->max_tokens}};
+                    .max_tokens = request->max_tokens,
+                    .activations = request->activations}};
     return cold_moe_open(&timed->layer, bench->gpu, layer, 0);
 }
 
@@ -121,7 +122,8 @@ static double layer_floor_us(const struct timed_moe *timed)
         }
     }
     double bytes = touched / routings(bench) * bench_expert_bytes(block->experts);
-    double rows = 3.0 * pairs * bench->shape[WIDTH];
+    double rows = 3.0 * pairs * bench->shape[WIDTH] *
+                  bench_operation_cost(moe_rounding(&timed->layer.trial, bench->tokens));
     if (bench->request->with_router) {
         bytes += reference_matrix_bytes(&block->common.router);
         rows += bench->tokens * bench->shape[EXPERTS];

@@ -16,7 +16,7 @@ struct bench_request {
     int shape_count, token_count;
     struct random_recipe recipe;
     mircuda_dtype dtype;
-    mircuda_fp8_input fp8_input;
+    mircuda_activations activations;
     double share;
     const char *gated, *norm, *residual, *invariant, *with_router, *skewed, *ragged,
         *csv; // or NULL

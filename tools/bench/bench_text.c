@@ -82,7 +82,8 @@ static bool find_fixed_recipe(const char *name, struct random_recipe *recipe)
         struct random_recipe recipe;
     } fixed[] = {
         {"mxfp4", {MIRCUDA_FORMAT_MXFP4, .group_size = 32, MIRCUDA_U8}},
-        {"nvfp4", {MIRCUDA_FORMAT_NVFP4, .group_size = 16, MIRCUDA_F8_E4M3, .global = GLOBAL_FACTOR}},
+        {"nvfp4",
+         {MIRCUDA_FORMAT_NVFP4, .group_size = 16, MIRCUDA_F8_E4M3, .global = GLOBAL_FACTOR}},
         {"mxfp8", {MIRCUDA_FORMAT_FP8, .group_size = 32, MIRCUDA_U8}},
         {"nf4", {MIRCUDA_FORMAT_BITSANDBYTES_4BIT, .group_size = 64, MIRCUDA_F32}},
     };
@@ -101,7 +102,8 @@ static int parse_format(const char *text, mircuda_format *format)
     if (*format && !is_fp4(*format) && *format != MIRCUDA_FORMAT_BITSANDBYTES_4BIT)
         return EXIT_OK;
     return usage_error(
-        "--format: expected a name such as awq, gptq, mlx, mxfp4, nvfp4, nf4 or q4_k, got \"%s\"", text);
+        "--format: expected a name such as awq, gptq, mlx, mxfp4, nvfp4, nf4 or q4_k, got \"%s\"",
+        text);
 }
 
 // Each format gets the type of scale that its checkpoints have.
@@ -110,7 +112,8 @@ int parse_recipe(const char *format, const char *bits, const char *group, bool a
 {
     if (format && find_fixed_recipe(format, recipe))
         return bits || group || act_order
-                   ? usage_error("--format %s: --bits, --group and --act-order do not apply", format)
+                   ? usage_error("--format %s: --bits, --group and --act-order do not apply",
+                                 format)
                    : EXIT_OK;
     int64_t width = 4;
     recipe->group_size = group && !strcmp(group, "-1") ? -1 : 128;
@@ -125,10 +128,13 @@ int parse_recipe(const char *format, const char *bits, const char *group, bool a
                                                 : MIRCUDA_FORMAT_GPTQ_V2;
     if (format && parse_format(format, &recipe->format))
         return EXIT_USAGE;
+    // Checkpoints with 8 bits and a scale for each row have no zero points.
+    if (!format && !act_order && width == 8 && recipe->group_size < 0)
+        recipe->format = MIRCUDA_FORMAT_INT_QUANTIZED;
     recipe->symmetric = recipe->format == MIRCUDA_FORMAT_INT_QUANTIZED;
-    recipe->scale_dtype = recipe->format <= MIRCUDA_FORMAT_MARLIN ? MIRCUDA_F16
+    recipe->scale_dtype = recipe->format <= MIRCUDA_FORMAT_MARLIN                      ? MIRCUDA_F16
                           : recipe->format >= MIRCUDA_FORMAT_FP8 && !recipe->symmetric ? MIRCUDA_F32
-                                                                  : dtype;
-    recipe->block_rows = is_fp8(recipe->format) ? 128 : 0;
+                                                                                       : dtype;
+    recipe->block_rows = is_fp8(recipe->format) && recipe->group_size > 0 ? 128 : 0;
     return EXIT_OK;
 }

@@ -19,9 +19,16 @@ double reference_l2_limit(const struct mircuda_linear_params *options,
         return INFINITY;
     const mircuda_dtype dtype = options->input_dtype;
     const bool activated = options->activation;
-    if (options->fp8_input > MIRCUDA_FP8_INPUT_NEVER)
-        return (1 + activated) * 4e-2;
     const int stages = 1 + options->rms_norm + activated;
+    // A norm's weight raises a token's peak, and int8's step with it.
+    if (options->activations == MIRCUDA_ACTIVATIONS_INT8)
+        return (1 + activated) * (2 + options->rms_norm) * 1e-2;
+    // Rounding both operands to E4M3 costs 3.75e-2 on average, around which a small sample
+    // scatters.
+    if (options->activations == MIRCUDA_ACTIVATIONS_FP8)
+        return (1 + activated) * fmax(4e-2, 3.75e-2 * (1 + 3 * sqrt(fourths) / squares));
+    if (options->activations > MIRCUDA_ACTIVATIONS_16_BITS)
+        return (1 + activated) * 4e-2;
     return stages * (dtype == MIRCUDA_BF16 ? 4e-3 : dtype == MIRCUDA_F16 ? 6e-4 : 1e-5);
 }
 

@@ -280,3 +280,27 @@ void reference_decode_row(const struct mircuda_matrix *matrix, int64_t row, doub
         sizes[k] *= fabs(factor);
     }
 }
+
+double reference_row_peak(const struct mircuda_matrix *m, int64_t row)
+{
+    const struct gguf_type *type = gguf_type_of(m->format);
+    const int64_t group_size = type ? type->weights : m->group_size > 0 ? m->group_size : m->inputs;
+    const bool floats = is_fp4(m->format) || is_fp8(m->format);
+    if (!type && !floats && (!m->scales.data || m->table.data))
+        return 0;
+    double peak = 0;
+    for (int64_t i = 0; i * group_size < m->inputs; i++) {
+        if (type) {
+            const uint8_t *blocks = (const uint8_t *)m->codes.data + row * m->codes.shape[1];
+            peak = fmax(peak, gguf_peak(type, blocks + i * type->bytes));
+            continue;
+        }
+        const struct group group = group_at(m, row, i);
+        const double lowest = m->format == MIRCUDA_FORMAT_INT_QUANTIZED ? -exp2(m->bits - 1) : 0;
+        const double code =
+            floats ? is_fp4(m->format) ? 6 : 448
+                   : fmax(group.zero - lowest, lowest + exp2(m->bits) - 1 - group.zero);
+        peak = fmax(peak, code * fabs(group.scale));
+    }
+    return m->global_scale.data ? peak * fabs(global_factor(m)) : peak;
+}

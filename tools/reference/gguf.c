@@ -2,6 +2,7 @@
 #include "reference/gguf.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "record/gguf_codebooks.h"
 #include "reference/elements.h"
@@ -246,4 +247,19 @@ void gguf_store_factors(const struct gguf_type *type, uint8_t *block, float fact
         if (type->minimum_at)
             element_store(block + type->minimum_at, MIRCUDA_F16, 0, minimum);
     }
+}
+
+double gguf_peak(const struct gguf_type *type, const uint8_t *block)
+{
+    const bool floats = type->id == GGUF_MXFP4 || type->id == GGUF_NVFP4;
+    if (!floats && type->id != GGUF_Q4_0 && type->id != GGUF_Q8_0)
+        return 0;
+    const int code_bytes = type->id == GGUF_Q8_0 ? type->weights : type->weights / 2;
+    uint8_t extreme[GGUF_MOST_BYTES];
+    memset(extreme, floats ? 0x77 : type->id == GGUF_Q8_0 ? 0x80 : 0, type->bytes);
+    memcpy(extreme, block, type->bytes - code_bytes);
+    double peak = 0;
+    for (int i = 0; i < type->weights; i += 16)
+        peak = fmax(peak, fabs(gguf_decode(type, extreme, i).product));
+    return peak;
 }

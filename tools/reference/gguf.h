@@ -38,9 +38,9 @@ enum gguf_id {
 struct gguf_type {
     enum gguf_id id;
     int weights, bytes; // of a block
-    int factor_at;      // the byte where its F16 starts; IQ1_M and the FP4 types have their own ways
-    int minimum_at;     // likewise, or 0 for none
-    bool any_sign;      // real files have negative factors too
+    int factor_at;  // the byte where its F16 starts; IQ1_M and the FP4 types have their own ways
+    int minimum_at; // likewise, or 0 for none
+    bool any_sign;  // real files have negative factors too
     bool codebook;
 };
 enum { GGUF_TYPES = 25, GGUF_MOST_BYTES = 210 };
@@ -54,6 +54,10 @@ struct gguf_terms {
     double product, offset;
 };
 struct gguf_terms gguf_decode(const struct gguf_type *type, const uint8_t *block, int i);
+
+// The largest magnitude that a block's codes can stand for, in the types that have nothing but
+// scales and then codes of 4 or 8 bits. Otherwise 0.
+double gguf_peak(const struct gguf_type *type, const uint8_t *block);
 
 // Rounds them to what the block holds.
 void gguf_store_factors(const struct gguf_type *type, uint8_t *block, float factor, float minimum);

@@ -17,6 +17,13 @@ struct problem {
     double *errors; // what each of them allows, or NULL
 };
 
+// From the layer's first input on.
+struct row {
+    const double *weights, *sizes;
+    double bias, peak;
+    bool fp8;
+};
+
 static int64_t row_step(const struct mircuda_matrix *matrix)
 {
     return MAX(matrix->row_step, 1);
@@ -65,17 +72,50 @@ static double activate_gate(mircuda_activation activation, double gate)
     return 0.5 * gate * (1 + tanh(sqrt(2 / M_PI) * (gate + 0.044715 * gate * gate * gate)));
 }
 
-// E4M3 has three mantissa bits. Its subnormals are 2^-9 of a scale apart, and no scale exceeds
-// twice the token's largest magnitude over 448.
-static double e4m3_rounding(const struct problem *problem, const double *x, const double *sizes)
+// How far a rounding may move a number: by a share of it, and by a share of its row's peak.
+struct rounding {
+    double of_value, of_peak;
+};
+
+// What 8-bit operands cost. E4M3 has three mantissa bits, and subnormals 2^-9 apart. A token's
+// scale is at most twice its peak over 448, and a row's peak becomes at least 12 in E4M3 and 120 in
+// int8, after two roundings to F16.
+static double byte_rounding(const struct problem *problem, const double *x, const struct row *row,
+                            bool int8)
 {
-    double largest = 0, relative = 0, all_sizes = 0;
+    const struct rounding input =
+        int8 ? (struct rounding){0x1p-21, 0.5 / 127} : (struct rounding){0x1p-4, 0x1p-9 / 448};
+    const bool by_token = problem->options->activations >= MIRCUDA_ACTIVATIONS_FP8;
+    const struct rounding weight = !by_token ? (struct rounding){0}
+                                   : int8    ? (struct rounding){0x1p-10, 0.5 / 120}
+                                             : (struct rounding){0x1p-4 + 0x1p-9, 0x1p-10 / 12};
+    double largest = 0, products = 0, inputs = 0, sizes = 0;
     for (int64_t k = 0; k < problem->inputs; k++) {
-        largest = fmax(largest, fabs(x[k]));
-        relative += fabs(x[k]) * sizes[k];
-        all_sizes += sizes[k];
+        largest = MAX(largest, fabs(x[k]));
+        products += fabs(x[k]) * row->sizes[k];
+        inputs += fabs(x[k]);
+        sizes += row->sizes[k];
     }
-    return 0x1p-4 * relative + 0x1p-9 * largest / 448 * all_sizes;
+    const double input_step = input.of_peak * largest, weight_step = weight.of_peak * row->peak;
+    const double rounded = (1 + input.of_value) * (1 + weight.of_value) * products +
+                           (1 + input.of_value) * weight_step * inputs +
+                           (1 + weight.of_value) * input_step * sizes +
+                           input_step * weight_step * problem->inputs;
+    // Tensor cores keep 14 bits of a sum of FP8 products, to which they add 32 at a time.
+    const double summing = by_token && !int8 ? howmany(problem->inputs, 32) * 0x1p-13 : 0;
+    return rounded * (1 + summing) - products;
+}
+
+// FP8 weights that cannot have int8 activations may have FP8 ones.
+static double activations_rounding(const struct problem *problem, const double *x,
+                                   const struct row *row)
+{
+    const mircuda_activations asked = problem->options->activations;
+    if (asked <= MIRCUDA_ACTIVATIONS_16_BITS)
+        return 0;
+    const bool int8 = asked == MIRCUDA_ACTIVATIONS_INT8;
+    return fmax(byte_rounding(problem, x, row, int8),
+                int8 && row->fp8 ? byte_rounding(problem, x, row, false) : 0);
 }
 
 // The worst case, in which all inputs err in one direction, would admit any output. They err
@@ -109,9 +149,10 @@ static void load_token(const struct problem *problem, int64_t token)
 }
 
 static struct reference_value dot(const struct problem *problem, const double *x,
-                                  const double *weights, const double *sizes, double bias)
+                                  const struct row *row)
 {
-    double sum = bias, products = fabs(bias), summands = fabs(bias);
+    const double *weights = row->weights, *sizes = row->sizes;
+    double sum = row->bias, products = fabs(sum), summands = products;
 #pragma omp simd reduction(+ : sum, products, summands)
     for (int64_t k = 0; k < problem->inputs; k++) {
         sum += x[k] * weights[k];
@@ -125,9 +166,7 @@ static struct reference_value dot(const struct problem *problem, const double *x
     const double rounded_weights = dtype == MIRCUDA_F32 ? 0 : half_step;
     // The norm has a sum of its own, and rounds each input.
     const double norm = problem->options->rms_norm ? summing + 2 * half_step : 0;
-    const double quantized = problem->options->fp8_input > MIRCUDA_FP8_INPUT_NEVER
-                                 ? e4m3_rounding(problem, x, sizes)
-                                 : 0;
+    const double quantized = activations_rounding(problem, x, row);
     return (struct reference_value){sum, summing + rounded_weights + norm + quantized};
 }
 
@@ -141,9 +180,13 @@ static void project(const struct problem *problem, int64_t row, double *workspac
     const int64_t first = problem->source->first_input;
     const double bias =
         matrix->bias.data && !first ? element_load(matrix->bias.data, matrix->bias.dtype, row) : 0;
+    const bool by_token = problem->options->activations >= MIRCUDA_ACTIVATIONS_FP8;
+    const struct row decoded = {weights + first, sizes + first, bias,
+                                by_token ? reference_row_peak(matrix, row) : 0,
+                                is_fp8(matrix->format)};
     for (int64_t token = 0; token < problem->call->tokens; token++) {
         const int64_t at = token * problem->inputs;
-        values[token] = dot(problem, problem->tokens + at, weights + first, sizes + first, bias);
+        values[token] = dot(problem, problem->tokens + at, &decoded);
         if (problem->errors)
             values[token].allowed += carried_error(problem, problem->errors + at, weights + first);
     }

@@ -266,7 +266,7 @@ static struct reference_moe mix(const struct reference_block *block,
     const struct mircuda_linear_params products = {.input_dtype = options->dtype,
                                                    .activation = common->activation,
                                                    .activation_limit = common->activation_limit,
-                                                   .fp8_input = options->fp8_input};
+                                                   .activations = options->activations};
     struct reference_value *gates = allocate(tokens, sizeof *gates);
     const struct reference_moe result = {find_route(block, options, call, gates),
                                          allocate(count, sizeof *result.output)};
@@ -337,6 +337,6 @@ double reference_moe_l2_limit(const struct mircuda_moe_params *options,
                               const struct reference_value *values, int64_t tokens, int64_t hidden)
 {
     return 2.5 * reference_l2_limit(mircuda_linear_params(.input_dtype = options->dtype,
-                                                          .fp8_input = options->fp8_input),
+                                                          .activations = options->activations),
                                     values, tokens, hidden);
 }

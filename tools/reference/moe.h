@@ -36,7 +36,7 @@ struct reference_moe {
     struct reference_value *output; // [tokens][hidden]
 };
 
-// Of `options` it reads start, dtype (F32 too), residual and fp8_input, and the block says the
+// Of `options` it reads start, dtype (F32 too), residual and activations, and the block says the
 // rest. Unless the layer starts from them, `call->ids` are optional, and followed as
 // reference_select() does.
 struct reference_moe reference_moe(const struct reference_block *block,

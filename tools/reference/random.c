@@ -286,16 +286,19 @@ static void fill_int_quantized(const struct random_recipe *recipe, int64_t group
 
 static struct mircuda_tensor flattened(struct mircuda_tensor tensor, int32_t rank, int64_t count)
 {
-    return (struct mircuda_tensor){tensor.data, count * mircuda_dtype_size(tensor.dtype),
-                                   .dtype = tensor.dtype, rank, {count, rank - 1}};
+    return (struct mircuda_tensor){tensor.data,
+                                   count * mircuda_dtype_size(tensor.dtype),
+                                   .dtype = tensor.dtype,
+                                   rank,
+                                   {count, rank - 1}};
 }
 
 static void fill_bitsandbytes(const struct random_recipe *recipe, struct mircuda_matrix *m)
 {
-    static const float nf4[16] = {
-        -1,           -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f,
-        -0.09105004f, 0,           0.0795803f,   0.1609302f,  0.2461123f,   0.33791524f,
-        0.44070983f,  0.562617f,   0.72295684f,  1};
+    static const float nf4[16] = {-1,           -0.6961928f,  -0.52507305f, -0.3949175f,
+                                  -0.28444138f, -0.18477343f, -0.09105004f, 0,
+                                  0.0795803f,   0.1609302f,   0.2461123f,   0.33791524f,
+                                  0.44070983f,  0.562617f,    0.72295684f,  1};
     static const float fp4[8] = {0, 0.0625f, 8, 12, 4, 6, 2, 3};
     const double spread_of_tables = 0.5;
     const int64_t weights = m->outputs * m->inputs, count = howmany(weights, m->group_size);
@@ -391,14 +394,14 @@ struct mircuda_matrix random_matrix(const struct random_recipe *recipe)
         *mircuda_matrix(.format = recipe->format, .bits = recipe->bits, .inputs = k, .outputs = n,
                         .group_size = recipe->group_size, .block_rows = recipe->block_rows,
                         .first_row = recipe->first_row, .row_count = recipe->row_count,
-                        .row_step = recipe->row_step, .fp8_input = recipe->fp8_input,
+                        .row_step = recipe->row_step, .activations = recipe->activations,
                         .quantize = recipe->quantize);
     if (m.format == MIRCUDA_FORMAT_PLAIN)
-        m.codes = bell(recipe, CODES, new_tensor(recipe->scale_dtype, n, k), 0,
-                       typical_scale(recipe, 1));
+        m.codes =
+            bell(recipe, CODES, new_tensor(recipe->scale_dtype, n, k), 0, typical_scale(recipe, 1));
     else if (m.format == MIRCUDA_FORMAT_PLAIN_TRANSPOSED)
-        m.codes = bell(recipe, CODES, new_tensor(recipe->scale_dtype, k, n), 0,
-                       typical_scale(recipe, 1));
+        m.codes =
+            bell(recipe, CODES, new_tensor(recipe->scale_dtype, k, n), 0, typical_scale(recipe, 1));
     else if (is_fp8(m.format) || is_fp4(m.format))
         fill_floats(recipe, groups, &m);
     else if (m.format == MIRCUDA_FORMAT_INT_QUANTIZED)

@@ -35,7 +35,7 @@ struct random_recipe {
     uint64_t seed;
     uint64_t order_seed; // matrices that agree in it have the same column order
     int64_t row_step;
-    mircuda_fp8_input fp8_input;
+    mircuda_activations activations;
     enum random_global global; // its value varies with the seed
     mircuda_quantize quantize;
 };
@@ -46,7 +46,10 @@ void random_matrix_free(struct mircuda_matrix *matrix);
 
 // All the tensors of a matrix, present or not.
 #define MATRIX_TENSORS(m)                                                                          \
-    {&(m)->codes, &(m)->scales, &(m)->zeros, &(m)->offsets, &(m)->bias, &(m)->group_index, &(m)->global_scale, &(m)->table, &(m)->nested_table, &(m)->nested_scales}
+    {                                                                                              \
+        &(m)->codes, &(m)->scales, &(m)->zeros, &(m)->offsets, &(m)->bias, &(m)->group_index,      \
+            &(m)->global_scale, &(m)->table, &(m)->nested_table, &(m)->nested_scales               \
+    }
 enum { MATRIX_TENSOR_COUNT = 10 };
 
 // Absent if `dtype` is none. Free its data.

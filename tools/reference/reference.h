@@ -13,6 +13,10 @@
 void reference_decode_row(const struct mircuda_matrix *matrix, int64_t row, double *weights,
                           double *sizes);
 
+// The largest magnitude that a row's codes can stand for, to which 8-bit operands are scaled. 0 for
+// plain and tabled weights.
+double reference_row_peak(const struct mircuda_matrix *matrix, int64_t row);
+
 // Of all its tensors but the group_index.
 size_t reference_matrix_bytes(const struct mircuda_matrix *matrix);
 
@@ -32,8 +36,8 @@ struct reference_value {
 
 // Computes [call->tokens][count] values, for the outputs listed or, if `outputs` is NULL, the first
 // `count`. Of `call` it reads the input, the residual and the norm's weight. Free the result.
-// An `options->fp8_input` that names a scaling widens the bounds, here and below, whatever the
-// token count and the matrices say: see trial_fp8_input().
+// An `options->activations` that names 8 bits widens the bounds, here and below, whatever the
+// token count and the matrices say: see trial_rounding().
 struct reference_value *reference_linear(const struct mircuda_weights_params *source,
                                          const struct mircuda_linear_params *options,
                                          const struct mircuda_linear_call *call,

@@ -6,6 +6,7 @@
 #define F16 MIRCUDA_F16
 #define F32 MIRCUDA_F32
 #define FORMAT(name) MIRCUDA_FORMAT_##name
+#define ASKS(name) .activations = MIRCUDA_ACTIVATIONS_##name
 
 // Formats that pack alike mostly share their activation type too, and with it their kernels.
 static const struct {
@@ -51,6 +52,10 @@ static const struct {
     {F16, {GGUF_FORMAT(Q8_0), 0, 416, 72}},
     {F16, {GGUF_FORMAT(IQ4_XS), 0, 512, 72}},
     {BF16, {GGUF_FORMAT(IQ3_S), 0, 512, 72}},
+    {BF16, {FORMAT(AWQ), 4, 1024, 136, 128, F16, ASKS(INT8)}},
+    {BF16, {FORMAT(MXFP4), 0, 544, 136, 32, MIRCUDA_U8, BF16, ASKS(FP8)}},
+    {BF16, {FORMAT(INT_QUANTIZED), 8, 520, 136, -1, BF16, .symmetric = true, ASKS(INT8)}},
+    {BF16, {FORMAT(FP8), 0, 520, 136, -1, F32, ASKS(FP8)}},
 };
 
 const int trial_catalog_count = sizeof entries / sizeof *entries;

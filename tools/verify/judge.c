@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+#include "reference/gguf.h"
 #include "verify/trial.h"
 
 // The sample of outputs is sized for this many f64 products, about a third of a second on one core.
@@ -31,23 +32,47 @@ struct trial_verdict trial_summary(const struct reference_tally *tally, double l
     return verdict;
 }
 
-mircuda_fp8_input trial_fp8_input(const mircuda_device *device,
-                                  const struct mircuda_weights_params *source,
-                                  const struct mircuda_linear_params *options, int64_t tokens)
+static bool may_become_bytes(const struct mircuda_matrix *m)
+{
+    if (m->format > MIRCUDA_FORMAT_GGUF)
+        return m->format == GGUF_FORMAT(Q4_0) || m->format == GGUF_FORMAT(Q8_0) ||
+               m->format == GGUF_FORMAT(MXFP4) || m->format == GGUF_FORMAT(NVFP4);
+    if (m->quantize || is_fp4(m->format) || is_fp8(m->format))
+        return true;
+    return (m->bits == 4 || m->bits == 8) && m->scales.data && !m->offsets.data && !m->table.data;
+}
+
+static mircuda_activations activations_of(const struct mircuda_device_info *info,
+                                          const struct mircuda_matrix *m, mircuda_activations asked)
 {
     // A portable device keeps its architecture, and shows by its shared memory.
-    const struct mircuda_device_info *info = mircuda_device_get_info(device);
     const bool hopper = info->architecture == 90 && info->shared_bytes > 99 << 10;
-    if (tokens <= 64 || !hopper || options->batch_invariant || options->input_dtype == MIRCUDA_F32)
-        return MIRCUDA_FP8_INPUT_NEVER;
+    if (may_become_bytes(m) && (asked == MIRCUDA_ACTIVATIONS_INT8 ||
+                                (asked == MIRCUDA_ACTIVATIONS_FP8 && info->architecture >= 89)))
+        return asked;
+    const bool in_blocks =
+        (is_fp8(m->format) || m->quantize == MIRCUDA_QUANTIZE_FP8) &&
+        (m->group_size % 128 == 0 || m->group_size < 0 || m->group_size >= m->inputs);
+    return hopper && in_blocks ? asked : MIRCUDA_ACTIVATIONS_16_BITS;
+}
+
+struct trial_rounding trial_rounding(const mircuda_device *device,
+                                     const struct mircuda_weights_params *source,
+                                     const struct mircuda_linear_params *options, int64_t tokens)
+{
+    struct trial_rounding rounding = {MIRCUDA_ACTIVATIONS_16_BITS};
+    if (tokens <= 64 || options->batch_invariant || options->input_dtype == MIRCUDA_F32)
+        return rounding;
+    mircuda_activations asked = options->activations;
+    for (int i = 0; !options->activations && i < MIRCUDA_MAX_JOINED && source->matrices[i]; i++)
+        asked = MAX(asked, source->matrices[i]->activations);
     for (int i = 0; i < MIRCUDA_MAX_JOINED && source->matrices[i]; i++) {
         const struct mircuda_matrix *m = source->matrices[i];
-        const mircuda_fp8_input asked = options->fp8_input ? options->fp8_input : m->fp8_input;
-        if (is_fp8(m->format) && asked > MIRCUDA_FP8_INPUT_NEVER &&
-            (m->group_size % 128 == 0 || m->group_size < 0 || m->group_size >= m->inputs))
-            return asked;
+        const mircuda_activations used = activations_of(mircuda_device_get_info(device), m, asked);
+        rounding.activations = MAX(rounding.activations, used);
+        rounding.fp8_weights |= is_fp8(m->format);
     }
-    return MIRCUDA_FP8_INPUT_NEVER;
+    return rounding;
 }
 
 int64_t *trial_sample(int64_t end, int64_t count, uint64_t seed)
@@ -78,7 +103,9 @@ static struct trial_verdict compare(const struct trial *trial, const struct tria
     const int64_t count = MIN(output->columns, MAX(PRODUCT_BUDGET / cost, FEWEST_SAMPLES));
     int64_t *sample = trial_sample(output->columns, count, run->asked.seed + output->rows);
     struct mircuda_linear_params options = trial->options;
-    options.fp8_input = trial_fp8_input(trial->device, &trial->source, &options, output->rows);
+    const struct trial_rounding rounding =
+        trial_rounding(trial->device, &trial->source, &options, output->rows);
+    options.activations = rounding.activations;
     struct reference_value *values =
         reference_linear(&trial->source, &options, &call, sample, count);
     if (run->asked.unit_scale && trial->options.input_dtype == MIRCUDA_F32)
@@ -97,6 +124,7 @@ static struct trial_verdict compare(const struct trial *trial, const struct tria
                 reference_compare(&tally, token, n, got, (struct reference_value){0, INFINITY});
         }
     }
+    options.activations = trial_coarsest(rounding);
     const double l2_limit = reference_l2_limit(&options, values, call.tokens, count);
     free(values);
     free(sample);

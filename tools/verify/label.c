@@ -7,12 +7,14 @@
 static const char *const activations[] = {"",         " silu",  " gelu",
                                           " clamped", " relu2", " clamped silu"};
 static const char *const scorings[] = {"softmax", "sigmoid", "sqrt softplus"};
-static const char *const fp8_inputs[] = {"", " no fp8 input", " fp8 input", " ue8m0 input"};
+static const char *const operand_types[] = {
+    "", " x 16 bits", " x fp8 blocks", " x ue8m0 blocks", " x fp8", " x int8"};
 
 static void print_recipe(FILE *out, const struct random_recipe *recipe)
 {
     static const char *const orders[] = {"", " ascending", " shuffled", " uneven"};
-    static const char *const globals[] = {"", " global factor", " global divisor", " global maximum"};
+    static const char *const globals[] = {"", " global factor", " global divisor",
+                                          " global maximum"};
     static const char *const schemes[] = {"", " to fp8", " to int8", " to int4", " to nvfp4"};
     fputs(mircuda_format_name(recipe->format), out);
     if (recipe->inputs)
@@ -26,14 +28,15 @@ static void print_recipe(FILE *out, const struct random_recipe *recipe)
     if (recipe->scale_dtype)
         fprintf(out, " %s", mircuda_dtype_name(recipe->scale_dtype));
     fprintf(out, "%s%s%s%s%s", orders[recipe->order], recipe->symmetric ? " symmetric" : "",
-            globals[recipe->global], schemes[recipe->quantize], recipe->extremes ? " extremes" : "");
+            globals[recipe->global], schemes[recipe->quantize],
+            recipe->extremes ? " extremes" : "");
     if (recipe->bias_dtype)
         fprintf(out, " bias %s", mircuda_dtype_name(recipe->bias_dtype));
     if (recipe->first_row || recipe->row_count)
         fprintf(out, " rows %" PRId64 "+%" PRId64, recipe->first_row, recipe->row_count);
     if (recipe->row_step)
         fprintf(out, " step %" PRId64, recipe->row_step);
-    fputs(fp8_inputs[recipe->fp8_input], out);
+    fputs(operand_types[recipe->activations], out);
 }
 
 static void print_options(FILE *out, const struct mircuda_linear_params *options)
@@ -41,8 +44,8 @@ static void print_options(FILE *out, const struct mircuda_linear_params *options
     fprintf(out, "; %s", mircuda_dtype_name(options->input_dtype));
     if (options->output_dtype)
         fprintf(out, " to %s", mircuda_dtype_name(options->output_dtype));
-    fprintf(out, "%s%s%s%s%s%s", activations[options->activation], fp8_inputs[options->fp8_input],
-            options->residual ? " residual" : "",
+    fprintf(out, "%s%s%s%s%s%s", activations[options->activation],
+            operand_types[options->activations], options->residual ? " residual" : "",
             options->norm_adds_one ? " 1+w norm"
             : options->rms_norm    ? " norm"
                                    : "",
@@ -140,7 +143,7 @@ struct trial_label moe_label(const struct moe_case *layer, const struct moe_call
     print_range(out, "shared width", layer->shard.shared_width);
     const struct mircuda_moe_params *options = &layer->options;
     fprintf(out, "; %s%s%s%s%s", mircuda_dtype_name(options->dtype), starts[options->start],
-            fp8_inputs[options->fp8_input], options->residual ? " residual" : "",
+            operand_types[options->activations], options->residual ? " residual" : "",
             layer->from_device ? ", from device" : "");
     if (call) {
         fprintf(out, "; %" PRId64 " tokens %s%s%s%s", call->tokens, spreads[call->spread],

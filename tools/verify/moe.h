@@ -122,6 +122,8 @@ mircuda_status moe_upload(const struct moe_trial *trial, struct moe_run *run);
 struct mircuda_moe_call moe_batch(const struct moe_run *run, const struct packed_block *packed,
                                   int64_t batch);
 
+struct trial_rounding moe_rounding(const struct moe_trial *trial, int64_t tokens);
+
 // The reference's result for dense arrays in host memory.
 struct reference_moe moe_expected(const struct moe_trial *trial,
                                   const struct mircuda_moe_params *options,

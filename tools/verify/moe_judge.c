@@ -24,19 +24,23 @@ static void *gather(const struct guarded *rows, const int64_t *sample, int64_t c
 }
 
 // One product that rounds its activations widens the bounds of all.
-static mircuda_fp8_input fp8_input_of(const struct moe_trial *trial, int64_t tokens)
+struct trial_rounding moe_rounding(const struct moe_trial *trial, int64_t tokens)
 {
     const struct mircuda_moe_params *params = &trial->plan.params;
     const struct mircuda_expert *experts[] = {trial->block.experts, &trial->block.common.shared};
-    mircuda_fp8_input used = MIRCUDA_FP8_INPUT_NEVER;
-    for (int i = 0; i < 2 && used == MIRCUDA_FP8_INPUT_NEVER; i++)
-        used = trial_fp8_input(
+    struct trial_rounding all = {0};
+    for (int i = 0; i < 2; i++) {
+        const struct trial_rounding one = trial_rounding(
             trial->device,
             mircuda_weights_params(.matrices = {&experts[i]->gate, &experts[i]->up,
                                                 &experts[i]->down}),
-            mircuda_linear_params(.input_dtype = params->dtype, .fp8_input = params->fp8_input),
+            mircuda_linear_params(.input_dtype = params->dtype, .activations = params->activations,
+                                  .batch_invariant = params->batch_invariant),
             tokens);
-    return used;
+        all.activations = MAX(all.activations, one.activations);
+        all.fp8_weights |= one.fp8_weights;
+    }
+    return all;
 }
 
 static struct trial_verdict compare_output(const struct guarded *output,
@@ -88,7 +92,8 @@ static struct trial_verdict compare(const struct moe_trial *trial, const struct 
 {
     const struct guarded *arrays = run->arrays, *output = &arrays[MOE_OUTPUT];
     struct mircuda_moe_params options = trial->plan.params;
-    options.fp8_input = fp8_input_of(trial, run->asked.tokens);
+    const struct trial_rounding rounding = moe_rounding(trial, run->asked.tokens);
+    options.activations = rounding.activations;
     const int64_t width = options.routing->top_k * mircuda_layout_inputs(options.down) +
                           mircuda_layout_inputs(options.shared_down);
     const int64_t cost = output->columns * (3 * width + options.routing->experts);
@@ -98,6 +103,7 @@ static struct trial_verdict compare(const struct moe_trial *trial, const struct 
     for (enum moe_array i = 0; i < MOE_OUTPUT; i++)
         rows[i] = gather(&arrays[i], sample, count);
     struct reference_moe expected = moe_expected(trial, &options, rows, count);
+    options.activations = trial_coarsest(rounding);
 
     struct trial_verdict verdict = {true};
     if (options.start != MIRCUDA_MOE_FROM_IDS) {

@@ -104,11 +104,22 @@ int64_t *trial_sample(int64_t end, int64_t count, uint64_t seed);
 // The call for the reference: the distinct tokens, from the run's mirrors.
 struct mircuda_linear_call trial_host_call(const struct trial_run *run);
 
-// How the library rounds the activations of such a call: NEVER, or the scaling that it uses for one
-// of the matrices at least.
-mircuda_fp8_input trial_fp8_input(const mircuda_device *device,
-                                  const struct mircuda_weights_params *source,
-                                  const struct mircuda_linear_params *options, int64_t tokens);
+// What the library may round the activations of such a call to, for one of the matrices at least.
+struct trial_rounding {
+    mircuda_activations activations;
+    bool fp8_weights;
+};
+struct trial_rounding trial_rounding(const mircuda_device *device,
+                                     const struct mircuda_weights_params *source,
+                                     const struct mircuda_linear_params *options, int64_t tokens);
+
+// Whose L2 limit applies. FP8 weights may take FP8 activations in place of int8 ones.
+static inline mircuda_activations trial_coarsest(struct trial_rounding rounding)
+{
+    return rounding.activations == MIRCUDA_ACTIVATIONS_INT8 && rounding.fp8_weights
+               ? MIRCUDA_ACTIVATIONS_FP8
+               : rounding.activations;
+}
 
 struct trial_verdict trial_failure(mircuda_status status); // with the library's message
 struct trial_verdict trial_summary(const struct reference_tally *tally, double l2_limit);
