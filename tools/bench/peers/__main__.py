@@ -6,6 +6,11 @@
   --op nvfp4   E2M1 weights with an E4M3 scale for every 16, and a global one
   --op head    the output head and its arg-max; mircuda's first pass is FP8
 
+  --op int4-fp8, int4-int8, mxfp4-fp8, int8-int8, fp8-fp8
+               weights, and what each token is rounded to, which counts towards the time; 8-bit
+               weights have a scale for each row. scaled_mm-alone is cuBLAS's product with one
+               scale, on tokens that were rounded beforehand.
+
 Calls rotate through 200 MB or more of random weights, back to back in one CUDA graph, and each
 figure is the median replay over the calls. A peer is checked against the dequantized product
 before it is timed. mircuda is timed by `mircuda bench`, without dependent launch (plain) and with

@@ -13,6 +13,7 @@ GROUP = 128
 DTYPE = torch.bfloat16
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448
+ROUNDED_MAX_ERROR = 4e-2  # where activations may be rounded to 8 bits
 
 Weights = dict[str, Tensor]
 Kernel = Callable[[Tensor, Weights], Tensor]
@@ -95,7 +96,7 @@ class Fp8Layer(Layer):
 
     scales: Tensor  # f32 [ceil(N / GROUP), K / GROUP]
 
-    MAX_ERROR = 4e-2  # activations may be rounded to E4M3
+    MAX_ERROR = ROUNDED_MAX_ERROR
 
     @staticmethod
     def random(shape: Shape, device: torch.device) -> "Fp8Layer":
@@ -109,6 +110,32 @@ class Fp8Layer(Layer):
     def dequantize(self) -> Tensor:
         scales = self.scales.repeat_interleave(GROUP, dim=0)[: self.shape.n]
         return self.codes.float().view(*scales.shape, GROUP).mul_(scales[..., None]).flatten(1)
+
+
+@dataclass(frozen=True)
+class RowScaledLayer(Layer):
+    """A linear layer of 8-bit codes, times a power of two for each row."""
+
+    scales: Tensor  # f32 [N, 1]
+
+    @staticmethod
+    def of(codes: Tensor) -> "RowScaledLayer":
+        exponents = torch.randint(-13, -11, (len(codes), 1), device=codes.device)
+        return RowScaledLayer(codes, exponents.float().exp2())
+
+    @staticmethod
+    def random(shape: Shape, device: torch.device) -> "RowScaledLayer":
+        return RowScaledLayer.of(Fp8Layer.random(shape, device).codes)
+
+    def dequantize(self) -> Tensor:
+        return self.codes.float().mul_(self.scales)
+
+
+class Int8Layer(RowScaledLayer):
+    @staticmethod
+    def random(shape: Shape, device: torch.device) -> RowScaledLayer:
+        codes = torch.randint(-127, 128, (shape.n, shape.k), dtype=torch.int8, device=device)
+        return RowScaledLayer.of(codes)
 
 
 @dataclass(frozen=True)

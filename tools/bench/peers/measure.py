@@ -18,15 +18,18 @@ from typing import TypeVar
 import torch
 from layers import (
     DTYPE,
+    ROUNDED_MAX_ERROR,
     ExpertKernel,
     Fp8Layer,
     Head,
     Int4Layer,
+    Int8Layer,
     Kernel,
     Layer,
     Mxfp4Layer,
     Nvfp4Layer,
     Peer,
+    RowScaledLayer,
     Shape,
     Weights,
 )
@@ -34,6 +37,7 @@ from results import OWN_COLUMNS, Results, Timing, with_context
 from torch import Tensor
 
 Result = TypeVar("Result")
+LLAMA_SHAPES = "4096x4096 4096x28672 14336x4096"
 
 
 @dataclass(frozen=True)
@@ -43,12 +47,20 @@ class Operation:
     shapes: str  # the defaults
     tokens: str
     bench: str = ""  # the arguments of `mircuda bench`, if not just the operation's name
+    max_error: float = 0  # if not the layer's
 
 
 def fp4_operation(layer: type[Layer], humming: str, name: str) -> Operation:
     peers = {"cublas": "peer_torch:Cublas", "humming": f"peer_humming:{humming}"}
-    shapes = "4096x4096 4096x28672 14336x4096"
-    return Operation(layer, peers, shapes, "1,16,256,4096", f"linear --format {name}")
+    return Operation(layer, peers, LLAMA_SHAPES, "1,16,256,4096", f"linear --format {name}")
+
+
+def rounding_operation(
+    layer: type[Layer], humming: str, arguments: str, **more_peers: str
+) -> Operation:
+    peers = {"cublas": "peer_torch:Cublas", "humming": f"peer_humming:{humming}", **more_peers}
+    bench = f"linear {arguments}"
+    return Operation(layer, peers, LLAMA_SHAPES, "256,4096", bench, ROUNDED_MAX_ERROR)
 
 
 OPERATIONS = {
@@ -74,6 +86,24 @@ OPERATIONS = {
     ),
     "mxfp4": fp4_operation(Mxfp4Layer, "HummingMxfp4", "mxfp4"),
     "nvfp4": fp4_operation(Nvfp4Layer, "HummingNvfp4", "nvfp4"),
+    "int4-fp8": rounding_operation(Int4Layer, "HummingInt4Fp8", "--activations fp8"),
+    "int4-int8": rounding_operation(Int4Layer, "HummingInt4Int8", "--activations int8"),
+    "mxfp4-fp8": rounding_operation(
+        Mxfp4Layer, "HummingMxfp4Fp8", "--format mxfp4 --activations fp8"
+    ),
+    "int8-int8": rounding_operation(
+        Int8Layer,
+        "HummingInt8",
+        "--bits 8 --group -1 --activations int8",
+        int_mm="peer_torch:IntMm",
+    ),
+    "fp8-fp8": rounding_operation(
+        RowScaledLayer,
+        "HummingFp8",
+        "--format fp8 --group -1 --activations fp8",
+        scaled_mm="peer_torch:ScaledMmByRow",
+        alone="peer_torch:ScaledMmAlone",
+    ),
     "head": Operation(Head, {"cublas": "peer_torch:CublasArgmax"}, "4096x128256 2816x262144", "1"),
 }
 
@@ -93,10 +123,10 @@ def cold_copies(weights: Weights) -> list[Weights]:
     return [own_copy(weights) for _ in range(count)]
 
 
-def checked_error(layer: Layer, output: Tensor, expected: Tensor) -> float:
-    error = layer.error(output, expected)
-    if not error <= layer.MAX_ERROR:
-        raise ValueError(f"expected a relative error within {layer.MAX_ERROR}, got {error:.3g}")
+def checked_error(layer: Layer, output: Tensor, expected: Tensor, limit: float = 0) -> float:
+    error, limit = layer.error(output, expected), limit or layer.MAX_ERROR
+    if not error <= limit:
+        raise ValueError(f"expected a relative error within {limit}, got {error:.3g}")
     return error
 
 
@@ -166,7 +196,8 @@ def time_layer(op: str, peer: Peer[Layer], layer: Layer, token_counts: Sequence[
         for column, kernel in peer.kernels(shape, tokens).items():
             case = f"{column} at {shape}, tokens {tokens}"
             with results.attempt(case):
-                error = checked_error(layer, kernel(inputs, copies[0]), expected)
+                output = kernel(inputs, copies[0])
+                error = checked_error(layer, output, expected, OPERATIONS[op].max_error)
                 us = call_us(kernel, inputs, copies)
                 print(f"{case}: {us:.2f} us, error {error:.1e}", file=sys.stderr)
                 results.timings.append(

@@ -14,7 +14,7 @@ from humming.config import LayerConfig
 from humming.forward import humming_forward
 from humming.jit.compiler import NVRTCCompiler
 from humming.kernel.humming import HummingKernel
-from humming.schema import HummingWeightSchema
+from humming.schema import HummingInputSchema, HummingWeightSchema
 from humming.transform import prepare_layer_config, transform_humming_tensors
 from humming.tune import get_heuristics_config
 from humming.utils.cpu import get_parallel_build_workers
@@ -27,6 +27,7 @@ from layers import (
     Kernel,
     LayerType,
     Peer,
+    RowScaledLayer,
     Shape,
     Weights,
     pack_rows,
@@ -50,15 +51,22 @@ SCHEMAS: dict[str, dict[str, Any]] = {
         "weight_scale_group_size": 16,
         "weight_scale_2_type": "tensor",
     },
+    "int8": {"b_dtype": humming.dtypes.uint8},
+    "fp8": {"b_dtype": humming.dtypes.float8e4m3},
 }
 
 
 @cache
-def layer_config(shape: Shape, experts: int | None = None, schema: str = "int4") -> LayerConfig:
+def layer_config(
+    shape: Shape, experts: int | None = None, schema: str = "int4", activations: str | None = None
+) -> LayerConfig:
     return prepare_layer_config(
         shape_n=shape.n,
         shape_k=shape.k,
         weight_schema=HummingWeightSchema(**SCHEMAS[schema]),
+        input_schema=HummingInputSchema(a_dtype=getattr(humming.dtypes, activations))
+        if activations
+        else None,
         num_experts=experts,
         torch_dtype=DTYPE,
     )
@@ -97,6 +105,7 @@ def tensors_of(layer: Int4Layer) -> Weights:
 class Dense(Peer[LayerType]):
     version = humming.__version__
     schema: str
+    activations: str | None = None  # the type that each token is rounded to
 
     def __init__(self) -> None:
         # Kernels that split K leave these zeroed, so calls on one stream can share them.
@@ -104,7 +113,7 @@ class Dense(Peer[LayerType]):
         self.locks = torch.zeros(count, dtype=torch.int32, device="cuda")
 
     def config(self, shape: Shape) -> LayerConfig:
-        return layer_config(shape, schema=self.schema)
+        return layer_config(shape, schema=self.schema, activations=self.activations)
 
     def compile(self, shapes: Sequence[Shape], token_counts: Sequence[int]) -> None:
         builds = set()
@@ -139,6 +148,27 @@ class HummingMxfp4(Dense[Fp4Layer]):
 
 class HummingNvfp4(HummingMxfp4):
     schema = "nvfp4"
+
+
+class HummingMxfp4Fp8(HummingMxfp4):
+    activations = "float8e4m3"
+
+
+class HummingFp8(Dense[RowScaledLayer]):
+    schema = "fp8"
+    activations = "float8e4m3"
+
+    def pack(self, layer: RowScaledLayer) -> Weights:
+        codes = layer.codes.view(torch.uint8)
+        if self.schema == "int8":  # it counts from the lowest
+            codes = codes ^ 0x80
+        tensors = {"weight": codes.view(torch.int32), "weight_scale": layer.scales.to(DTYPE)}
+        weights: Weights = transform_humming_tensors(self.config(layer.shape), tensors)
+        return weights
+
+
+class HummingInt8(HummingFp8):
+    schema = activations = "int8"
 
 
 class Humming(Dense[Int4Layer]):
@@ -183,3 +213,11 @@ class Humming(Dense[Int4Layer]):
             compute_config=INDEXED,
             tuning_config=tuning_json,
         )
+
+
+class HummingInt4Fp8(Humming):
+    activations = "float8e4m3"
+
+
+class HummingInt4Int8(Humming):
+    activations = "int8"

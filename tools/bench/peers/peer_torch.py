@@ -14,6 +14,7 @@ from layers import (
     Kernel,
     Layer,
     Peer,
+    RowScaledLayer,
     Shape,
     Weights,
 )
@@ -110,3 +111,77 @@ class ScaledMmCompiled(ScaledMm):
 
     def __init__(self) -> None:
         self.quantize = torch.compile(quantize_tokens, dynamic=True)
+
+
+def scale_tokens(inputs: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Values up to `top` [T, K], and their scales [T, 1]."""
+    scales = inputs.abs().amax(dim=1, keepdim=True).float().clamp_min(1e-30) / top
+    return inputs / scales, scales
+
+
+def int8_product(inputs: Tensor, codes: Tensor, row_scales: Tensor) -> Tensor:
+    values, scales = scale_tokens(inputs, 127)
+    sums = torch._int_mm(values.round().to(torch.int8), codes.T)
+    return (sums * scales * row_scales.T).to(DTYPE)
+
+
+def fp8_product(inputs: Tensor, codes: Tensor, row_scales: Tensor) -> Tensor:
+    values, scales = scale_tokens(inputs, FP8_MAX)
+    return torch._scaled_mm(
+        values.to(FP8), codes.T, scales, row_scales.T, out_dtype=DTYPE, use_fast_accum=True
+    )
+
+
+class CompiledProduct(Peer[RowScaledLayer]):
+    """With the rounding before it, and any scaling after it, fused by torch.compile."""
+
+    version = f"torch {torch.__version__}"
+    column: str
+    product: Callable[..., Tensor]
+
+    def pack(self, layer: RowScaledLayer) -> Weights:
+        return {"codes": layer.codes, "scales": layer.scales}
+
+    def kernels(self, shape: Shape, tokens: int) -> dict[str, Kernel]:
+        torch.compiler.reset()  # or past its limit of shapes it would stop compiling
+        product = torch.compile(self.product, dynamic=False)
+        return {self.column: lambda x, weights: product(x, weights["codes"], weights["scales"])}
+
+
+class IntMm(CompiledProduct):
+    column = "int_mm"
+    product = staticmethod(int8_product)
+
+
+class ScaledMmByRow(CompiledProduct):
+    column = "scaled_mm"
+    product = staticmethod(fp8_product)
+
+
+class ScaledMmAlone(Peer[RowScaledLayer]):
+    """Only cuBLAS's product, with one scale for each operand and fast accumulation."""
+
+    version = f"torch {torch.__version__}"
+
+    def pack(self, layer: RowScaledLayer) -> Weights:
+        scale = layer.scales.max()
+        return {"codes": (layer.dequantize() / scale).to(FP8), "scale": scale}
+
+    def kernels(self, shape: Shape, tokens: int) -> dict[str, Kernel]:
+        rounded: list[Tensor] = []  # by the first call, which is checked and not timed
+
+        def run(inputs: Tensor, weights: Weights) -> Tensor:
+            if not rounded:
+                scale = inputs.abs().max().float() / FP8_MAX
+                rounded.extend(((inputs.float() / scale).to(FP8), scale))
+            codes, scale = rounded
+            return torch._scaled_mm(
+                codes,
+                weights["codes"].T,
+                scale,
+                weights["scale"],
+                out_dtype=DTYPE,
+                use_fast_accum=True,
+            )
+
+        return {"scaled_mm-alone": run}
