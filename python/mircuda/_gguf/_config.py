@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from .._checkpoint import Checkpoint
 from .._library import UnsupportedError
-from ._keys import Keys
+from ._keys import REQUIRED, Keys
 from ._rope import read_rope
 
 Config: TypeAlias = dict[str, Any]
@@ -74,7 +74,8 @@ def _granite(keys: Keys, config: Config) -> Config:
 def _qwen_experts(keys: Keys, renormalize: bool) -> Config:
     keys.expect("expert_gating_func", 1)
     keys.expect("expert_weights_norm", renormalize)
-    width = keys.checkpoint.tensor("blk.0.ffn_down_exps.weight", meta=True).shape[-1]
+    up = "blk.0.ffn_up_exps.weight"  # older files have no key for its width
+    width = keys.checkpoint.tensor(up, meta=True).shape[-2] if _has(keys, up) else REQUIRED
     return _experts(keys, "num_experts") | {
         "norm_topk_prob": renormalize,
         "moe_intermediate_size": keys.count("expert_feed_forward_length", width),
@@ -156,6 +157,7 @@ def _common(keys: Keys) -> Config:
     positions = keys.count("context_length", most=1 << 30)
     vocabulary = len(keys.checkpoint.tensor("token_embd.weight", meta=True))
     keys.any("vocab_size")  # the tokenizer's, which may differ from the rows
+    keys.expect("tensor_data_layout", "Meta AI original pth")
     keys.expect("attention.value_length", head_size)
     keys.expect("attention.causal", True)
     return _special_tokens(keys.checkpoint, vocabulary) | {

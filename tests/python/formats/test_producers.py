@@ -107,6 +107,56 @@ def test_what_bitsandbytes_writes(device, tmp_path, kind, nested):
     assert_generates(load(tmp_path / "bnb", device), twin.dequantize(dtype=torch.float32).float())
 
 
+@pytest.mark.parametrize("preset", ["NVFP4", "MXFP4A16", "MXFP8", "W8A8", "W4A8"])
+def test_what_compressed_tensors_writes(device, tmp_path, preset):
+    library = pytest.importorskip("compressed_tensors.quantization")
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    model, twin = tiny_model("qwen2").bfloat16(), tiny_model("qwen2")
+    config = library.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    library.apply_quantization_config(model, config)
+    for path, layer in model.named_modules():
+        if scheme := getattr(layer, "quantization_scheme", None):
+            weight, factor = layer.weight.data, None
+            if hasattr(layer, "weight_global_scale"):
+                factor = layer.weight_global_scale.data = generate_gparam(*weight.aminmax())
+                layer.input_global_scale.data.fill_(1)
+            groups = weight.view(*layer.weight_scale.shape, -1)
+            scale, zero = calculate_qparams(*groups.aminmax(dim=2), scheme.weights, factor)
+            layer.weight_scale.data = scale.to(layer.weight_scale.dtype)
+            rounded = library.fake_quantize(
+                weight, layer.weight_scale, zero, scheme.weights, global_scale=factor
+            )
+            twin.get_submodule(path).weight.copy_(rounded)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    assert_generates(load(tmp_path, device), twin)
+
+
+@pytest.mark.parametrize("side_file_only", [False, True])
+@pytest.mark.parametrize(
+    ("model_type", "recipe", "bound"), [("qwen3_moe", "NVFP4", 0.4), ("llama", "FP8", 0.12)]
+)
+def test_what_modelopt_writes(device, tmp_path, model_type, recipe, bound, side_file_only):
+    """It has no loader, so the bounds have room for the format's own error."""
+    library = pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.export import export_hf_checkpoint
+
+    twin = tiny_model(model_type, **QWEN_EXPERTS if model_type == "qwen3_moe" else {})
+    source, folder = saved(twin, tmp_path / "source"), tmp_path / "modelopt"
+    model = AutoModelForCausalLM.from_pretrained(source)
+    library.quantize(model, getattr(library, f"{recipe}_DEFAULT_CFG"), lambda x: x(prompt(2, 64)))
+    export_hf_checkpoint(model, export_dir=folder)
+    if side_file_only:
+        edit_config(folder, quantization_config=None)
+    model = load(folder, device)
+    assert plain_matrices(model) == {"model.embed_tokens.weight", "lm_head.weight"}
+    assert_generates(model, twin, bound)
+
+
 # Each has room for its scheme's own error.
 @pytest.mark.parametrize(
     ("scheme", "bits", "bound"),
