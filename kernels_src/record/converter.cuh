@@ -128,6 +128,7 @@ class Converter {
 
     DEVICE u32 decode_plain(int fragment, int i, int term) const
     {
+        static_assert(!PLAIN || BF16);
         float2 rest = two_of<CODE_TYPE>(words, 4 * fragment + i);
         u32 taken = 0;
         UNROLL
@@ -204,7 +205,6 @@ class Converter {
     // Plain weights of another type are exact only as a sum of bf16 terms.
     static constexpr int TERMS = Config::rounds_table ? 1 : terms_of(CODE_TYPE, TYPE);
     static constexpr bool STRETCHES = false; // see ByteConverter
-    static_assert(!PLAIN || CODE_TYPE == TYPE || BF16);
 
     // Reads all that it needs, so the record may then be overwritten.
     template <bool WARP_FROM_SHARED = true>
