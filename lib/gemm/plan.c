@@ -27,7 +27,7 @@ int mc_sum_registers(const struct mc_kernel_config *kernel)
 int mc_record_registers(struct record_format format)
 {
     const struct number_type codes = number_type_of(format.code_type);
-    const int supers = format.super_type ? record_super_bytes(format) + 64 / format.group : 0;
+    const int supers = format.super_type ? record_super_bytes(format) + 96 / format.group : 0;
     const int widened_fields = (format.group < RECORD_COLUMNS ? 6 : 0) + supers;
     return 2 * codes.bits + (int)ceil_div(record_bytes(format) - record_scales_at(format), 32) +
            widened_fields + codes.record_registers;
