@@ -6,7 +6,7 @@
 #include "verify/attention.h"
 #include "verify/moe.h"
 
-static const int64_t token_counts[] = {1, 4, 17, 100};
+static const int64_t token_counts[] = {1, 4, 17, 150}; // 8-bit activations start above 128
 enum { COUNTS = sizeof token_counts / sizeof *token_counts };
 
 struct subject {
