@@ -174,6 +174,7 @@ class MircudaMoEMethod(PackingMethod, FusedMoEMethodBase):
         experts, width = (
             self._cut_taken(layer) if self._taken else self._cut_recorded(layer, recorder)
         )
+        experts = [x.quantized(self.scheme) if self.scheme else x for x in experts]
         total, first = layer.global_num_experts, 0
         if layer.expert_map is not None:
             places = layer.expert_map.tolist()

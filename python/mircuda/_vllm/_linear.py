@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from vllm.model_executor.layers.linear import (
     LinearMethodBase,
+    RowParallelLinear,
     UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
@@ -35,8 +36,11 @@ class MircudaLinearMethod(PackingMethod, LinearMethodBase):
             raise UnsupportedError(f"it joins more than {MAX_JOINED} matrices")
         columns = pieces[0].columns
         # Of the ranks that split the inputs, only the first adds the bias, for vLLM as for mircuda.
-        self._has_bias = layer.bias is not None and not layer.skip_bias_add and not columns.start
+        is_first = not (columns.start or (isinstance(layer, RowParallelLinear) and layer.tp_rank))
+        self._has_bias = layer.bias is not None and not layer.skip_bias_add and is_first
         matrices = [x.matrix.rows(x.rows) for x in pieces]
+        if self.scheme:
+            matrices = [x.quantized(self.scheme) if x.is_plain else x for x in matrices]
         if self._has_bias:
             biases = layer.bias.split([len(x.rows) for x in pieces])
             matrices = [x.with_bias(bias) for x, bias in zip(matrices, biases, strict=True)]

@@ -20,11 +20,11 @@ from .._library import UnsupportedError
 from .._module import PackedModule
 from . import NAME
 from ._experts import MircudaMoEMethod, WholeMoE, obstacle
-from ._feeding import open_weights, packing_layers, record
+from ._feeding import open_weights, packing_layers, quantize_language_model, record
 from ._fusion import Fusion
 from ._linear import MircudaLinearMethod
 from ._log import leave_to_vllm, logger
-from ._options import check_options
+from ._options import check_options, quantize_on_load
 from ._reloading import hollow_out, reload_from_files, reload_from_tensors
 from ._stock import leave_experts
 
@@ -64,13 +64,17 @@ def _load(loader: Any, stock_load: Callable[..., None], model: Any, model_config
         return stock_load(loader, model, model_config)
     first = next(iter(layers.values())).quant_method
     if is_ours:
-        recorder = record(model, layers, open_weights(model, model_config, loader.load_config))
+        quantize_language_model(model, layers, quantize_on_load(first.config))
+        recorder = record(model, layers, open_weights(model, model_config, loader))
     else:
         recorder = record(model, layers, loader.get_all_weights(model_config, model))
     settled = {x: x.quant_method.settle(x, path, recorder) for path, x in layers.items()}
     packers = {layer: pack for layer, pack in settled.items() if pack}
     if is_ours and not packers:
-        raise UnsupportedError(f"{model_config.model}: it has no quantized layer for mircuda")
+        raise UnsupportedError(
+            f"{model_config.model}: it has no quantized layer for mircuda; to quantize it on "
+            """load, add --additional-config '{"mircuda": {"quantize": "int8"}}'"""
+        )
     for runner in model.modules():
         if isinstance(runner, MoERunner) and runner.routed_experts in packers:
             runner.routed_experts.quant_method.router_masks_padding = runner.router.masks_padding

@@ -11,8 +11,9 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
-from .._library import ArgumentError, UnsupportedError
+from .._library import ArgumentError, Quantize, UnsupportedError
 from ._log import leave_to_vllm
+from ._options import activations
 from ._stand_ins import Recorder
 
 
@@ -23,6 +24,7 @@ class PackingMethod(QuantizeMethodBase):
     """
 
     weights: ClassVar[tuple[str, ...]]  # the placeholders' names
+    scheme: Quantize | None = None  # what becomes of unquantized weights
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -61,7 +63,7 @@ class PackingMethod(QuantizeMethodBase):
                 raise ArgumentError(f"{path}: the checkpoint has {loaded} of its {size} weights")
 
     def is_quantized(self, recorder: Recorder) -> bool:
-        return any(map(recorder.is_quantized, self.placeholders.values()))
+        return bool(self.scheme) or any(map(recorder.is_quantized, self.placeholders.values()))
 
     def settle(self, layer: Any, path: str, recorder: Recorder) -> Callable[..., Any] | None:
         """What packs the layer and gives its module, or None if it has been handed to vLLM."""
@@ -82,6 +84,7 @@ class PackingMethod(QuantizeMethodBase):
     def _pack(self, layer: Any, weights: Any, **options: Any) -> Any:
         defaults = {"dtype": self.dtype, "device": self.device, "max_tokens": self.max_tokens}
         defaults["batch_invariant"] = bool(envs.VLLM_BATCH_INVARIANT)
+        defaults["activations"] = activations(self.config)
         layer.mircuda = self.make(weights, **defaults | options)
         for name in self.weights:
             delattr(layer, name)

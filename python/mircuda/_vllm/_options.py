@@ -25,17 +25,22 @@ def check_options(config: Any) -> None:
     if not isinstance(config.additional_config, dict):
         raise UnsupportedError("additional_config: expected a dict, for the key of compiled code")
     ours = config.additional_config.get(NAME, {})
-    kinds = dict.fromkeys(_SWITCHES, bool) | {"quantize": str}
+    kinds = dict.fromkeys(_SWITCHES, bool) | {"quantize": str, "activations": str}
     if not isinstance(ours, dict) or any(type(x) is not kinds.get(k) for k, x in ours.items()):
         raise ArgumentError(
             f"additional_config: under {NAME}, expected true or false for "
-            f"{' or '.join(_SWITCHES)}, or a format's name for quantize, got {ours!r}"
+            f"{' or '.join(_SWITCHES)}, or a name for quantize or activations, got {ours!r}"
         )
 
 
 def quantize_on_load(config: Any) -> str | None:
     format: str | None = config.additional_config.get(NAME, {}).get("quantize")
     return format
+
+
+def activations(config: Any) -> str | None:
+    name: str | None = config.additional_config.get(NAME, {}).get("activations")
+    return name
 
 
 def is_drafter() -> bool:

@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
 
 from .. import _gpu
 from .._library import Error, UnsupportedError
 from . import NAME
-from ._feeding import Layers, open_weights, packing_layers, record
+from ._feeding import Layers, open_weights, packing_layers, quantizes, record
 from ._log import logger
 from ._weights import Weight
 
@@ -63,15 +64,24 @@ def reload_from_files(
 ) -> None:
     if not packing_layers(model):
         return stock(loader, config, model_config, model, **more)
-    _reload(model, model_config, open_weights(model, model_config, loader.load_config))
+    _reload(model, model_config, open_weights(model, model_config, loader))
 
 
 def reload_from_tensors(
-    stock: Callable[..., None], config: Any, model: Any, *more: Any, **keywords: Any
+    stock: Callable[..., None],
+    config: Any,
+    model: Any,
+    weights: Iterable[tuple[str, Tensor]],
+    is_checkpoint_format: bool,
+    **more: Any,
 ) -> None:
-    if not packing_layers(model):
-        return stock(config, model, *more, **keywords)
-    raise UnsupportedError(
-        f"weights_iterator: --quantization {NAME} reads quantized weights only from files; "
-        "pass weights_path"
-    )
+    if not (layers := packing_layers(model)):
+        return stock(config, model, weights, is_checkpoint_format, **more)
+    if not quantizes(layers) or not is_checkpoint_format:
+        raise UnsupportedError(
+            f"weights_iterator: --quantization {NAME} takes only a checkpoint's 16-bit tensors, "
+            "to quantize on load; pass weights_path"
+        )
+    # They are packed after the last has come, and the sender may use its buffers again.
+    copies = ((name, x.to("cpu", copy=True)) for name, x in weights)
+    _reload(model, more.get("model_config") or config.model_config, copies)

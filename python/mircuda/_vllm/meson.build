@@ -5,6 +5,7 @@ sources = [
   '_experts.py',
   '_feeding.py',
   '_fusion.py',
+  '_gguf.py',
   '_linear.py',
   '_loading.py',
   '_log.py',

@@ -1,6 +1,10 @@
 import logging
+import sys
+from pathlib import Path
 
 import pytest
+
+sys.path.append(str(Path(__file__).parents[1] / "formats"))  # for gguf_models
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Saves models in other formats. Each gives a layer's tensors, and the weights that they mean."""
 
 import re
+from copy import deepcopy
 
 import torch
 from models import LAYERS, edit_config, edit_tensors, save_model
@@ -126,3 +127,34 @@ def save_gpt_oss(folder, **settings):
                 stored[name] = weight
 
     return replace_weights(folder, dequantize, stored, {"quant_method": "mxfp4"})
+
+
+def save_compressed(folder, model, scheme):
+    """By compressed-tensors itself, with scales from each group's range. Gives the twin."""
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization import utils
+
+    twin = deepcopy(model)
+    config = quantization.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model.bfloat16(), config)
+    for path, layer in model.named_modules():
+        if not hasattr(layer, "quantization_scheme"):
+            continue
+        weight, args, whole = layer.weight, layer.quantization_scheme.weights, None
+        groups = weight.unflatten(1, (-1, args.group_size or weight.shape[1]))
+        if hasattr(layer, "weight_global_scale"):
+            whole = layer.weight_global_scale.data = utils.generate_gparam(
+                weight.min(), weight.max()
+            )
+            layer.input_global_scale.data.fill_(1)
+        scales, zeros = utils.calculate_qparams(groups.amin(-1), groups.amax(-1), args, whole)
+        layer.weight_scale.data.copy_(scales)
+        meant = quantization.fake_quantize(
+            weight, layer.weight_scale, zeros, args, global_scale=whole
+        )
+        twin.get_submodule(path).weight.copy_(meant)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    return twin

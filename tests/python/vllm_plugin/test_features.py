@@ -45,6 +45,7 @@ def test_a_missing_hook_does_not_stop_vllm(monkeypatch, caplog):
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
         ({"weight_transfer_config": {"backend": "nccl"}}, "--weight-transfer-config"),
         ({"additional_config": {"mircuda": {"fuse": False}}}, "fusion or attention"),
+        ({"additional_config": {"mircuda": {"activations": "fp4"}}}, "activations: .*fp4"),
     ],
 )
 def test_refused_options(options, message, folder):
@@ -78,6 +79,15 @@ def test_batch_invariance(tmp_path, monkeypatch, left):
     assert layer.self_attn.o_proj.mircuda._params.batch_invariant
     assert layer.mlp.experts.routed_experts.mircuda._packed.options.batch_invariant
     assert server.error(twin) < BOUND and not any("experts" in line for line in left())
+
+
+def test_activations_reach_every_layer(tmp_path):
+    save_quantized(tmp_path, "qwen3_moe", **EXPERTS)
+    server = Server(tmp_path, additional_config={"mircuda": {"activations": "int8"}})
+    layer = server.model.model.layers[1]
+    experts = layer.mlp.experts.routed_experts.mircuda
+    for params in (layer.self_attn.o_proj.mircuda._params, experts._packed.options):
+        assert params.activations == mircuda._library.ROUNDINGS["int8"]
 
 
 def test_experts_that_cannot_share_a_bank_are_vllms(tmp_path, left):
