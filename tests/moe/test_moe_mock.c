@@ -214,7 +214,7 @@ static void bad_layers_are_refused(void **state)
     REFUSED("dtype", bad.dtype = MIRCUDA_F32);
     REFUSED("bank_experts: expected 0 to 16, got 17", bad.bank_experts = 17);
     REFUSED("max_tokens", bad.max_tokens = (1 << 27) + 1);
-    REFUSED("fp8_input", bad.fp8_input = 4);
+    REFUSED("activations", bad.activations = 6);
     REFUSED("up: expected a layout", bad.up = NULL);
     REFUSED("down: expected 160 inputs and 192 outputs, got 288", bad.down = good.shared_down);
     REFUSED("down: expected one matrix", bad.down = good.up);

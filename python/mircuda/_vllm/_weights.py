@@ -37,12 +37,16 @@ def read_weights(
         block = next((x for x in _parents(path) if x in blocks), None)
         stored = [checkpoint.tensor(name, meta=True) for name in names] if block else []
         code_rank = max((x.ndim for x in stored if x.dtype not in _FLOATS), default=0)
-        if block and (code_rank > 2 or ".experts." in f"{path}."):
+        # vLLM reads 16-bit stacks itself, but only as transformers names them.
+        is_stack = code_rank > 2 or any(
+            x.ndim > 2 and name.endswith(".weight") for name, x in zip(names, stored, strict=False)
+        )
+        if block and (is_stack or ".experts." in f"{path}."):
             layer = experts.get(layer_numbers(block))
             if getattr(layer, "reads_checkpoint", False):
                 yield from ((name, checkpoint.tensor(name)) for name in names)
                 continue
-            if code_rank > 2 or (layer is not None and layer.moe_config.has_bias):
+            if is_stack or (layer is not None and layer.moe_config.has_bias):
                 if layer is not None and block not in unstacked:
                     unstacked.add(block)
                     yield from _unstack(block, checkpoint.experts(block), layer)

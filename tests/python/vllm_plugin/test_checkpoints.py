@@ -29,6 +29,12 @@ def test_gguf(family, tmp_path):
     assert END_OF_TURN in server.config.model_config.try_get_generation_config()["eos_token_id"]
 
 
+def test_unquantized_gguf_can_be_quantized(tmp_path):
+    twin = tiny_model("qwen3_moe", **EXPERTS)
+    server = Server(save_gguf(tmp_path / "model.gguf", twin, quantize=False), **quantizing("int8"))
+    assert count(server, mircuda.MoE) == 2 and server.error(twin) < BOUND
+
+
 def test_gguf_needs_a_tokenizer(tmp_path):
     file = save_gguf(tmp_path / "model.gguf", tiny_model("qwen3"))
     with pytest.raises(mircuda.ArgumentError, match="--tokenizer"):
