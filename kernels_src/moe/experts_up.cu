@@ -55,7 +55,7 @@ extern "C" __global__ void experts_up(const __grid_constant__ experts_up_args al
     const u8 *first_score = selection.first_score(token);
     if (SELECTS && warp.lane < EXPERTS) // it has the address worked out before the wait
         prefetch_to_l2(first_score);
-    if (SELECTS && all.route.padding && threadIdx.x == 0)
+    if (SELECTS && all.route.padding != nullptr && threadIdx.x == 0)
         prefetch_to_l2(all.route.padding + token);
     prefetch_norm_weight<WARPS>(args.input);
 
