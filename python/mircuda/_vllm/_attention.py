@@ -57,10 +57,12 @@ class Heads:
         pairs: bool,
         norms: Sequence[Norm],
         graphs: dict[int, bool],
+        follows_projection: bool,
     ) -> None:
         self.name: str = stock.layer_name
         self.width: int = stock.num_heads * stock.head_size
         self._angles, self._pairs, self._norms, self.graphs = angles, pairs, norms, graphs
+        self._sinks: Tensor | None = getattr(stock.impl, "sinks", None)
         self._sizes = (self.width, *[stock.num_kv_heads * stock.head_size] * 2)
         self._attentions: dict[int, Attention] = {}  # by the most new tokens, in rising order
         if reason := _obstacle(stock, config, angles):
@@ -81,7 +83,8 @@ class Heads:
                 angles_dtype=angles.dtype,
                 window=stock.sliding_window,
                 soft_cap=stock.impl.logits_soft_cap,
-                follows_projection=True,
+                sinks_dtype=None if self._sinks is None else self._sinks.dtype,
+                follows_projection=follows_projection,
             )
             verified = min(1 + config.num_spec_tokens_for_verification, _MAX_NEW_TOKENS)
             self._attentions = {x: make(max_new_tokens=x) for x in (1, verified)}
@@ -125,6 +128,7 @@ class Heads:
             angle_ids=positions,
             query_norm_weight=weights[0],
             key_norm_weight=weights[1],
+            sinks=self._sinks,
             out=out,
         )
         return True

@@ -84,6 +84,11 @@ class WholeMoE(MoE):
         return output
 
 
+def gate_of(block: Any) -> Any:
+    """The router's projection in one of vLLM's MoE blocks."""
+    return block.gate if hasattr(block, "gate") else block.router
+
+
 class _Shard(NamedTuple):
     block: Block
     experts: range

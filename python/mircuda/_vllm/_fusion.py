@@ -12,6 +12,7 @@ from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.models.utils import PPMissingLayer
 
@@ -22,18 +23,24 @@ from .._library import Activation
 from .._matrix import Matrix
 from .._transformers._families import FAMILIES
 from ._attention import Heads
+from ._experts import gate_of
 from ._log import leave_to_vllm
 from ._options import is_on
 from ._runner import shorten_steps
 from ._stages import TracedNorm, prefetching, summed_over_ranks
 
 Packers = Mapping[nn.Module, Callable[..., Any]]
+_GPT_OSS_LAYER = "TransformerBlock"
 
 
 class _Unpacked(NamedTuple):
     """A stage's layer, which is packed once its fusions are known."""
 
     fused: Callable[..., Any]
+
+
+def _is_ours(stage: Stage) -> bool:
+    return isinstance(stage.layer, _Unpacked)
 
 
 class _Fused(NamedTuple):
@@ -59,6 +66,10 @@ def _forward_in_vllm(
     return hidden, torch.zeros_like(hidden) if layer.mircuda_fused.is_last else None
 
 
+def _forward_in_gpt_oss(layer: Any, hidden: Tensor, positions: Tensor, residual: Any) -> Any:
+    return _forward_in_vllm(layer, positions, hidden, residual)
+
+
 def _check_config(config: Any) -> None:
     parallel = config.parallel_config
     require(is_on(config, "fusion"), "additional_config turns fusion off")
@@ -70,9 +81,14 @@ def _check_config(config: Any) -> None:
     require(not returns_ids, "the experts' ids are to be returned")
 
 
-def _as_one_sequence(module: nn.Module, x: Tensor) -> Tensor:
-    output: Tensor = module(x[None])
-    return output[0]
+def _attention_of(layer: Any) -> Any:
+    return layer.self_attn if hasattr(layer, "self_attn") else layer.attn
+
+
+def _call_stock(module: nn.Module, in_transformers: bool, x: Tensor) -> Tensor:
+    result = module(x[None] if in_transformers else x)
+    output: Tensor = result[0] if isinstance(result, tuple) else result  # beside a bias of None
+    return output[0] if in_transformers else output
 
 
 def _activation_of(module: nn.Module) -> Activation | None:
@@ -87,7 +103,7 @@ class Fusion:
     def __init__(self, model: Any, architecture: str, config: Any, packers: Packers) -> None:
         prefix = architecture.removesuffix("ForCausalLM")
         family = FAMILIES.get(prefix)
-        require(family and not family.sinks, f"{architecture} is of no family that mircuda fuses")
+        require(family, f"{architecture} is of no family that mircuda fuses")
         assert family
         _check_config(config)
         self._config, self._packers, self._family = config, packers, family
@@ -95,16 +111,17 @@ class Fusion:
         self._layers = [x for x in self._body.layers if not isinstance(x, PPMissingLayer)]
         for kind in map(type, self._layers):
             is_stock = kind.__module__.startswith(("transformers.models.", "vllm.model_executor."))
-            require(is_stock and kind.__name__ == f"{prefix}DecoderLayer", f"it has a {kind}")
+            names = (f"{prefix}DecoderLayer", _GPT_OSS_LAYER)
+            require(is_stock and kind.__name__ in names, f"it has a {kind}")
         self._in_transformers = type(self._body).__module__.startswith("transformers.")
         self._glue = Glue(config.device_config.device, config.model_config.dtype)
         self._rotations = self._read_rotations()
         self._blocks = [*map(self._block, self._layers)]
-        self._head_norms = [self._norms_of_heads(x.self_attn) for x in self._layers]
+        self._head_norms = [self._norms_of_heads(_attention_of(x)) for x in self._layers]
 
     def _read_rotations(self) -> list[tuple[Tensor, bool]]:
         """Each layer's table of angles, and whether they turn neighbouring columns."""
-        config, attention = self._config, self._layers[0].self_attn
+        config, attention = self._config, _attention_of(self._layers[0])
         if self._in_transformers:
             check_rope(self._body.rotary_emb)
             positions = torch.arange(
@@ -113,7 +130,7 @@ class Fusion:
             table = angle_table(self._body.rotary_emb, positions, attention.attn.head_size)
             return [(table.to(self._glue.dtype), False)] * len(self._layers)
         require(not getattr(attention, "do_llama_4_scaling", False), "it scales its queries")
-        ropes = [x.self_attn.rotary_emb for x in self._layers]
+        ropes = [_attention_of(x).rotary_emb for x in self._layers]
         for rope in ropes:
             is_table = type(rope).forward_native is RotaryEmbedding.forward_native
             require(is_table, f"its rope is a {type(rope).__name__}")
@@ -138,6 +155,16 @@ class Fusion:
         require(layer in self._packers, f"its {name} does not run on mircuda")
         return _Unpacked(partial(self._packers[layer], **options))
 
+    def _stock(self, module: nn.Module) -> Callable[..., Tensor]:
+        """It does its own sum over the ranks."""
+        return partial(_call_stock, module, self._in_transformers)
+
+    def _projection(self, attention: Any, name: str) -> Any:
+        layer = getattr(attention, name, None)
+        require(isinstance(layer, LinearBase), f"it has no {name}")
+        assert layer is not None
+        return self._layer(attention, name) if layer in self._packers else self._stock(layer)
+
     def _block(self, layer: Any) -> Block:
         require(getattr(layer, "ada_rms_norm_t_cond", None) is None, "its norms are conditioned")
         mlp = layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
@@ -145,33 +172,28 @@ class Fusion:
         if self._family.norms_outputs:
             after_o, norm = norm, self._norm(layer.pre_feedforward_layernorm)
             after = self._norm(layer.post_feedforward_layernorm)
-        return Block(
-            Stage(self._layer(layer.self_attn, "qkv_proj"), self._norm(layer.input_layernorm)),
-            Stage(self._layer(layer.self_attn, "o_proj"), None, after_o, adds=True),
-            self._mixture(mlp, norm) if hasattr(mlp, "experts") else self._mlp(mlp, norm, after),
-        )
+        qkv, o = (self._projection(_attention_of(layer), x) for x in ("qkv_proj", "o_proj"))
+        has_experts = hasattr(mlp, "experts")
+        try:
+            stages = [self._mixture(mlp, norm)] if has_experts else self._mlp(mlp, norm, after)
+        except Refusal as reason:
+            leave_to_vllm("routing" if has_experts else "an MLP's activation", str(reason))
+            stages = [Stage(self._stock(mlp), norm, after, adds=True)]
+        first = Stage(qkv, self._norm(layer.input_layernorm))
+        return Block(first, Stage(o, None, after_o, adds=True), stages)
 
     def _mlp(self, mlp: Any, norm: Norm, after: Norm | None) -> list[Stage]:
         activation = next(filter(None, map(_activation_of, mlp.modules())), None)
-        require(activation, "its activation is neither SiLU nor tanh GELU")
+        require(activation, "it is neither SiLU nor tanh GELU")
         up = self._layer(mlp, "gate_up_proj", activation=activation)
         return [Stage(up, norm), Stage(self._layer(mlp, "down_proj"), None, after, adds=True)]
 
-    def _mixture(self, mlp: Any, norm: Norm) -> list[Stage]:
-        try:
-            return [self._whole_mixture(mlp, norm)]
-        except Refusal as reason:
-            leave_to_vllm("routing", str(reason))
-        return [
-            Stage(partial(_as_one_sequence, mlp) if self._in_transformers else mlp, norm, adds=True)
-        ]
-
-    def _whole_mixture(self, mlp: Any, norm: Norm) -> Stage:
+    def _mixture(self, mlp: Any, norm: Norm) -> Stage:
         runner, placement = mlp.experts, self._config.parallel_config.expert_placement_strategy
         require(placement == "linear", f"its experts are placed by {placement}")
         require(not self._in_transformers and type(runner) is MoERunner, "it routes by itself")
         require(runner.shared_experts is None, "it has a shared expert")
-        router, gate = runner.router, mlp.gate
+        router, gate = runner.router, gate_of(mlp)
         is_plain = type(router) is FusedTopKRouter and router.scoring_func == "softmax"
         require(is_plain, f"its router is a {type(router).__name__}")
         matrix = Matrix.plain(gate.weight, gate.bias)
@@ -180,25 +202,26 @@ class Fusion:
     def _pack(self, layer: Any, block: Block) -> Block:
         config = self._config
         qkv, o, (*mlp, last) = block.fused(config.scheduler_config.max_num_batched_tokens, False)
-        if mlp:
-            o = prefetching(o, layer.self_attn.o_proj.mircuda, layer.mlp.gate_up_proj.mircuda)
+        if mlp and _is_ours(block.o):
+            o = prefetching(o, _attention_of(layer).o_proj.mircuda, layer.mlp.gate_up_proj.mircuda)
         if config.parallel_config.tensor_parallel_size > 1:
-            o = summed_over_ranks(o)
-            if isinstance(block.mlp[-1].layer, _Unpacked):  # vLLM's own module does its sum
-                last = summed_over_ranks(last)
+            o = summed_over_ranks(o) if _is_ours(block.o) else o
+            last = summed_over_ranks(last) if _is_ours(block.mlp[-1]) else last
         return Block(qkv, o, [*mlp, last])
 
     def apply(self) -> None:
         graphs = self._model.mircuda_graphs = dict[int, bool]()
-        forward = _forward_in_transformers if self._in_transformers else _forward_in_vllm
+        forward: Callable[..., Any] = _forward_in_vllm
+        if self._in_transformers:
+            forward = _forward_in_transformers
+        elif type(self._layers[0]).__name__ == _GPT_OSS_LAYER:
+            forward = _forward_in_gpt_oss
         parts = zip(self._layers, self._blocks, self._rotations, self._head_norms, strict=True)
         for layer, block, (angles, pairs), norms in parts:
             # Sleep at level 2 keeps only buffers.
             layer.register_buffer("mircuda_angles", angles, persistent=False)
-            layer.mircuda_fused = _Fused(
-                self._pack(layer, block),
-                Heads(layer.self_attn.attn, self._config, angles, pairs, norms, graphs),
-                is_last=layer is self._layers[-1],
-            )
+            stock, follows = _attention_of(layer).attn, _is_ours(block.qkv)
+            heads = Heads(stock, self._config, angles, pairs, norms, graphs, follows)
+            layer.mircuda_fused = _Fused(self._pack(layer, block), heads, layer is self._layers[-1])
             layer.forward = MethodType(forward, layer)
         shorten_steps(self._model, self._config)

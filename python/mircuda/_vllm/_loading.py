@@ -19,7 +19,7 @@ from .._generate._refusal import Refusal
 from .._library import UnsupportedError
 from .._module import PackedModule
 from . import NAME
-from ._experts import MircudaMoEMethod, WholeMoE, obstacle
+from ._experts import MircudaMoEMethod, WholeMoE, gate_of, obstacle
 from ._feeding import open_weights, packing_layers, quantize_language_model, record
 from ._fusion import Fusion
 from ._linear import MircudaLinearMethod
@@ -97,8 +97,8 @@ def _free_routers(model: Any) -> None:
     for block in model.modules():
         experts: Any = getattr(getattr(block, "experts", None), "routed_experts", None)
         if isinstance(getattr(experts, "mircuda", None), WholeMoE):
-            experts.quant_method.gate = block.gate
-            hollow_out(block.gate)
+            experts.quant_method.gate = gate_of(block)
+            hollow_out(gate_of(block))
 
 
 def _key_compiled_code(model: Any, config: Any) -> None:

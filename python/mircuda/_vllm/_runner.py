@@ -27,6 +27,7 @@ def _head_obstacle(model: Any, config: Any) -> str | None:
         "additional_config turns mircuda's off": not is_on(config, "head"),
         "it is split among ranks": head.tp_size > 1,
         "decoding is speculative": config.speculative_config or is_drafter(),
+        "it is quantized": head.weight.dtype != config.model_config.dtype,
         "it has a bias": head.bias is not None,
         "its logits are scaled or capped": processor.scale != 1 or processor.soft_cap,
         "the model has more to it": getattr(model, "opaque_head", None) is not None,

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import mircuda
 import pytest
 import torch
-from formats import FORMATS, save_quantized
+from formats import FORMATS, save_gpt_oss, save_quantized
 from mircuda import _attention
 from models import EMBEDDINGS, LAYERS, QWEN_EXPERTS, dequantized, edit_tensors, save_model
 from quantizer import error
@@ -81,6 +81,18 @@ def test_fused_families(family, tmp_path, left, decodes):
     assert decodes == [4, 4, 3, 3] and not left()
 
 
+def test_blocks_are_fused_around_an_unquantized_mlp(tmp_path, left, decodes):
+    twin = save_quantized(tmp_path, "llama", quantized="(o|gate|up)_proj")
+    assert Server(tmp_path).error(twin) < BOUND and decodes == [4, 4, 3, 3]
+    assert "activation to vLLM: its down_proj does not run on mircuda" in left()[-1]
+
+
+def test_gpt_oss_has_our_attention_and_routing(tmp_path, left, decodes):
+    twin = save_gpt_oss(tmp_path)
+    assert Server(tmp_path).error(twin) < BOUND and decodes == [4, 4, 3, 3]
+    assert not any("routing" in line for line in left())
+
+
 def test_blocks_are_fused_around_experts_that_vllm_routes(tmp_path, left, decodes):
     twin = save_quantized(tmp_path, "qwen2_moe", **OTHERS["qwen2_moe"])
     server = Server(tmp_path)
@@ -108,7 +120,7 @@ def test_unquantized_layers_are_vllms_unless_joined_to_quantized_ones(tmp_path, 
     server = Server(tmp_path)
     assert count(server, mircuda.Linear) == 6 and server.error(twin) < BOUND
     assert "layers.*.self_attn.o_proj to vLLM: it is not quantized" in left()[0]
-    assert len(left()) == 2 and "its o_proj does not run on mircuda" in left()[1]
+    assert len(left()) == 1
 
 
 def test_weights_that_the_model_rearranges_are_dequantized(tmp_path, left):
