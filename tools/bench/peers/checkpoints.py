@@ -51,7 +51,7 @@ def mxfp4_stack(experts: int, inputs: int, outputs: int) -> dict[str, Tensor]:
     return {"blocks": torch.stack([blocks] * experts), "scales": torch.stack([scales] * experts)}
 
 
-def random_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
+def random_tensors(model: Any, embedding_gain: float) -> Iterator[tuple[str, Tensor]]:
     is_mxfp4 = model.config.quantization_config is MXFP4
     for name, empty in model.named_parameters():
         path, _, leaf = name.rpartition(".")
@@ -69,7 +69,7 @@ def random_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
         elif empty.ndim == 1:
             yield name, torch.ones(empty.shape, dtype=DTYPE)
         else:
-            gain = EMBEDDING_GAIN if "embed" in name else 1
+            gain = embedding_gain if "embed" in name else 1
             yield name, random_values(*empty.shape).mul_(gain).cpu()
 
 
@@ -86,7 +86,7 @@ def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
         file.writelines(x.view(torch.uint8).numpy().data for x in tensors.values())
 
 
-def write_checkpoint(folder: Path, settings: dict[str, Any]) -> None:
+def write_checkpoint(folder: Path, settings: dict[str, Any], gain: float = EMBEDDING_GAIN) -> None:
     config = AutoConfig.for_model(**{"max_position_embeddings": 32768} | settings)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
@@ -98,7 +98,7 @@ def write_checkpoint(folder: Path, settings: dict[str, Any]) -> None:
     places: dict[str, str] = {}
     writes = []
     with ThreadPoolExecutor() as threads:
-        for part, tensors in groupby(random_tensors(model), lambda x: x[0].split(".")[:3]):
+        for part, tensors in groupby(random_tensors(model, gain), lambda x: x[0].split(".")[:3]):
             file, shard = f"{'-'.join(part)}.safetensors", dict(tensors)
             places |= dict.fromkeys(shard, file)
             writes.append(threads.submit(write_shard, folder / file, shard))

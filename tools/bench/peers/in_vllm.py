@@ -1,6 +1,6 @@
 """Times vLLM's offline engine with --quantization mircuda, beside vLLM's own kernels.
 
-Both packages must be installed. The checkpoint is that of decode.py. Engines run one after another.
+Both packages must be installed. The checkpoint has random weights. Engines run one after another.
 
   start s      making the engine, with whatever the caches on disk hold
   batch N      tokens a second of greedy decoding after prompts of 128 tokens, median of 3
@@ -33,6 +33,8 @@ BATCHES, PROMPT, SETTLED, GENERATED, PREFILL, CALLS = (1, 8, 64), 128, 8, 88, 20
 # The lengths of each request's prompt and answer. They end apart, so batches have many sizes.
 MIXED = ((700, 6), (33, 24), (1, 12), (1500, 9), (250, 18), (17, 21), (128, 15))
 FORCED_TOKEN = 77
+# With less, all requests soon give one token, and a batch reads far too few experts.
+EMBEDDING_GAIN = 4000
 OPTIONS = {
     "skip_tokenizer_init": True,
     "enable_prefix_caching": False,
@@ -110,7 +112,7 @@ def write(folder: str, model: str) -> None:
     # Importing transformers may start CUDA, which the parent process must not.
     from checkpoints import write_checkpoint
 
-    write_checkpoint(Path(folder), MODELS[model])
+    write_checkpoint(Path(folder), MODELS[model], EMBEDDING_GAIN)
 
 
 def main() -> int:
