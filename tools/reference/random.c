@@ -356,13 +356,15 @@ static void fill_gguf(const struct random_recipe *recipe, const struct gguf_type
                       struct mircuda_matrix *m)
 {
     const int64_t columns = howmany(m->inputs, type->weights), count = m->outputs * columns;
-    m->codes = noise(recipe, CODES, MIRCUDA_U8, m->outputs, columns * type->bytes);
+    const struct mircuda_tensor codes =
+        noise(recipe, CODES, MIRCUDA_U8, m->outputs, columns * type->bytes);
+    m->codes = codes;
     const struct block_statistics sample = sample_blocks(type);
     const double typical = typical_scale(recipe, sample.spread);
     const uint64_t seed = random_bits(recipe->seed, SCALES);
-#pragma omp parallel for if (m->codes.bytes > PARALLEL_FROM)
+#pragma omp parallel for if (codes.bytes > PARALLEL_FROM)
     for (int64_t i = 0; i < count; i++) {
-        uint8_t *block = (uint8_t *)m->codes.data + i * type->bytes;
+        uint8_t *block = (uint8_t *)codes.data + i * type->bytes;
         const uint64_t bits = random_bits(seed, i);
         const double factor = typical * relative_scale(recipe, bits, i, true);
         if (factor)
