@@ -64,6 +64,7 @@ kernel_sources = files(
   'record/record.cuh',
   'record/row_decoder.cuh',
   'record/source.cuh',
+  'record/super_converter.cuh',
   'record/tables.h',
 )
 

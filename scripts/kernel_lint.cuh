@@ -26,7 +26,7 @@ struct Config {
                          weight_type = TYPE_F32, experts = 128, expert_groups = 8, top_groups = 4,
                          choice_bias_type = TYPE_F32, expert_scale_type = TYPE_F32;
     static constexpr bool shared_scales = false, rounds_table = false, token_scales = false,
-                          multicast = false, gather = true, norm = true, norm_adds_one = true,
+                          sums_supers = false, gather = true, norm = true, norm_adds_one = true,
                           residual = true, rounds_inner = true, scale_sums = true, grouped = false,
                           fused = true, alternates = false, is_split_k = true,
                           swapped = LINT_SWAPPED, staged_store = true, rotary_pairs = false,

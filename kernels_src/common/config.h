@@ -12,6 +12,7 @@
     X(int, code_type) X(int, group) X(int, scale_type) X(int, zero_bits) X(int, fixed_zero) \
     X(int, offset_type) X(bool, shared_scales) X(int, super_type) \
     X(bool, rounds_table) /* its entries become one operand each, and not exact terms */ \
+    X(bool, sums_supers)  /* with scale_sums: only the super-scales are left to the sums */ \
     X(int, source)        /* what pack.cu reads: a SOURCE_ value */ \
     \
     /* The activations: their type in memory, and as the tensor cores take them. */ \
@@ -32,7 +33,6 @@
     X(bool, fused) X(int, input_stages) \
     X(bool, alternates)   /* mma.sync: odd fragments of K have an accumulator of their own */ \
     X(int, blocks) X(bool, is_split_k) X(bool, swapped) X(bool, staged_store) \
-    X(bool, multicast) \
     X(int, batch)         /* wgmma: the fragments of K that are converted together */ \
     X(int, widths)        /* wgmma: mainloops for fewer and fewer tokens; see wgmma_width() */ \
     \

@@ -9,6 +9,13 @@ DEVICE float not_a_number()
     return __uint_as_float(0x7fffffff);
 }
 
+// One instruction, within a last place, for normal numbers.
+DEVICE float quick_reciprocal(float value)
+{
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+}
+
 template <int TYPE>
 DEVICE float2 widen(u32 pair)
 {
@@ -311,16 +318,6 @@ DEVICE int sum_before(int value, int lane)
     }
     return sum - value;
 }
-
-// What the tensor cores add up in.
-template <int OPERAND_TYPE>
-struct SumOf {
-    using Type = float;
-};
-template <>
-struct SumOf<TYPE_I8> {
-    using Type = int;
-};
 
 // sums += a * b, of 16 x 16 and 16 x 8 numbers, or twice as deep if they are bytes.
 template <int TYPE, class Sum>

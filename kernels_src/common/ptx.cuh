@@ -11,6 +11,18 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
+// std::conditional_t, which NVRTC lacks.
+template <bool FIRST, class A, class B>
+struct Choice {
+    using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+    using Type = B;
+};
+template <bool FIRST, class A, class B>
+using Either = typename Choice<FIRST, A, B>::Type;
+
 constexpr bool IS_HOPPER_OR_LATER = MIRCUDA_ARCH >= 90; // has bulk copies and dependent launch
 
 extern __shared__ __align__(1024) u8 shared_memory[];
@@ -138,15 +150,6 @@ struct Barrier {
         asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address)
                      : "memory");
     }
-    // At the same barrier of a block of the cluster.
-    DEVICE void arrive_in_block(bool wanted, u32 rank) const
-    {
-        asm volatile("{ .reg .pred p; .reg .b32 barrier; setp.ne.b32 p, %2, 0;"
-                     "mapa.shared::cluster.u32 barrier, %0, %1;"
-                     "@p mbarrier.arrive.shared::cluster.b64 _, [barrier]; }" ::"r"(address),
-                     "r"(rank), "r"(+wanted)
-                     : "memory");
-    }
     DEVICE void arrive_expecting(int bytes) const
     {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
@@ -244,20 +247,12 @@ DEVICE void prefetch_bulk(const void *global, int bytes)
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
 }
 
-// With TO_BOTH, to that address and barrier in both blocks of a cluster.
-template <bool TO_BOTH>
 DEVICE void copy_box(u32 to, const void *tensor_map, int column, int row, Barrier landed)
 {
-#define COPY_BOX(option, operand)                                                                  \
-    asm volatile(                                                                                  \
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" option       \
-        " [%0], [%1, {%2, %3}], [%4]" operand ";" ::"r"(to),                                       \
-        "l"(tensor_map), "r"(column), "r"(row), "r"(landed.address), "h"((u16)3)                   \
-        : "memory")
-    if constexpr (TO_BOTH)
-        COPY_BOX(".multicast::cluster", ", %5");
-    else
-        COPY_BOX("", "");
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+                 "l"(tensor_map), "r"(column), "r"(row), "r"(landed.address)
+                 : "memory");
 }
 
 DEVICE void prefetch_tensor_map(const void *tensor_map)

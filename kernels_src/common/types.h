@@ -48,7 +48,7 @@ SHARED_FUNCTION struct number_type number_type_of(int type)
         {KIND_INTEGER,        5,  1,   132,   0, 0}, // U5
         {KIND_INTEGER,        6,  1,    96,   0, 0}, // U6
         {KIND_INTEGER,        8,  1,    72,   0, 0}, // U8
-        {KIND_FLOAT,          4,  1,   104,   0, 0}, // E2M1
+        {KIND_FLOAT,          4,  1,   104,   2, 0}, // E2M1
         {KIND_FLOAT,          8,  1,     0,   0, 0}, // E5M3: a record's form of an E4M3 scale
         {KIND_INTEGER_TABLE,  4,  1,   152,   0, 4}, // IQ4
         {KIND_INTEGER_TABLE,  4,  1,   152,   0, 4}, // IQ3

@@ -6,15 +6,23 @@
 
 #include "gemm/args.h"
 #include "record/byte_converter.cuh"
+#include "record/super_converter.cuh"
 
 constexpr int OUTPUT_TYPE = Config::output_type;
 constexpr int OUTPUT_BYTES = type_bits(OUTPUT_TYPE) / 8;
 constexpr bool PAIRED_ROWS = Config::gating == GATING_PAIRED || Config::gating == GATING_APART;
 
-using Weights = ConverterFor<Config::operand_type>::Type;
+using Weights = Either<type_bits(Config::operand_type) == 8, ByteConverter<Config::operand_type>,
+                       Either<Config::sums_supers, SuperConverter<Config::operand_type>,
+                              Converter<Config::operand_type>>>;
 using AccumFragment = float[4];
-using Sum = SumOf<Config::operand_type>::Type;
+using Sum = Either<Config::operand_type == TYPE_I8, int, float>;
 using SumFragment = Sum[4]; // as the tensor cores have it
+
+// With scale_sums: the columns whose sum is scaled at once.
+constexpr int SUM_GROUP = Config::sums_supers ? RECORD_COLUMNS : GROUP;
+constexpr bool SUMS_GET_OFFSETS =
+    Config::scale_sums && !Config::sums_supers && OFFSET_TYPE != TYPE_NONE;
 
 // Where the input has a scale for each K tile.
 constexpr bool SCALES_K_TILES = Config::operand_type == TYPE_E4M3 && !Config::token_scales;
@@ -38,7 +46,7 @@ DEVICE void add_group(AccumFragment &total, const SumFragment &partial, float2 s
         const float factor = i % 2 ? factors.y : factors.x;
         const float sum = SCALES_K_TILES ? partial[i] * factor : partial[i];
         total[i] = fmaf(sum, i / 2 ? scale.y : scale.x, total[i]);
-        if constexpr (OFFSET_TYPE != TYPE_NONE)
+        if constexpr (SUMS_GET_OFFSETS)
             total[i] = fmaf(factor, i / 2 ? offset.y : offset.x, total[i]);
     }
 }

@@ -3,15 +3,17 @@
 #include "gemm/input.cuh"
 #include "record/format.h"
 
+constexpr int WARPS = Config::row_warps, THREADS = 32 * WARPS;
+
 // Gathering from global memory would fetch a whole sector for each number.
 DEVICE const void *cache_token(const u8 *token, int width)
 {
     const int bytes = width * INPUT_BYTES;
     const int whole = (u64)token % 16 ? 0 : bytes / 16 * 16;
-    for (int at = threadIdx.x * 16; at < whole; at += INPUT_PASS_THREADS * 16)
+    for (int at = threadIdx.x * 16; at < whole; at += THREADS * 16)
         copy_16<THROUGH_L2>(shared_address(shared_memory + at), token + at);
     commit_copies();
-    for (int at = whole + threadIdx.x * 2; at < bytes; at += INPUT_PASS_THREADS * 2)
+    for (int at = whole + threadIdx.x * 2; at < bytes; at += THREADS * 2)
         *(u16 *)(shared_memory + at) = *(const u16 *)(token + at);
     wait_for_copies<0>();
     __syncthreads();
@@ -58,26 +60,47 @@ DEVICE float scale_for(u32 largest, bool power_of_two)
                : scale;
 }
 
+// This thread's columns of a token. The first few stay in registers, and for most layers those are
+// all.
+class KeptColumns {
+    static constexpr int KEPT = Config::gather ? 1 : Config::norm ? 2 : 4, STEP = 8 * THREADS;
+    const InputTransform<1> &transform;
+    const int start = 8 * threadIdx.x, columns;
+    const float multiplier;
+    InputTransform<1>::Fetched kept[KEPT];
+
+  public:
+    DEVICE KeptColumns(const InputTransform<1> &transform, int columns, float multiplier)
+        : transform(transform), columns(columns), multiplier(multiplier)
+    {
+        UNROLL
+        for (int i = 0; i < KEPT; i++)
+            kept[i] = transform.fetch(
+                start + i * STEP < columns ? transform.columns(start + i * STEP) : Columns());
+    }
+
+    // Calls visit(first, values).
+    template <class Visit>
+    DEVICE void for_each(Visit visit) const
+    {
+        int first = start;
+        const auto use = [&](int, const Eight &values) { visit(first, values); };
+        UNROLL
+        for (int i = 0; i < KEPT; i++, first += STEP)
+            if (first < columns)
+                transform.transform(kept[i], multiplier, use);
+        NO_UNROLL
+        for (; first < columns; first += STEP)
+            transform.transform(first, multiplier, use);
+    }
+};
+
 // With all threads of the block.
-DEVICE float token_scale(const InputTransform<1> &transform, int columns, float multiplier)
+DEVICE float token_scale(const KeptColumns &mine)
 {
-    constexpr int WARPS = INPUT_PASS_THREADS / 32, BATCH = Config::gather || Config::norm ? 2 : 4;
     __shared__ u32 room[WARPS];
     u32 largest = 0;
-    NO_UNROLL
-    for (int first = 8 * threadIdx.x; first < columns; first += 8 * INPUT_PASS_THREADS * BATCH) {
-        InputTransform<1>::Fetched fetched[BATCH];
-        UNROLL
-        for (int i = 0; i < BATCH; i++) {
-            const int column = first + 8 * INPUT_PASS_THREADS * i;
-            fetched[i] = transform.fetch(column < columns ? transform.columns(column) : Columns());
-        }
-        UNROLL
-        for (int i = 0; i < BATCH; i++)
-            transform.transform(fetched[i], multiplier, [&](int, const Eight &values) {
-                largest = max(largest, largest_bits(values));
-            });
-    }
+    mine.for_each([&](int, const Eight &values) { largest = max(largest, largest_bits(values)); });
     largest = __reduce_max_sync(~0u, largest);
     if (threadIdx.x % 32 == 0)
         room[threadIdx.x / 32] = largest;
@@ -133,13 +156,13 @@ DEVICE void store_row(const input_pass_args &args, i64 row, int first, const Eig
         args.token_factors[row] = factor;
 }
 
-extern "C" __global__ void __launch_bounds__(INPUT_PASS_THREADS) input_pass(input_pass_args args)
+extern "C" __global__ void __launch_bounds__(THREADS) input_pass(input_pass_args args)
 {
-    const int start = (blockIdx.y * INPUT_PASS_THREADS + threadIdx.x) * 8,
+    const int start = (blockIdx.y * THREADS + threadIdx.x) * 8,
               columns = args.k_tiles * RECORD_COLUMNS;
     if (Config::gather && args.input.columns && start < columns)
         prefetch(args.input.columns + start);
-    prefetch_norm_weight<INPUT_PASS_THREADS / 32>(args.input);
+    prefetch_norm_weight<WARPS>(args.input);
     wait_for_previous_kernel();
     let_next_kernel_start();
 
@@ -161,15 +184,21 @@ extern "C" __global__ void __launch_bounds__(INPUT_PASS_THREADS) input_pass(inpu
     if (Config::gather && args.cached)
         token = cache_token((const u8 *)token, input.width);
     InputTransform<1> transform(input, token, 1);
-    transform.measure<INPUT_PASS_THREADS / 32>();
-    const float scale = Config::token_scales ? token_scale(transform, columns, multiplier) : 0;
-    for (int first = start; first < columns; first += gridDim.y * INPUT_PASS_THREADS * 8)
-        transform.transform(first, multiplier, [&](int, const Eight &values) {
-            if constexpr (!Config::grouped)
-                return store_row(args, from, first, values, scale);
-            NO_UNROLL
-            for (int i = 0; i < args.block_pairs; i++)
-                if (const int row = pairs.rows[pair + i]; row >= 0)
-                    store_row(args, row, first, values, scale);
-        });
+    transform.measure<WARPS>();
+    const auto store = [&](int first, const Eight &values, float scale) {
+        if constexpr (!Config::grouped)
+            return store_row(args, from, first, values, scale);
+        NO_UNROLL
+        for (int i = 0; i < args.block_pairs; i++)
+            if (const int row = pairs.rows[pair + i]; row >= 0)
+                store_row(args, row, first, values, scale);
+    };
+    if constexpr (Config::token_scales) {
+        const KeptColumns mine(transform, columns, multiplier);
+        const float scale = token_scale(mine);
+        return mine.for_each([&](int first, const Eight &values) { store(first, values, scale); });
+    }
+    for (int first = start; first < columns; first += gridDim.y * THREADS * 8)
+        transform.transform(first, multiplier,
+                            [&](int, const Eight &values) { store(first, values, 0); });
 }

@@ -1,56 +1,66 @@
 // Turns one lane's share of a record into 8-bit operands, whose fragments have 32 columns. Within
 // 16 columns they keep the record's order, which the input pass gives the activations too.
 //
-// Codes that are no such operands go through f16. Each row is stretched so that its peak fills the
-// operands' range, and its weights are rounded with their scales in them, so that a mainloop has
-// nothing to scale.
+// Codes that are no such operands go through 16 bits. Each row is stretched so that its peak fills
+// the operands' range, and its weights are rounded with their scales in them, so that a mainloop
+// has nothing to scale.
 #pragma once
 
 #include "record/converter.cuh"
 
+// Each decodes fastest to this.
+constexpr int THROUGH_TYPE = CODE_TYPE == TYPE_E2M1 ? TYPE_BF16 : TYPE_F16;
+
 template <int TYPE>
-class ByteConverter : public Converter<TYPE_F16> {
+class ByteConverter : public Converter<THROUGH_TYPE> {
     static constexpr bool INT8 = TYPE == TYPE_I8;
 
-    // What a peak becomes. For E2M1, powers of two stay exact, and the factor must fit in f16.
-    static constexpr float TOP = E2M1 ? INT8 ? 120 : 12 : INT8 ? 127 : 448;
+    // What a peak becomes. For E2M1 it keeps powers of two exact.
+    static constexpr float TOP = E2M1 ? INT8 ? 120 : 384 : INT8 ? 127 : 448;
     float2 stretch = {};
 
-    // An integer is rounded by the sum with a number whose last place is 1, and is then its low
-    // byte. For E2M1 that number is subnormal, as the factor would overflow otherwise.
-    static constexpr float UNIT = !E2M1 ? 1 : INT8 ? 0x1p-10f : 0x1p14f;
-    static constexpr u32 ADDEND = !INT8  ? 0x80008000
-                                  : E2M1 ? 0x01000100
-                                         : pair_constant<TYPE_F16>(1536);
-
-    template <bool SCALED>
-    DEVICE u32 convert_quad(int fragment, int row) const
+    // In bf16, an E4M3 number times 2^-120 has its bits at 4 to 10, and an integer times 2^-133 at
+    // 0 to 7 once 128 is added.
+    DEVICE u32 e2m1_quad(int fragment, int row) const
     {
-        const float2 scales = SCALED ? scale(fragment * 16 / GROUP) : float2{1, 1};
+        const float unit = __uint_as_float((127 + 126 - SCALE_LIFT - (INT8 ? 133 : 120)) << 23);
+        const u32 factors =
+            pair_multiply<TYPE_BF16>(lifted_scales<TYPE_BF16>(fragment * 16 / GROUP),
+                                     narrow<TYPE_BF16>(stretch.x * unit, stretch.y * unit));
+        const auto pair = [&](int index) {
+            return pair_fma<TYPE_BF16>(tiny_e2m1(fragment, 2 * index + row), both(factors, row),
+                                       INT8 ? 0x00800080 : 0x80008000);
+        };
+        if constexpr (INT8)
+            return pick_bytes(pair(0), pair(1), 0x6240) ^ 0x80808080;
+        // The addend rounds the bytes that are kept.
+        const u32 sizes = pick_bytes(pair(0) * 16 + 0x00800080, pair(1) * 16 + 0x00800080, 0x7351);
+        return sizes | pick_bytes(pair(0), pair(1), 0x7351) & 0x80808080;
+    }
+
+    // The sum with 1536, whose last place is 1, has the rounded integer as its low byte.
+    DEVICE u32 quad(int fragment, int row) const
+    {
+        const float2 scales = scale(fragment * 16 / GROUP);
         const u32 factor = both(narrow<TYPE_F16>(scales.x * stretch.x, scales.y * stretch.y), row);
-        u32 pairs[2];
-        UNROLL
-        for (int pair = 0; pair < 2; pair++) {
-            const int i = 2 * pair + row;
-            pairs[pair] = E2M1 ? tiny_e2m1(fragment, i) : decode(fragment, i, 0, FIXED_ZERO);
-            if constexpr (SCALED)
-                pairs[pair] = pair_fma<TYPE_F16>(pairs[pair], factor, ADDEND);
-        }
-        return INT8 ? pick_bytes(pairs[0], pairs[1], 0x6240)
-                    : pick_bytes(e4m3_of_f16_pairs(pairs[0], pairs[1]), 0x3120);
+        const auto pair = [&](int index) {
+            return pair_fma<TYPE_F16>(decode(fragment, 2 * index + row, 0, FIXED_ZERO), factor,
+                                      INT8 ? pair_constant<TYPE_F16>(1536) : 0x80008000);
+        };
+        return INT8 ? pick_bytes(pair(0), pair(1), 0x6240)
+                    : pick_bytes(e4m3_of_f16_pairs(pair(0), pair(1)), 0x3120);
     }
 
   public:
-    static constexpr bool AS_THEY_ARE =
-        codes_are_operands(FORMAT, TYPE) && (SCALE_TYPE == TYPE_NONE || Config::scale_sums);
-    static constexpr bool STRETCHES = !AS_THEY_ARE && !Config::scale_sums;
+    static constexpr bool STRETCHES =
+        !codes_are_operands(FORMAT, TYPE) || (SCALE_TYPE != TYPE_NONE && !Config::scale_sums);
     static constexpr float FACTOR = STRETCHES ? 1 / TOP : 1; // and then times the row's peak
     static constexpr int TERMS = 1;
 
     DEVICE void set_peaks(float2 peaks)
     {
-        stretch = {__fdividef(TOP, fmaxf(peaks.x, 0x1p-100f)) * UNIT,
-                   __fdividef(TOP, fmaxf(peaks.y, 0x1p-100f)) * UNIT};
+        stretch = {TOP * quick_reciprocal(fmaxf(peaks.x, 0x1p-100f)),
+                   TOP * quick_reciprocal(fmaxf(peaks.y, 0x1p-100f))};
     }
 
     template <bool SCALED>
@@ -58,19 +68,12 @@ class ByteConverter : public Converter<TYPE_F16> {
     {
         UNROLL
         for (int i = 0; i < 4; i++) {
-            if constexpr (AS_THEY_ARE)
+            if constexpr (!STRETCHES)
                 operand[i] = words[4 * fragment + i] ^ (INT8 ? 0x80808080 : 0);
+            else if constexpr (E2M1)
+                operand[i] = e2m1_quad(2 * fragment + i / 2, i % 2);
             else
-                operand[i] = convert_quad<SCALED>(2 * fragment + i / 2, i % 2);
+                operand[i] = quad(2 * fragment + i / 2, i % 2);
         }
     }
-};
-
-template <int TYPE, bool IS_BYTE = type_bits(TYPE) == 8>
-struct ConverterFor {
-    using Type = Converter<TYPE>;
-};
-template <int TYPE>
-struct ConverterFor<TYPE, true> {
-    using Type = ByteConverter<TYPE>;
 };

@@ -84,6 +84,13 @@ class Converter {
                               minus_zero(fragment * 16 / GROUP, i % 2, position, fixed_zero));
     }
 
+    // Two bytes as whole numbers. Selector 5 picks their high halves.
+    DEVICE u32 less_128(u32 bytes, u32 selectors) const
+    {
+        return pair_fma<TYPE>(pick_bytes(bytes, HOST_BITS, selectors), pair_constant<TYPE>(1, LIFT),
+                              minus_zero(0, 0, 0, 128));
+    }
+
     // A selector past 7 spreads the sign of a magnitude, which is 0. So each half of the table
     // answers for its own codes alone, and together they give bytes with a zero point of 128.
     DEVICE u32 decode_integer_table(int fragment, int i) const
@@ -91,8 +98,7 @@ class Converter {
         const u32 word = words[fragment], shift = i % 2 * 16;
         const u32 bytes =
             0x80808080 + look_up<8>((word ^ 0x88888888) >> shift) - look_up<0>(word >> shift);
-        const u32 codes = pick_bytes(bytes, HOST_BITS, i / 2 ? 0x5351 : 0x5250);
-        return pair_fma<TYPE>(codes, pair_constant<TYPE>(1, LIFT), minus_zero(0, 0, 0, 128));
+        return less_128(bytes, i / 2 ? 0x5351 : 0x5250);
     }
 
     template <int TERM = 0>
@@ -156,7 +162,15 @@ class Converter {
             return decode_plain(fragment, i, term);
     }
 
-    static DEVICE u32 both(u32 pair, int row) { return pick_bytes(pair, row ? 0x3232 : 0x1010); }
+    // In this form ptxas makes it a part of the instruction that uses it.
+    static DEVICE u32 both(u32 pair, int row)
+    {
+        u32 low, high;
+        asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; mov.b32 %0, {a, a}; mov.b32 %1, {b, b}; }"
+            : "=r"(low), "=r"(high)
+            : "r"(pair));
+        return row ? high : low;
+    }
 
     // E2M1's scales for the two rows, as record.cuh describes them.
     template <int AS>
@@ -178,11 +192,12 @@ class Converter {
         return {of_row(0, super.x), of_row(1, super.y)};
     }
 
+    static constexpr int MIDDLE = OFFSET_TYPE == TYPE_NONE ? FIXED_ZERO : 1 << (BITS - 1);
+
     // A scale rounded to 16 bits would shift its whole group, so it comes in two terms. An offset
     // is first moved to the middle code, where it is small beside the weights.
     DEVICE u32 with_wide_scale(int fragment, int i) const
     {
-        constexpr int MIDDLE = OFFSET_TYPE == TYPE_NONE ? FIXED_ZERO : 1 << (BITS - 1);
         const int group = fragment * 16 / GROUP, row = i % 2;
         const u32 exact = decode(fragment, i, 0, MIDDLE);
         const float2 wide = scale(group), base = offset(group);

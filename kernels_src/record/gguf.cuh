@@ -39,6 +39,15 @@ struct GgufBlock {
                              : (bytes[8 + j] >> 4 * is_minimum) % 16 + bytes[at] / 64 * 16);
     }
 
+    // A super-scale of 0 moves into the scale, as SuperConverter divides by it.
+    DEVICE GgufWeight with_minimum(u32 code, float scale, float minimum, u32 supers_at) const
+    {
+        constexpr u16 ONE = pair_constant<TYPE_F16>(1) % 65536;
+        const bool is_flat = f16(supers_at) == 0;
+        return {code, is_flat ? 0 : scale, -minimum, is_flat ? ONE : two(supers_at),
+                two(supers_at + 2)};
+    }
+
     // Five base-3 digits to a byte, which holds them as a fraction of 256.
     DEVICE u32 trit() const
     {
@@ -137,17 +146,17 @@ struct GgufBlock {
         else if constexpr (TYPE == GGUF_Q8_0)
             return {bytes[2 + i] ^ 128u, f16(0)};
         else if constexpr (TYPE == GGUF_Q2_K)
-            return {plane(16, 2, 32), (float)(bytes[i / 16] % 16), -(float)(bytes[i / 16] >> 4),
-                    two(80), two(82)};
+            return with_minimum(plane(16, 2, 32), (float)(bytes[i / 16] % 16),
+                                (float)(bytes[i / 16] >> 4), 80);
         else if constexpr (TYPE == GGUF_Q3_K)
             return {plane(32, 2, 32) + 4 * plane(0, 1, 32),
                     (float)(plane(96, 4, 8, i / 16) + 16 * plane(104, 2, 4, i / 16)) - 32, 0,
                     two(108)};
         else if constexpr (TYPE == GGUF_Q4_K)
-            return {plane(16, 4, 32), six_bits(0), -six_bits(1), two(0), two(2)};
+            return with_minimum(plane(16, 4, 32), six_bits(0), six_bits(1), 0);
         else if constexpr (TYPE == GGUF_Q5_K)
-            return {plane(48, 4, 32) + 16 * plane(16, 1, 32), six_bits(0), -six_bits(1), two(0),
-                    two(2)};
+            return with_minimum(plane(48, 4, 32) + 16 * plane(16, 1, 32), six_bits(0), six_bits(1),
+                                0);
         else if constexpr (TYPE == GGUF_Q6_K)
             return {plane(0, 4, 64) + 16 * plane(128, 2, 32),
                     (float)(signed char)bytes[192 + i / 16], 0, two(208)};

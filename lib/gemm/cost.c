@@ -109,8 +109,7 @@ static double mainloop_ns(const struct estimate *it)
                            (rates->k_tile_latency + rates->refill_latency / it->plan->weight_depth +
                             rates->dependent_instruction * kernel->tiles * instructions);
     const double fetch = k_tiles / 1024 *
-                         (rates->input_kib * column_bytes * kernel->tokens * RECORD_COLUMNS /
-                              (1 + kernel->multicast) +
+                         (rates->input_kib * column_bytes * kernel->tokens * RECORD_COLUMNS +
                           rates->weight_kib * records * record_bytes(problem->format));
     return overlapped(it, overlapped(it, issue, latency), fetch) *
            (1 + rates->shallow_ring / fmin(it->plan->input_depth, it->iterations + 4));
@@ -159,8 +158,7 @@ static double start_ns(const struct estimate *it)
     const struct mc_plan *plan = it->plan;
     const double first_loads =
         it->resident * it->kernel->row_warps * it->kernel->k_slices * plan->weight_depth;
-    return rates->launch +
-           rates->cluster_launch * (plan->config.split_k > 1 || it->kernel->multicast) +
+    return rates->launch + rates->cluster_launch * (plan->config.split_k > 1) +
            rates->input_pass * plan->has_input_pass + rates->first_load * first_loads +
            rates->exclusive_block * (plan->config.blocks_per_sm == 1);
 }

@@ -49,7 +49,8 @@ static bool prefers_scaled_sums(const struct mc_problem *problem, struct mc_kern
     const struct mc_gemm_family *family = mc_families[kernel.family];
     if (problem->invariant || problem->quantization.type ||
         problem->format.scale_type == TYPE_NONE ||
-        (family->needs_token_factors && problem->format.offset_type != TYPE_NONE))
+        (family->needs_token_factors &&
+         mc_summed_format(problem, kernel.tokens).offset_type != TYPE_NONE))
         return false;
     const double on_weights = mc_record_instructions(problem, &kernel);
     kernel.scale_sums = true;

@@ -7,7 +7,7 @@
 #include "gemm/spec.h"
 
 enum {
-    MC_MAX_KERNELS = 192,
+    MC_MAX_KERNELS = 160,
     MC_BARRIER_BYTES = 8,
     MC_INVARIANT_TOKENS = 64, // under batch invariance, the order of the sums suits this many
 };

@@ -106,7 +106,7 @@ static mircuda_status run_input_pass(const struct mc_token_range *range,
     next->factor_stride = args.factor_stride;
     return input_pass_launch(range->input_pass,
                              mircuda_launch(.grid = {sources, spread},
-                                            .block = {INPUT_PASS_THREADS},
+                                            .block = {32 * mc_input_pass_warps(problem)},
                                             .shared_bytes = cached ? token_bytes : 0,
                                             .stream = call->stream, .chained = true),
                              args);

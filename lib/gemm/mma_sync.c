@@ -86,16 +86,16 @@ static void list_kernels(const struct mc_problem *problem, int tokens, bool serv
 // An estimate, which test_compile.c holds against ptxas.
 static int needed_registers(const struct mc_problem *problem, const struct mc_kernel_config *kernel)
 {
-    const struct record_format *format = &problem->format;
-    int needed = mc_sum_registers(kernel) +
-                 kernel->tiles * (mc_record_registers(*format) + 4 * mc_weight_terms(problem));
+    const struct record_format summed = mc_summed_format(problem, kernel->tokens);
+    int needed = mc_sum_registers(kernel) + kernel->tiles * (mc_record_registers(problem, kernel) +
+                                                             4 * mc_weight_terms(problem));
     if (kernel->fused)
         needed += 40 + 12 * kernel->tokens;
     else
         needed += (kernel->tokens > 16 ? 48 : 32) + 8 * (mc_input_terms(problem) - 1);
-    if (kernel->scale_sums && format->offset_type != TYPE_NONE)
+    if (kernel->scale_sums && summed.offset_type != TYPE_NONE)
         needed += 4 + MAX(kernel->tokens, MMA_TOKENS) / 2;
-    if (kernel->scale_sums && format->group < RECORD_COLUMNS && kernel->tokens > 16)
+    if (kernel->scale_sums && summed.group < RECORD_COLUMNS && kernel->tokens > 16)
         needed += mc_sum_registers(kernel) / 2; // neighbouring groups overlap
     needed += problem->quantization.type ? 8 + 2 * kernel->tiles : 0;
     needed += problem->features > 90 ? 16 : problem->features < 90 ? 4 : 0;
@@ -188,7 +188,7 @@ static mircuda_status load(mircuda_device *device, const struct mc_problem *prob
     config.fused = kernel->fused;
     config.input_stages = kernel->input_stages;
     config.alternates = mc_warp_accums(kernel) == 1 && !problem->invariant &&
-                        problem->format.group == RECORD_COLUMNS;
+                        mc_summed_format(problem, kernel->tokens).group == RECORD_COLUMNS;
     config.weighs_input = up && problem->weighs_input;
     if (up || down)
         mc_configure_selection(&config, &problem->selection);

@@ -24,10 +24,14 @@ int mc_sum_registers(const struct mc_kernel_config *kernel)
     return 4 * mc_warp_accums(kernel) * (kernel->scale_sums ? 2 : 1);
 }
 
-int mc_record_registers(struct record_format format)
+int mc_record_registers(const struct mc_problem *problem, const struct mc_kernel_config *kernel)
 {
+    const struct record_format format = problem->format;
     const struct number_type codes = number_type_of(format.code_type);
-    const int supers = format.super_type ? record_super_bytes(format) + 96 / format.group : 0;
+    const bool stay_narrow =
+        kernel->scale_sums && mc_sums_supers(problem, kernel->tokens) && !format.offset_type;
+    const int supers =
+        format.super_type && !stay_narrow ? record_super_bytes(format) + 96 / format.group : 0;
     const int widened_fields = (format.group < RECORD_COLUMNS ? 6 : 0) + supers;
     return 2 * codes.bits + (int)ceil_div(record_bytes(format) - record_scales_at(format), 32) +
            widened_fields + codes.record_registers;
@@ -45,6 +49,9 @@ double mc_record_instructions(const struct mc_problem *problem,
     const int fields = format->offset_type != TYPE_NONE ? 2 : 1;
     // Making floats of two rows' bytes.
     const int widening = type_bits(format->scale_type) == 8 ? 4 * fields * groups : 0;
+    if (kernel->scale_sums && mc_sums_supers(problem, kernel->tokens))
+        return decoding + 32 + (fields == 2 ? 14 : 2) * groups + 16 +
+               MAX(kernel->tokens, MMA_TOKENS) / 2.0;
     if (kernel->scale_sums) {
         const int factors =
             problem->quantization.type && !problem->quantization.by_token ? 2 : fields;
@@ -52,8 +59,7 @@ double mc_record_instructions(const struct mc_problem *problem,
                groups * (12 + factors * MAX(kernel->tokens, MMA_TOKENS) / 2.0);
     }
     if (mc_converts_to_bytes(problem))
-        return decoding + (operand == TYPE_I8 ? 48 : 80) +
-               (format->code_type == TYPE_E2M1 ? 32 : 0) + 6 * groups;
+        return decoding + (operand == TYPE_I8 ? 48 : 80) + 4 * groups;
     if (format->scale_type == TYPE_NONE)
         return decoding;
     if (format->code_type == TYPE_E2M1) // the decoder's own product scales

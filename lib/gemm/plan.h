@@ -19,7 +19,6 @@ struct mc_kernel_config {
     int is_split_k;          // wgmma: the blocks of a cluster split K
     int swapped;             // wgmma: each warpgroup has 64 of the tokens, and `tiles` whole bands
     int staged_store;        // wgmma: outputs leave through shared memory and spare warps
-    int multicast;           // wgmma: two blocks with neighbouring rows load their tokens once
 };
 
 // What is chosen at launch.
@@ -46,7 +45,7 @@ void mc_slice_k(struct gemm_tiling *tiling, int k_tiles, int slices);
 
 // A thread's registers for its sums, and for its part of one record.
 int mc_sum_registers(const struct mc_kernel_config *kernel);
-int mc_record_registers(struct record_format format);
+int mc_record_registers(const struct mc_problem *problem, const struct mc_kernel_config *kernel);
 
 // What a warp spends on converting and scaling one record.
 double mc_record_instructions(const struct mc_problem *problem,

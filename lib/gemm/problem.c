@@ -1,7 +1,6 @@
 #include "gemm/problem.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #include "gemm/wgmma/shape.h"
 #include "moe/args.h"
@@ -74,9 +73,7 @@ bool mc_must_scale_sums(const struct mc_problem *problem)
     const int operand = mc_operand_type(problem);
     // Sums of bytes are scaled for each K tile, or once at the end.
     if (problem->quantization.type)
-        return !problem->quantization.by_token ||
-               (getenv("X_SUMS") && operand == TYPE_E4M3 && format->group == RECORD_COLUMNS &&
-                problem->features == 90);
+        return !problem->quantization.by_token;
     const bool has_offset = format->offset_type != TYPE_NONE;
     const bool foreign = (format->scale_type != TYPE_NONE && format->scale_type != operand) ||
                          (has_offset && format->offset_type != operand);
@@ -85,6 +82,21 @@ bool mc_must_scale_sums(const struct mc_problem *problem)
         return true;
     const bool within_f16 = format->super_type == TYPE_F16 || format->scale_type == TYPE_E5M3;
     return problem->precise || (foreign && operand == TYPE_F16 && !within_f16);
+}
+
+// The sums of a few tokens are quick to scale. An offset over its super-scale might overflow f16.
+bool mc_sums_supers(const struct mc_problem *problem, int tile_tokens)
+{
+    return problem->format.super_type && tile_tokens > MMA_TOKENS && !problem->precise &&
+           (!problem->format.offset_type || mc_operand_type(problem) == TYPE_BF16);
+}
+
+struct record_format mc_summed_format(const struct mc_problem *problem, int tile_tokens)
+{
+    const struct record_format *format = &problem->format;
+    return mc_sums_supers(problem, tile_tokens)
+               ? (struct record_format){format->code_type, RECORD_COLUMNS, format->super_type}
+               : *format;
 }
 
 // An expert's load is binomial. It is taken as normal, between whole tokens.

@@ -80,6 +80,12 @@ bool mc_transforms_input(const struct mc_problem *problem);
 // Whether scales can only be applied to the sums, and not to the weights.
 bool mc_must_scale_sums(const struct mc_problem *problem);
 
+// Whether scaled sums get only the super-scales, as the other fields go into the weights.
+bool mc_sums_supers(const struct mc_problem *problem, int tile_tokens);
+
+// What scaled sums get of the weights' format.
+struct record_format mc_summed_format(const struct mc_problem *problem, int tile_tokens);
+
 // How a call's tokens fall into tiles; for experts, on average. A kernel with several `widths` of
 // mainloop multiplies less of a tile that is partly filled.
 struct mc_token_tiles {

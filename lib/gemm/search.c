@@ -52,7 +52,7 @@ static void try_two_launches(void *context, const struct mc_plan *whole)
     const int64_t wave = (int64_t)query->hardware->multiprocessors * whole->config.blocks_per_sm;
     const int64_t waves = whole->tiling.row_blocks * token_blocks / wave;
     struct mc_plan plan = *whole;
-    plan.tiling.row_blocks = (int)(waves * wave / token_blocks) & ~kernel->multicast;
+    plan.tiling.row_blocks = (int)(waves * wave / token_blocks);
     struct search rest = {*query, search->like, .last_rows = true, .best_us = INFINITY};
     if (!is_eligible(&rest, whole) || kernel->is_split_k || waves < 1 + kernel->staged_store ||
         !plan.tiling.row_blocks || plan.tiling.row_blocks == whole->tiling.row_blocks)

@@ -30,6 +30,7 @@ struct mc_config mc_config_of_kernel(const struct mc_problem *problem,
     config.row_warps = kernel->row_warps;
     config.k_slices = kernel->k_slices;
     config.scale_sums = kernel->scale_sums;
+    config.sums_supers = kernel->scale_sums && mc_sums_supers(problem, kernel->tokens);
     return config;
 }
 
@@ -49,10 +50,21 @@ void mc_configure_selection(struct mc_config *config, const struct mc_selection 
     config->rounds_scores = selection->rounds_scores;
 }
 
+// With one scale for a token, one block takes all of it, and a thread up to 32 columns.
+int mc_input_pass_warps(const struct mc_problem *problem)
+{
+    int warps = problem->quantization.by_token ? 2 : INPUT_PASS_THREADS / 32;
+    while (problem->quantization.by_token && warps < 16 &&
+           warps * (problem->norm ? 4 : 8) < problem->k_tiles)
+        warps *= 2;
+    return warps;
+}
+
 mircuda_status mc_input_pass_load(mircuda_device *device, const struct mc_problem *problem,
                                   int factor_group, struct input_pass_kernel *kernel)
 {
-    struct mc_config config = {.factor_group = factor_group};
+    struct mc_config config = {.factor_group = factor_group,
+                               .row_warps = mc_input_pass_warps(problem)};
     configure_input(&config, problem, true);
     return input_pass_load(device, MC_SPEC("gemm/input_pass.cu", config), kernel);
 }

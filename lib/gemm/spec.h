@@ -24,6 +24,7 @@ struct mc_config mc_config_of_kernel(const struct mc_problem *problem,
                                      const struct mc_kernel_config *kernel);
 void mc_configure_selection(struct mc_config *config, const struct mc_selection *selection);
 
+int mc_input_pass_warps(const struct mc_problem *problem);
 mircuda_status mc_input_pass_load(mircuda_device *device, const struct mc_problem *problem,
                                   int factor_group, struct input_pass_kernel *kernel);
 

@@ -3,7 +3,6 @@
 #include "gemm/wgmma/shape.h"
 #include "runtime/device.h"
 #include "runtime/numbers.h"
-#include <stdlib.h>
 
 enum { MAX_STAGES = 32 };
 enum { DENSE = MC_FOR_DENSE, GROUPED = MC_FOR_GROUPED, BOTH = DENSE | GROUPED };
@@ -47,18 +46,6 @@ static bool multiplies(int features, int operand_type)
     return true;
 }
 
-// Bytes are multiplied so fast that L2 can hardly supply wide tiles, unless blocks share their
-// loads.
-static void offer_whole_k(const struct mc_problem *problem, struct mc_kernel_config kernel,
-                          struct mc_kernel_list *list)
-{
-    mc_offer_kernel(problem, kernel, list);
-    kernel.multicast = true;
-    if ((problem->quantization.type || getenv("X_MULTICAST")) && problem->kind == MC_DENSE &&
-        kernel.tokens >= 128 && kernel.row_warps >= 8)
-        mc_offer_kernel(problem, kernel, list);
-}
-
 static void list_kernels(const struct mc_problem *problem, int tokens, bool serves_batches,
                          struct mc_kernel_list *list)
 {
@@ -73,7 +60,7 @@ static void list_kernels(const struct mc_problem *problem, int tokens, bool serv
                                           .k_slices = shape->k_slices,
                                           .blocks = shape->blocks,
                                           .swapped = shape->swapped};
-        offer_whole_k(problem, kernel, list);
+        mc_offer_kernel(problem, kernel, list);
         kernel.is_split_k = true;
         if (problem->kind == MC_DENSE || shape->tokens <= 32)
             mc_offer_kernel(problem, kernel, list);
@@ -83,7 +70,7 @@ static void list_kernels(const struct mc_problem *problem, int tokens, bool serv
         const bool only_stores = !problem->residual && problem->gating <= GATING_PAIRED;
         kernel.is_split_k = false, kernel.staged_store = true;
         if (is_large && only_stores && problem->output_type != TYPE_F32)
-            offer_whole_k(problem, kernel, list);
+            mc_offer_kernel(problem, kernel, list);
     }
 }
 
@@ -109,12 +96,12 @@ static int batch_of(const struct mc_problem *problem, const struct mc_kernel_con
                       (mc_converts_to_bytes(problem) ? 6 : 0);
     const int spare = wgmma_registers(kernel->row_warps * kernel->k_slices / 4, kernel->blocks) -
                       mc_sum_registers(kernel) -
-                      kernel->tiles * mc_record_registers(problem->format) - fixed;
+                      kernel->tiles * mc_record_registers(problem, kernel) - fixed;
     // ptxas shares only some of the operands' registers between the widths of a kernel.
     const double copies = 1 + (kernel->scale_sums ? 1 : 0.55) * (widths(problem, kernel) - 1);
     int batch = problem->quantization.type ? 2
-                : kernel->scale_sums       ? MIN(4, problem->format.group / 16)
-                                           : 4;
+                : kernel->scale_sums ? MIN(4, mc_summed_format(problem, kernel->tokens).group / 16)
+                                     : 4;
     while (batch && 8 * MAX(batch, kernel->tiles) * mc_weight_terms(problem) * copies > spare)
         batch /= 2;
     return batch;
@@ -148,8 +135,6 @@ static bool fit(const struct mc_plan_query *query, int room, struct mc_plan *pla
     struct gemm_tiling *tiling = &plan->tiling;
     const int tiles = mc_block_tiles(kernel), slices = kernel->k_slices;
     const int senders = config->split_k * slices - 1, halves = stages_per_k_tile(problem, kernel);
-    if (kernel->multicast && tiling->row_blocks % 2)
-        return false;
     tiling->split_k = config->split_k;
     mc_slice_k(tiling, problem->k_tiles, config->split_k);
     const int columns = tiles * TILE_ROWS / (problem->gating == GATING_PAIRED ? 2 : 1);
@@ -287,7 +272,6 @@ static mircuda_status load(mircuda_device *device, const struct mc_problem *prob
     config.is_split_k = kernel->is_split_k;
     config.swapped = kernel->swapped;
     config.staged_store = kernel->staged_store;
-    config.multicast = kernel->multicast;
     config.batch = batch_of(problem, kernel);
     config.widths = widths(problem, kernel);
     char instructions[12288] = "#define WGMMA_FUNCTIONS";
@@ -324,8 +308,6 @@ static mircuda_status launch(const mircuda_device *device, const struct mc_probl
     const uint32_t persistent_blocks = device->info.multiprocessors * config->blocks_per_sm;
     if (config->split_k * config->kernel.k_slices == 1)
         shape->grid[0] = MIN(shape->grid[0], persistent_blocks);
-    if (config->kernel.multicast)
-        shape->cluster = 2, shape->grid[0] -= shape->grid[0] % 2;
     shape->block[0] += WARPGROUP_THREADS; // the producers
     if (problem->kind == MC_GROUPED || tokens >= tile_tokens)
         TRY(map_input(device, problem, WHOLE_TILE, tile_tokens, &args));

@@ -59,6 +59,7 @@ static const struct mc_problem problems[] = {
     {MC_DENSE, INT4, TYPES(TYPE_BF16), .norm = true, .quantization = {TYPE_I8, .by_token = true}},
     {MC_GROUPED, MXFP4, TYPES(TYPE_BF16), EXPERTS, .quantization = {TYPE_E4M3, .by_token = true}},
     {MC_DENSE, {TYPE_E4M3, 128}, TYPES(TYPE_BF16), .quantization = {TYPE_E4M3, .by_token = true}},
+    {MC_DENSE, Q6_K, TYPES(TYPE_F16)},
     {MC_DENSE, NVFP4, TYPES(TYPE_F16)},
     {MC_DENSE, Q4_K, TYPES(TYPE_BF16), .norm = true},
     {MC_DIRECT_DOWN, Q6_K, TYPES(TYPE_BF16), EXPERTS},

@@ -40,11 +40,11 @@ struct plan_name plan_name(const struct mc_plan *plan)
     const struct mc_launch_config *config = &plan->config;
     const struct mc_kernel_config *kernel = &config->kernel;
     struct plan_name name;
-    snprintf(name.text, sizeof name.text, "%s%dt%dw%dk%dc%dr%db%ds%d%s%s%s%s",
+    snprintf(name.text, sizeof name.text, "%s%dt%dw%dk%dc%dr%db%ds%d%s%s%s",
              mc_families[kernel->family]->name, kernel->tokens, kernel->tiles, kernel->row_warps,
              kernel->k_slices, config->split_k, kernel->blocks, config->blocks_per_sm,
              config->weight_stages, kernel->fused ? "F" : "", kernel->swapped ? "X" : "",
-             kernel->staged_store ? "S" : "", kernel->multicast ? "M" : "");
+             kernel->staged_store ? "S" : "");
     return name;
 }
 

@@ -267,12 +267,4 @@ class TransformedInput : public InputStages {
     DEVICE void release() { stage ^= 1; }
 };
 
-template <bool TRANSFORMED>
-struct InputFor {
-    using Type = CopiedInput;
-};
-template <>
-struct InputFor<true> {
-    using Type = TransformedInput;
-};
-using SliceInputRing = InputFor<Config::fused>::Type;
+using SliceInputRing = Either<Config::fused, TransformedInput, CopiedInput>;

@@ -38,7 +38,7 @@ class MmaMainloop {
                                   const Inputs &inputs, Partials &partials)
     {
         constexpr u32 ONE = pair_constant<OPERAND_TYPE>(1);
-        const int half = fragment % 2 * 2, group = fragment * FRAGMENT_COLUMNS / GROUP;
+        const int half = fragment % 2 * 2, group = fragment * FRAGMENT_COLUMNS / SUM_GROUP;
         UNROLL
         for (int term = PASSES - 1; term >= 0; term--) {
             UNROLL
@@ -46,11 +46,11 @@ class MmaMainloop {
                 mma<OPERAND_TYPE>(sums_of(fragment, i % TILES, token_fragment, partials),
                                   operands[i % TILES][i / TILES], inputs[term][half],
                                   inputs[term][half + 1]);
-            if constexpr (Config::scale_sums && OFFSET_TYPE != TYPE_NONE)
+            if constexpr (SUMS_GET_OFFSETS)
                 mma<OPERAND_TYPE>(partials[TILES], {ONE, ONE, ONE, ONE}, inputs[term][half],
                                   inputs[term][half + 1]);
         }
-        if (!Config::scale_sums || (fragment + 1) * FRAGMENT_COLUMNS % GROUP)
+        if (!Config::scale_sums || (fragment + 1) * FRAGMENT_COLUMNS % SUM_GROUP)
             return;
         join_odd(partials[0]);
         UNROLL

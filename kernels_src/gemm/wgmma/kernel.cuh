@@ -58,9 +58,6 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
     // The cluster's barrier says that all reduce buffers are ready.
     if (Config::is_split_k && !cluster.opens_late())
         cluster_arrive();
-    // With multicast, it says that the other block's barriers are.
-    if constexpr (Config::multicast)
-        cluster_arrive(), cluster_wait();
 
     if (warp >= WARPS) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(+PRODUCER_REGISTERS));
@@ -78,8 +75,6 @@ extern "C" __global__ void __launch_bounds__((WARPGROUPS + 1) * WARPGROUP_THREAD
             for_each_work_tile(args, first, [&](WorkTile work) {
                 load_input(input_ring, all, work.first_token, range);
             });
-            if constexpr (Config::multicast)
-                input_ring.wait_until_empty();
         } else if (Config::staged_store && warp >= WARPS + 2) {
             for_each_work_tile(args, first, [&](WorkTile work) {
                 staged_store.drain(args.output, work, threadIdx.x % StagedStore::STORE_THREADS);

@@ -14,7 +14,7 @@ constexpr int BLOCK_BANDS = Config::swapped ? TILES : ROW_WARPGROUPS * TILES;
 constexpr int WARP_TILES = Config::swapped ? TILES * BAND_TILES : TILES;
 constexpr int TOKEN_FRAGMENTS = Config::swapped ? 2 : TOKENS / MMA_TOKENS,
               WARP_ACCUMS = WARP_TILES * TOKEN_FRAGMENTS;
-constexpr bool HAS_FACTORS = SCALES_K_TILES || (Config::scale_sums && OFFSET_TYPE != TYPE_NONE);
+constexpr bool HAS_FACTORS = SCALES_K_TILES || SUMS_GET_OFFSETS;
 
 constexpr int BOX_COLUMNS = BOX_ROW_BYTES / OPERAND_BYTES;
 constexpr int STAGE_COLUMNS = wgmma_stage_columns(TOKENS, INPUT_TERMS *OPERAND_BYTES);
@@ -25,9 +25,7 @@ constexpr int STAGE_FACTORS = HAS_FACTORS ? wgmma_stage_factors(STAGE_COLUMNS, G
 static_assert(K_SLICES == 1 || STAGE_COLUMNS == RECORD_COLUMNS);
 
 // wgmma reads through the async proxy, so a ring that it alone reads needs no proxy fence.
-// A ring that IS_SHARED has the same contents in both blocks of a cluster, so a stage is free once
-// the consumers of both have released it.
-template <int STAGE_BYTES, bool IS_LOADED_TO_REGISTERS, bool IS_SHARED = false>
+template <int STAGE_BYTES, bool IS_LOADED_TO_REGISTERS>
 class StageRing {
     const int at, stages;
     const Barrier filled, emptied;
@@ -45,8 +43,7 @@ class StageRing {
     {
         NO_UNROLL
         for (int stage = warp; stage < stages; stage += (WARPGROUPS + 1) * 4)
-            filled[stage].init(1),
-                emptied[stage].init(IS_SHARED ? 2 * WARPS : ROW_WARPGROUPS * WARPGROUP_THREADS);
+            filled[stage].init(1), emptied[stage].init(ROW_WARPGROUPS * WARPGROUP_THREADS);
     }
 
     // The producer's side: calls copy(address, barrier) once the next stage is free.
@@ -61,14 +58,6 @@ class StageRing {
         cursor.advance(stages);
     }
 
-    // Keeps the block alive for as long as the other can still reach its barriers.
-    DEVICE void wait_until_empty()
-    {
-        NO_UNROLL
-        for (int i = 0; i < stages; i++, cursor.advance(stages))
-            emptied[cursor.stage].wait(cursor.parity ^ 1);
-    }
-
     // The consumers' side. Each thread releases every stage that it has waited for.
     DEVICE int wait()
     {
@@ -78,21 +67,13 @@ class StageRing {
         return stage;
     }
     DEVICE const u8 *memory(int stage) const { return shared_memory + at + stage * STAGE_BYTES; }
-    DEVICE void release(int stage) const
-    {
-        if constexpr (IS_SHARED) {
-            __syncwarp();
-            emptied[stage].arrive_in_block(threadIdx.x % 32 < 2, threadIdx.x % 2);
-        } else {
-            emptied[stage].arrive();
-        }
-    }
+    DEVICE void release(int stage) const { emptied[stage].arrive(); }
 };
 
 using TmaWeightRing = StageRing<BLOCK_BANDS * BAND_RECORDS_BYTES, true>;
 using TmaInputRing =
     StageRing<wgmma_stage_bytes(TOKENS, INPUT_TERMS *OPERAND_BYTES, HAS_FACTORS ? GROUP : 0),
-              HAS_FACTORS, Config::multicast>;
+              HAS_FACTORS>;
 
 DEVICE int first_band_of(const gemm_tiling &tiling, WorkTile work)
 {
@@ -118,7 +99,7 @@ DEVICE void load_weights(TmaWeightRing &ring, const gemm_args &args, WorkTile wo
 }
 
 // The tensor map supplies zeros outside the input's columns. The sums of rows that are not loaded
-// are never stored. With multicast the blocks take turns to load a stage for both.
+// are never stored.
 DEVICE void load_input(TmaInputRing &ring, const wgmma_args &args, int first_token, KRange range)
 {
     const int term_columns = args.gemm.k_tiles * RECORD_COLUMNS,
@@ -130,16 +111,13 @@ DEVICE void load_input(TmaInputRing &ring, const wgmma_args &args, int first_tok
          column < (range.begin + range.count) * RECORD_COLUMNS; column += STAGE_COLUMNS)
         ring.fill(INPUT_TERMS * STAGE_BOXES * box_bytes + STAGE_FACTORS * TOKENS * 4,
                   [&](u32 to, Barrier landed) {
-                      const bool is_my_turn =
-                          !Config::multicast || column / STAGE_COLUMNS % 2 == cluster_rank();
                       UNROLL
-                      for (int box = 0; is_my_turn && box < INPUT_TERMS * STAGE_BOXES; box++)
-                          copy_box<Config::multicast>(
-                              to + box * BOX_BYTES,
-                              args.input_maps[is_short ? SHORT_TILE : WHOLE_TILE],
-                              box / STAGE_BOXES * term_columns + column +
-                                  box % STAGE_BOXES * BOX_COLUMNS - args.gemm.input.lead,
-                              first_token, landed);
+                      for (int box = 0; box < INPUT_TERMS * STAGE_BOXES; box++)
+                          copy_box(to + box * BOX_BYTES,
+                                   args.input_maps[is_short ? SHORT_TILE : WHOLE_TILE],
+                                   box / STAGE_BOXES * term_columns + column +
+                                       box % STAGE_BOXES * BOX_COLUMNS - args.gemm.input.lead,
+                                   first_token, landed);
                       NO_UNROLL
                       for (int i = 0; i < STAGE_FACTORS; i++)
                           copy_bulk(to + FACTORS_AT + i * TOKENS * 4,

@@ -11,7 +11,7 @@ class WgmmaMainloop {
     static constexpr int DEPTH = FRAGMENT_COLUMNS;
     static constexpr int BATCH = Config::batch, STAGE_FRAGMENTS = STAGE_COLUMNS / DEPTH;
     static constexpr int BATCHES = RECORD_COLUMNS / DEPTH / BATCH * TILES;
-    static_assert(!Config::scale_sums || BATCH * DEPTH <= GROUP);
+    static_assert(!Config::scale_sums || BATCH * DEPTH <= SUM_GROUP);
     // Words that are operands as they are must be loaded batch by batch. Loaded at the start of a K
     // tile, they would overwrite those of the wgmmas in flight, and ptxas does not notice.
     static constexpr bool LOADS_LATE =
@@ -105,7 +105,7 @@ class WgmmaMainloop {
         UNROLL
         for (int batch = 0; batch < BATCHES; batch++) {
             const int first = batch / TILES * BATCH, tile = batch % TILES;
-            const bool new_group = Config::scale_sums && first * DEPTH % GROUP == 0;
+            const bool new_group = Config::scale_sums && first * DEPTH % SUM_GROUP == 0;
             if (batch > 0)
                 prepare(batch);
             // The group before is added as late as can be, so that its wgmmas hide the conversion.
@@ -117,15 +117,15 @@ class WgmmaMainloop {
                     add_partials<WIDTH>();
                 UNROLL
                 for (int i = 0; i < TILES; i++) {
-                    scales[i] = weights[i].scale(first * DEPTH / GROUP);
-                    offsets[i] = weights[i].offset(first * DEPTH / GROUP);
+                    scales[i] = weights[i].scale(first * DEPTH / SUM_GROUP);
+                    offsets[i] = weights[i].offset(first * DEPTH / SUM_GROUP);
                 }
             }
             issue<WIDTH>(partials[tile], operands[batch % 2],
                          box_descriptor(input_ring.memory(input_stage)), first, !new_group);
             wgmma_wait<1>();
             factors = (const float2 *)(input_ring.memory(input_stage) + FACTORS_AT) +
-                      first % STAGE_FRAGMENTS * DEPTH / GROUP * TOKENS / 2 + own_lane % 4;
+                      first % STAGE_FRAGMENTS * DEPTH / SUM_GROUP * TOKENS / 2 + own_lane % 4;
             if (batch == (LOADS_LATE ? BATCHES - 1 : 0))
                 weight_ring.release(weight_stage);
             if (tile == 0 && first % STAGE_FRAGMENTS == 0) {
