@@ -23,10 +23,13 @@ class ByteConverter : public Converter<THROUGH_TYPE> {
     // 0 to 7 once 128 is added.
     DEVICE u32 e2m1_quad(int fragment, int row) const
     {
-        const float unit = __uint_as_float((127 + 126 - SCALE_LIFT - (INT8 ? 133 : 120)) << 23);
-        const u32 factors =
+        constexpr int EXPONENT = 126 - SCALE_LIFT - 120;
+        const float unit = __uint_as_float((127 + EXPONENT) << 23);
+        u32 factors =
             pair_multiply<TYPE_BF16>(lifted_scales<TYPE_BF16>(fragment * 16 / GROUP),
                                      narrow<TYPE_BF16>(stretch.x * unit, stretch.y * unit));
+        if constexpr (INT8) // as part of `unit`, this would make the stretch subnormal
+            factors = pair_multiply<TYPE_BF16>(factors, pair_constant<TYPE_BF16>(1, 120 - 133));
         const auto pair = [&](int index) {
             return pair_fma<TYPE_BF16>(tiny_e2m1(fragment, 2 * index + row), both(factors, row),
                                        INT8 ? 0x00800080 : 0x80008000);

@@ -42,7 +42,7 @@ static struct row_rule rule_of(const struct mircuda_matrix *m, mircuda_activatio
 {
     const bool fp8 = type != MIRCUDA_ACTIVATIONS_INT8;
     if (is_fp4(m->format))
-        return (struct row_rule){4, 6, fp8 ? 12 : 120, fp8 ? 0.5 : 1, .fp8 = fp8};
+        return (struct row_rule){4, 6, fp8 ? 384 : 120, fp8 ? 16 : 1, .fp8 = fp8};
     if (is_fp8(m->format))
         return (struct row_rule){8, 448, fp8 ? 448 : 127, fp8 ? 8 : 1, .fp8 = fp8};
     const int bits = m->format == GGUF_FORMAT(Q4_0)   ? 4
