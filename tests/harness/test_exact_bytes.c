@@ -24,7 +24,7 @@ static void round_weights(const struct mircuda_matrix *m, int n, bool int8, doub
     for (int k = 0; k < INPUTS; k++)
         assert_true(sizes[k] <= peak * (1 + 1e-9));
     if (!int8 || m->bits != 8 || m->group_size > 0)
-        round_row(weights, peak, is_fp4(m->format) ? int8 ? 120 : 12 : int8 ? 127 : 448, int8);
+        round_row(weights, peak, is_fp4(m->format) ? int8 ? 120 : 384 : int8 ? 127 : 448, int8);
 }
 
 static struct reference_tally emulate(const struct mircuda_matrix *m, const struct guarded *tokens,
