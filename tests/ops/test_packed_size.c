@@ -20,7 +20,8 @@ static void packed_weights_stay_near_the_size_of_the_file(void **state)
         layer.recipes[0].outputs = 256;
         struct mircuda_matrix matrix = random_matrix(layer.recipes);
         mircuda_layout *layout;
-        assert_ok(mircuda_layout_create(NULL, mircuda_weights_params(.matrices = {&matrix}), &layout));
+        assert_ok(
+            mircuda_layout_create(NULL, mircuda_weights_params(.matrices = {&matrix}), &layout));
         const double ratio =
             (double)mircuda_layout_bytes(layout) / (double)reference_matrix_bytes(&matrix);
         if (ratio > 1.06 && !may_grow(&matrix)) {

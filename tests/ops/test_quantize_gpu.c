@@ -14,8 +14,8 @@ static const struct scheme {
     int64_t group;      // inputs that then share a scale; 0 for all
     double most_bits;   // for each weight, padding aside
 } schemes[] = {
-    {MIRCUDA_QUANTIZE_FP8, 0, 0, 8.3},      {MIRCUDA_QUANTIZE_INT8, 0, 0, 8.3},
-    {MIRCUDA_QUANTIZE_INT4, 0, 128, 4.4},   {MIRCUDA_QUANTIZE_INT4, 32, 32, 5.2},
+    {MIRCUDA_QUANTIZE_FP8, 0, 0, 8.3},    {MIRCUDA_QUANTIZE_INT8, 0, 0, 8.3},
+    {MIRCUDA_QUANTIZE_INT4, 0, 128, 4.4}, {MIRCUDA_QUANTIZE_INT4, 32, 32, 5.2},
     {MIRCUDA_QUANTIZE_NVFP4, 0, 16, 4.8},
 };
 
@@ -27,8 +27,8 @@ static struct mircuda_matrix make_original(mircuda_dtype dtype, int64_t inputs)
         const uint64_t seed = random_bits(inputs, row);
         const double size = row == TINY_ROW ? 0x1p-12 : exp2(-7 + 4 * random_uniform(seed));
         for (int64_t k = 0; row != ZERO_ROW && k < inputs; k++) {
-            const double value =
-                size * random_bell(random_bits(seed, k)) * exp(0.5 * random_bell(random_bits(~seed, k)));
+            const double value = size * random_bell(random_bits(seed, k)) *
+                                 exp(0.5 * random_bell(random_bits(~seed, k)));
             // The first group has one sign, and the second only zeros.
             plain_store(&matrix, row, k, row % 4 || k >= 256 ? value : k < 128 ? fabs(value) : 0);
         }
@@ -87,7 +87,8 @@ static double rounding_squares(const struct scheme *scheme, const double *weight
 // Leaves the packed weights in the mirror of the job's output, in F32.
 static bool read_back(struct job *job, const struct mircuda_matrix *original)
 {
-    return job_open_op(job, (struct op_case){&dequantize_op, .dtype = MIRCUDA_F32,
+    return job_open_op(job, (struct op_case){&dequantize_op,
+                                             .dtype = MIRCUDA_F32,
                                              {.matrix = original, .from_device = job->portable}}) &&
            job_begin(job, (struct trial_call){ROWS}) && job_launch(job) && job_download(job);
 }
@@ -104,7 +105,8 @@ static void compare_errors(struct job *job, const struct scheme *scheme,
         for (int64_t k = 0; k < inputs; k++)
             squares += pow(op_load(job, OP_OUTPUT, row, k) - weights[k], 2);
         if (row == NAN_ROW) {
-            job_expect(job, !isfinite(op_load(job, OP_OUTPUT, row, NAN_COLUMN)), "a NaN was hidden");
+            job_expect(job, !isfinite(op_load(job, OP_OUTPUT, row, NAN_COLUMN)),
+                       "a NaN was hidden");
             continue;
         }
         const double rounding = rounding_squares(scheme, weights, inputs);
@@ -138,7 +140,8 @@ GPU_TEST(no_scheme_errs_more_than_plain_rounding, 2 * LENGTH(schemes))
         compare_errors(job, scheme, &original);
         const double bits = 8.0 * mircuda_layout_bytes(mircuda_weights_layout(job->trial.weights)) /
                             (roundup(ROWS, 64) * 1024);
-        job_expect(job, bits <= scheme->most_bits, "scheme %d takes %g bits", scheme->quantize, bits);
+        job_expect(job, bits <= scheme->most_bits, "scheme %d takes %g bits", scheme->quantize,
+                   bits);
     }
     random_matrix_free(&original);
 }

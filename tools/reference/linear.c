@@ -79,7 +79,7 @@ struct rounding {
 
 // What 8-bit operands cost. E4M3 has three mantissa bits, and subnormals 2^-9 apart. A token's
 // scale is at most twice its peak over 448, and a row's peak becomes at least 384 in E4M3 and 120
-// in int8, after two roundings to F16.
+// in int8, after up to three roundings to 16 bits.
 static double byte_rounding(const struct problem *problem, const double *x, const struct row *row,
                             bool int8)
 {
@@ -87,8 +87,8 @@ static double byte_rounding(const struct problem *problem, const double *x, cons
         int8 ? (struct rounding){0x1p-21, 0.5 / 127} : (struct rounding){0x1p-4, 0x1p-9 / 448};
     const bool by_token = problem->options->activations >= MIRCUDA_ACTIVATIONS_FP8;
     const struct rounding weight = !by_token ? (struct rounding){0}
-                                   : int8    ? (struct rounding){0x1p-10, 0.5 / 120}
-                                             : (struct rounding){0x1p-4 + 0x1p-9, 0x1p-10 / 384};
+                                   : int8    ? (struct rounding){0x1p-7, 0.5 / 120}
+                                             : (struct rounding){0x1p-4 + 0x1p-6, 0x1p-10 / 384};
     double largest = 0, products = 0, inputs = 0, sizes = 0;
     for (int64_t k = 0; k < problem->inputs; k++) {
         largest = MAX(largest, fabs(x[k]));
