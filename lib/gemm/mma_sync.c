@@ -97,7 +97,8 @@ static int needed_registers(const struct mc_problem *problem, const struct mc_ke
         needed += 4 + MAX(kernel->tokens, MMA_TOKENS) / 2;
     if (kernel->scale_sums && summed.group < RECORD_COLUMNS && kernel->tokens > 16)
         needed += mc_sum_registers(kernel) / 2; // neighbouring groups overlap
-    needed += problem->quantization.type ? 8 + 2 * kernel->tiles : 0;
+    needed +=
+        problem->quantization.type ? (problem->features > 90 ? 48 : 8) + 2 * kernel->tiles : 0;
     needed += problem->features > 90 ? 16 : problem->features < 90 ? 4 : 0;
     if (mc_is_direct(problem))
         return MAX(needed + 8, 40 + 3 * (int)ceil_div(problem->selection.experts, 32));
