@@ -63,12 +63,13 @@ static void a_launch_takes_only_its_own_arguments(void **state)
     assert_false(accepts(quietly, LAUNCH_WITH("copy_args")));
 }
 
-// Each lists all the fields of 0.1.0 in their order.
+// Each lists all the fields of 0.1.0 in their order. The changelog names the one warning.
 static void positional_initializers_keep_their_meaning(void **state)
 {
     assert_true(accepts(
         *state,
         "#include <mircuda/mircuda.h>\n"
+        "#pragma GCC diagnostic ignored \"-Wmissing-braces\"\n"
         "int64_t use(const mircuda_weights *packed, float *norms) {\n"
         "struct mircuda_tensor t = {norms, 4, \"t\", MIRCUDA_F32, 2, {1, 1}, true};\n"
         "struct mircuda_matrix m = {sizeof m, 8, 0, 1, 1, -1, 0, t, t, t, t, t, t, 0, 1, 1, 0};\n"

@@ -22,7 +22,6 @@ def log_probabilities(model: Any, window: Tensor) -> Tensor:
     return logits[0, :-1].float().log_softmax(-1)
 
 
-@torch.inference_mode()
 def score(model: Any, original: Any, windows: Tensor) -> str:
     losses, divergences = [], []
     for window in windows:
@@ -47,6 +46,7 @@ def main() -> None:
     if not 2 <= length <= len(ids):
         parser.error(f"argument --window: expected 2 to the text's {len(ids)} tokens, got {length}")
     windows = ids.unfold(0, length, length)
+    torch.set_grad_enabled(False)
     options = {"dtype": torch.bfloat16, "device_map": arguments.device}
     original = AutoModelForCausalLM.from_pretrained(name, **options)
     print(f"{len(windows)} windows of {length} tokens")
