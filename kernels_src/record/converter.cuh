@@ -180,7 +180,8 @@ class Converter {
         return SCALE_TYPE == TYPE_E5M3 && AS == TYPE_BF16 ? bytes * 16 + 0x70007000 : bytes << 7;
     }
 
-    // A byte goes into the mantissa of 2^15, and one fma gives (byte - 128) * super, exactly.
+    // A byte goes into the mantissa of 2^15, and one fma gives (byte - 128) * super. That is exact
+    // if `super` has at most 15 significant bits.
     static DEVICE float2 of_two_levels(const u32 *bytes, int group, float2 super)
     {
         const auto of_row = [&](int row, float factor) {

@@ -8,6 +8,13 @@ template <int TYPE>
 class SuperConverter : public Converter<TYPE> {
     using Base = Converter<TYPE>;
 
+    // With the 15 bits that of_two_levels() keeps exact, or an offset of 0 would not stay 0.
+    static DEVICE float ratio(float super_offset, float super)
+    {
+        const float full = super_offset * quick_reciprocal(super * FACTOR);
+        return __uint_as_float(__float_as_uint(full) & ~0x1ffu);
+    }
+
   public:
     static constexpr float FACTOR = Base::FACTOR * Base::FACTOR;
 
@@ -24,10 +31,9 @@ class SuperConverter : public Converter<TYPE> {
         u32 at_middle = 0;
         if constexpr (OFFSET_TYPE != TYPE_NONE) {
             const float2 super = scale(0), super_offset = two_of<SUPER_TYPE>(this->supers, 1);
-            const float2 offsets =
-                Base::of_two_levels(this->offsets, group,
-                                    {super_offset.x * quick_reciprocal(super.x * FACTOR),
-                                     super_offset.y * quick_reciprocal(super.y * FACTOR)});
+            const float2 offsets = Base::of_two_levels(
+                this->offsets, group,
+                {ratio(super_offset.x, super.x), ratio(super_offset.y, super.y)});
             const float2 wide = widen<TYPE>(scales);
             constexpr float STEPS = Base::MIDDLE / Base::FACTOR;
             at_middle =
