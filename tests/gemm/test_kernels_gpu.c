@@ -125,6 +125,25 @@ GPU_TEST(every_operation_is_right_on_bare_memory, KERNEL_CASES)
         check_bare(job);
 }
 
+// No single weight has a bound here. The limits are about those of rounding to nearest.
+GPU_TEST(quantized_weights_are_close, MIRCUDA_QUANTIZE_NVFP4)
+{
+    static const double l2_limits[] = {[MIRCUDA_QUANTIZE_FP8] = 0.03,
+                                       [MIRCUDA_QUANTIZE_INT8] = 0.01,
+                                       [MIRCUDA_QUANTIZE_INT4] = 0.11,
+                                       [MIRCUDA_QUANTIZE_NVFP4] = 0.11};
+    const mircuda_quantize quantize = job->index + 1;
+    const struct random_recipe recipe = {MIRCUDA_FORMAT_PLAIN, .inputs = 333, .outputs = 75,
+                                         .scale_dtype = MIRCUDA_BF16, .quantize = quantize};
+    const struct op_case asked = {&dequantize_op, .dtype = MIRCUDA_F32,
+                                  .layer = {.recipes = {recipe}, .from_device = true}};
+    if (!job_open_op(job, asked) || !job_begin(job, (struct trial_call){recipe.outputs}) ||
+        !job_launch(job))
+        return;
+    const struct trial_verdict verdict = op_judge(job);
+    job_expect(job, verdict.error > 0 && verdict.error <= l2_limits[quantize], "%s", verdict.text);
+}
+
 // What changes who waits for whom within a kernel.
 enum trait {
     WGMMA = 1 << 0,
