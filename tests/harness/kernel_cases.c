@@ -126,6 +126,15 @@ static struct op_case with_nvfp4_experts(struct op_case asked)
     return asked;
 }
 
+// Past 8 tokens, its two levels of scales have a converter of their own.
+static struct op_case with_q4_k(struct op_case asked)
+{
+    struct random_recipe *recipe = asked.layer.recipes;
+    *recipe = (struct random_recipe){GGUF_FORMAT(Q4_K), .inputs = recipe->inputs, recipe->outputs,
+                                     .extremes = true};
+    return asked;
+}
+
 static struct op_case with_activations(mircuda_activations activations, struct op_case asked)
 {
     asked.layer.options.activations = asked.moe.options.activations = activations;
@@ -145,6 +154,7 @@ struct op_case kernel_case(int index)
         gathered(matrix_op_case(&linear_op, 20, 1160, 136)),
         of_type(MIRCUDA_F32, matrix_op_case(&linear_op, 9, 1160, 136)),
         with_fp8(matrix_op_case(&linear_op, 70, 1160, 136)),
+        with_q4_k(matrix_op_case(&linear_op, 13, 1280, 136)),
         with_activations(MIRCUDA_ACTIVATIONS_FP8,
                          with_norm(matrix_op_case(&linear_op, 150, 520, 136))),
         with_activations(MIRCUDA_ACTIVATIONS_INT8,

@@ -6,7 +6,7 @@
 
 // Small calls that between them launch every kernel, and take every path through an operation. Each
 // is meant for `max_tokens` tokens.
-enum { KERNEL_CASES = 41 };
+enum { KERNEL_CASES = 42 };
 struct op_case kernel_case(int index);
 
 // Each way to call an operation, `bits_only`, for tests of what goes on around a call. One token
