@@ -24,7 +24,7 @@ from ._feeding import open_weights, packing_layers, quantize_language_model, rec
 from ._fusion import Fusion
 from ._linear import MircudaLinearMethod
 from ._log import leave_to_vllm, logger
-from ._options import check_options, quantize_on_load
+from ._options import check_options, option
 from ._reloading import hollow_out, reload_from_files, reload_from_tensors
 from ._stock import leave_experts
 
@@ -64,7 +64,7 @@ def _load(loader: Any, stock_load: Callable[..., None], model: Any, model_config
         return stock_load(loader, model, model_config)
     first = next(iter(layers.values())).quant_method
     if is_ours:
-        quantize_language_model(model, layers, quantize_on_load(first.config))
+        quantize_language_model(model, layers, option(first.config, "quantize"))
         recorder = record(model, layers, open_weights(model, model_config, loader))
     else:
         recorder = record(model, layers, loader.get_all_weights(model_config, model))

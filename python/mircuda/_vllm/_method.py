@@ -13,7 +13,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 
 from .._library import ArgumentError, Quantize, UnsupportedError
 from ._log import leave_to_vllm
-from ._options import activations
+from ._options import option
 from ._stand_ins import Recorder
 
 
@@ -84,7 +84,7 @@ class PackingMethod(QuantizeMethodBase):
     def _pack(self, layer: Any, weights: Any, **options: Any) -> Any:
         defaults = {"dtype": self.dtype, "device": self.device, "max_tokens": self.max_tokens}
         defaults["batch_invariant"] = bool(envs.VLLM_BATCH_INVARIANT)
-        defaults["activations"] = activations(self.config)
+        defaults["activations"] = option(self.config, "activations")
         layer.mircuda = self.make(weights, **defaults | options)
         for name in self.weights:
             delattr(layer, name)

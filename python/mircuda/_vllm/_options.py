@@ -33,14 +33,8 @@ def check_options(config: Any) -> None:
         )
 
 
-def quantize_on_load(config: Any) -> str | None:
-    format: str | None = config.additional_config.get(NAME, {}).get("quantize")
-    return format
-
-
-def activations(config: Any) -> str | None:
-    name: str | None = config.additional_config.get(NAME, {}).get("activations")
-    return name
+def option(config: Any, name: str, default: Any = None) -> Any:
+    return config.additional_config.get(NAME, {}).get(name, default)
 
 
 def is_drafter() -> bool:
@@ -49,4 +43,4 @@ def is_drafter() -> bool:
 
 
 def is_on(config: Any, switch: str) -> bool:
-    return bool(config.additional_config.get(NAME, {}).get(switch, True))
+    return bool(option(config, switch, True))
