@@ -284,7 +284,7 @@ void reference_decode_row(const struct mircuda_matrix *matrix, int64_t row, doub
 double reference_row_peak(const struct mircuda_matrix *m, int64_t row)
 {
     const struct gguf_type *type = gguf_type_of(m->format);
-    const int64_t group_size = type ? type->weights : m->group_size > 0 ? m->group_size : m->inputs;
+    const int64_t group_size = type ? type->weights : inputs_of_a_group(m);
     const bool floats = is_fp4(m->format) || is_fp8(m->format);
     if (!type && !floats && (!m->scales.data || m->table.data))
         return 0;

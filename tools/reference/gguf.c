@@ -1,4 +1,4 @@
-// The block layouts of docs/formats.md, read one weight at a time.
+// ggml's block layouts, read one weight at a time.
 #include "reference/gguf.h"
 
 #include <math.h>
