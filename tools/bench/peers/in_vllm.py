@@ -1,6 +1,7 @@
 """Times vLLM's offline engine with --quantization mircuda, beside vLLM's own kernels.
 
 Both packages must be installed. The checkpoint has random weights. Engines run one after another.
+mircuda-fp8 and mircuda-int8 round a prompt's activations to that type, as W4A8 does.
 
   start s      making the engine, with whatever the caches on disk hold
   batch N      tokens a second of greedy decoding after prompts of 128 tokens, median of 3
@@ -23,11 +24,17 @@ from typing import Any
 from geometries import MODELS
 from results import Results
 
+
+def plugin(**options: object) -> dict[str, Any]:
+    return {"quantization": "mircuda", "additional_config": {"mircuda": options}}
+
+
 ENGINES: dict[str, dict[str, Any]] = {
     "default": {},
     **{x: {"linear_backend": x, "moe_backend": x} for x in ("marlin", "humming")},
-    "mircuda": {"quantization": "mircuda"},
-    "unfused": {"quantization": "mircuda", "additional_config": {"mircuda": {"fusion": False}}},
+    "mircuda": plugin(),
+    **{f"mircuda-{x}": plugin(activations=x) for x in ("fp8", "int8")},
+    "unfused": plugin(fusion=False),
 }
 BATCHES, PROMPT, SETTLED, GENERATED, PREFILL, CALLS = (1, 8, 64), 128, 8, 88, 2048, 3
 # The lengths of each request's prompt and answer. They end apart, so batches have many sizes.
@@ -108,11 +115,11 @@ def time_engine(folder: str, engine: str) -> tuple[list[float], LogProbs]:
         llm.llm_engine.engine_core.shutdown()
 
 
-def write(folder: str, model: str) -> None:
+def write(folder: str, model: str, format: str) -> None:
     # Importing transformers may start CUDA, which the parent process must not.
     from checkpoints import write_checkpoint
 
-    write_checkpoint(Path(folder), MODELS[model], EMBEDDING_GAIN)
+    write_checkpoint(Path(folder), MODELS[model], EMBEDDING_GAIN, format)
 
 
 def main() -> int:
@@ -121,6 +128,12 @@ def main() -> int:
     )
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
     parser.add_argument("--engine", choices=ENGINES, action="append", help="default: all")
+    parser.add_argument(
+        "--format",
+        choices=("awq", "fp8"),
+        default="awq",
+        help="int4 in groups (the default), or FP8 with a scale for each row and each token",
+    )
     arguments = parser.parse_args()
     from measure import in_own_process
 
@@ -128,10 +141,10 @@ def main() -> int:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     results = Results()
     columns = ("start s", *(f"batch {x}" for x in BATCHES), "prefill ms", "apart")
-    print(f"{'model':<16}{'engine':<9}", *(f"{x:>11}" for x in columns), sep="", flush=True)
+    print(f"{'model':<16}{'engine':<13}", *(f"{x:>11}" for x in columns), sep="", flush=True)
     for model in arguments.model or MODELS:
         with TemporaryDirectory() as folder:
-            in_own_process(write, folder, model)
+            in_own_process(write, folder, model, arguments.format)
             first: LogProbs = []
             for engine in arguments.engine or ENGINES:
                 with results.attempt(f"{model} on {engine}"):
@@ -139,7 +152,8 @@ def main() -> int:
                     first = first or answers
                     cells = "".join(f"{x:11.1f}" for x in figures)
                     print(
-                        f"{model:<16}{engine:<9}{cells}{distance(first, answers):11.4f}", flush=True
+                        f"{model:<16}{engine:<13}{cells}{distance(first, answers):11.4f}",
+                        flush=True,
                     )
     for failure in results.failures:
         print(f"FAILED {failure}")
