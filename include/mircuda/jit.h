@@ -110,7 +110,8 @@ struct mircuda_cache_info {
     uint64_t reserved[14];
 };
 
-// The disk cache in `cache_dir`, or the default one for NULL. Clearing removes only cache entries.
+// The disk cache in `cache_dir`, or the default one for NULL. The query counts kernels.
+// Clearing removes those and the winners of tuning, and nothing else.
 MIRCUDA_API mircuda_status mircuda_cache_query(const char *cache_dir,
                                                struct mircuda_cache_info *info);
 MIRCUDA_API mircuda_status mircuda_cache_clear(const char *cache_dir);

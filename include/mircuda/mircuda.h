@@ -20,6 +20,7 @@
 #include "moe_layer.h"
 #include "router.h"
 #include "stream.h"
+#include "tune.h"
 #include "weights.h"
 
 #endif

@@ -50,4 +50,10 @@ MIRCUDA_API mircuda_status mircuda_graph_keep(mircuda_graph *graph, mircuda_buff
 MIRCUDA_API mircuda_status mircuda_graph_launch(mircuda_graph *graph);
 MIRCUDA_API void mircuda_graph_destroy(mircuda_graph *graph);
 
+// Replays the graph once to warm up and then `replays` times back to back, waits, and gives the
+// median replay's time.
+enum { MIRCUDA_MAX_REPLAYS = 63 };
+MIRCUDA_API mircuda_status mircuda_graph_time(mircuda_graph *graph, int32_t replays,
+                                              float *milliseconds);
+
 #endif

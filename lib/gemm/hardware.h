@@ -3,7 +3,7 @@
 #define MC_GEMM_HARDWARE_H
 
 #include "gemm/args.h"
-#include "mircuda/device.h"
+#include "mircuda/jit.h"
 
 enum { MC_RESERVED_BYTES = 1024 }; // of shared memory, that the driver adds to each block's
 
@@ -15,5 +15,8 @@ struct mc_hardware {
 };
 
 mircuda_status mc_hardware_of(mircuda_device *device, struct mc_hardware *hardware);
+
+// A kernel that takes an int and does nothing.
+mircuda_status mc_empty_kernel(mircuda_device *device, const mircuda_kernel **kernel);
 
 #endif

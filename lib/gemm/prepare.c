@@ -89,14 +89,32 @@ mircuda_status mc_gemm_load(struct mc_gemm *gemm, mircuda_device *device)
     return MIRCUDA_OK;
 }
 
-mircuda_status mc_gemm_prepare(struct mc_gemm *gemm, mircuda_device *device, int max_tokens)
+mircuda_status mc_gemm_prepare_with(struct mc_gemm *gemm, mircuda_device *device, int max_tokens,
+                                    const struct mc_winners *winners)
 {
     struct mc_hardware hardware;
     TRY(mc_hardware_of(device, &hardware));
     if (!(gemm->ranges = calloc(MC_MAX_RANGES, sizeof *gemm->ranges)))
         return OUT_OF_MEMORY;
-    TRY(mc_plan_ranges(gemm, &hardware, max_tokens));
+    TRY(mc_plan_ranges(gemm, &hardware, winners, max_tokens));
     return mc_gemm_load(gemm, device);
+}
+
+mircuda_status mc_gemm_prepare(struct mc_gemm *gemm, mircuda_device *device, int max_tokens)
+{
+    struct mc_winners winners;
+    const struct mc_problem *problem = &gemm->problem;
+    if (mc_winners_read(device, problem, &winners))
+        mc_log(MIRCUDA_LOG_INFO, "%dx%d%s%s was tuned: %d winners",
+               problem->k_tiles * RECORD_COLUMNS, problem->rows, problem->norm ? " with norm" : "",
+               problem->residual ? " with residual" : "", winners.count);
+    const mircuda_status status = mc_gemm_prepare_with(gemm, device, max_tokens, &winners);
+    if (status != MIRCUDA_ERROR_NO_COMPILER || !winners.count)
+        return status;
+    // A cache that was filled before tuning may lack a winner's kernel.
+    mc_gemm_free(gemm);
+    *gemm = (struct mc_gemm){gemm->problem, gemm->min_tokens};
+    return mc_gemm_prepare_with(gemm, device, max_tokens, NULL);
 }
 
 void mc_gemm_free(struct mc_gemm *gemm)

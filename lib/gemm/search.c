@@ -19,16 +19,22 @@ struct search {
     bool last_rows; // of a product whose first rows have another launch
     double best_us;
     struct mc_launch_set best;
+    uint64_t winner; // the fingerprint that take_winner() looks for
 };
+
+// Two sums add up the same in either order, so it does not matter which block owns them.
+bool mc_adds_alike(const struct mc_plan *a, const struct mc_plan *b)
+{
+    return a->config.split_k == b->config.split_k &&
+           a->config.kernel.k_slices == b->config.kernel.k_slices;
+}
 
 static bool is_eligible(const struct search *search, const struct mc_plan *plan)
 {
     const struct mc_launch_config *config = &plan->config;
     if (search->last_rows && !mc_families[config->kernel.family]->starts_at_any_band)
         return false;
-    // Two sums add up the same in either order, so it does not matter which block owns them.
-    return !search->like || (config->split_k == search->like->config.split_k &&
-                             config->kernel.k_slices == search->like->config.kernel.k_slices);
+    return !search->like || mc_adds_alike(plan, search->like);
 }
 
 static void try_one_launch(void *context, const struct mc_plan *plan)
@@ -86,6 +92,13 @@ mircuda_status mc_best_launches(const struct mc_plan_query *query, const struct 
     return MIRCUDA_OK;
 }
 
+static void take_winner(void *context, const struct mc_plan *plan)
+{
+    struct search *search = context;
+    if (is_eligible(search, plan) && mc_plan_fingerprint(plan) == search->winner)
+        search->best = (struct mc_launch_set){1, {*plan}};
+}
+
 // Every count at which a plan's cost can jump ends a range, as far as the jump matters.
 static int next_planned(int tokens)
 {
@@ -98,7 +111,7 @@ static int next_planned(int tokens)
                                      : 512);
 }
 
-static int planned_for(int tokens)
+int mc_planned_tokens(int tokens)
 {
     int planned = 1;
     while (planned < MIN(tokens, LAST_PLANNED))
@@ -163,10 +176,14 @@ static mircuda_status add_all_kernels(struct mc_gemm *gemm, const struct mc_plan
 
 // Neighbours with the same plans become one range.
 static mircuda_status add_best(struct mc_gemm *gemm, const struct mc_plan_query *query,
-                               const struct mc_plan *like, int max_tokens)
+                               const struct mc_plan *like, uint64_t winner, int max_tokens)
 {
-    struct mc_token_range range = {.max_tokens = max_tokens, .problem = query->problem};
-    TRY(mc_best_launches(query, like, &range.launches));
+    struct search search = {*query, like, .winner = winner};
+    if (winner)
+        mc_for_each_plan(query, take_winner, &search);
+    struct mc_token_range range = {max_tokens, query->problem, search.best};
+    if (!range.launches.count)
+        TRY(mc_best_launches(query, like, &range.launches));
     gemm->range_count -=
         gemm->range_count && launch_alike(&gemm->ranges[gemm->range_count - 1], &range);
     TRY(propose(gemm, range));
@@ -175,7 +192,7 @@ static mircuda_status add_best(struct mc_gemm *gemm, const struct mc_plan_query 
 }
 
 mircuda_status mc_plan_ranges(struct mc_gemm *gemm, const struct mc_hardware *hardware,
-                              int max_tokens)
+                              const struct mc_winners *winners, int max_tokens)
 {
     // Under batch invariance, one count's plan sets the order of the sums for all.
     struct mc_launch_set pinned;
@@ -183,11 +200,12 @@ mircuda_status mc_plan_ranges(struct mc_gemm *gemm, const struct mc_hardware *ha
     if (invariant)
         TRY(mc_best_launches(&(struct mc_plan_query){hardware, gemm->problem, MC_INVARIANT_TOKENS},
                              NULL, &pinned));
-    for (int tokens = planned_for(gemm->min_tokens); tokens <= planned_for(max_tokens);
+    for (int tokens = mc_planned_tokens(gemm->min_tokens); tokens <= mc_planned_tokens(max_tokens);
          tokens = next_planned(tokens)) {
         const struct mc_plan_query query = {hardware, mc_problem_at(&gemm->problem, tokens),
                                             tokens};
         TRY(hardware->multiprocessors ? add_best(gemm, &query, invariant ? pinned.plans : NULL,
+                                                 mc_winner_at(winners, tokens),
                                                  tokens < LAST_PLANNED ? tokens : max_tokens)
                                       : add_all_kernels(gemm, &query));
     }

@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <fnmatch.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,21 +14,26 @@
 
 #include "runtime/error.h"
 
-#define SUFFIX ".mircuda-kernel"
-enum { NAME_BYTES = 96, MAX_CUBIN_BYTES = 256 << 20 };
+static const char *const suffixes[] = {
+    [MC_KERNEL] = ".mircuda-kernel", [MC_WINNERS] = ".mircuda-plans"};
+enum { NAME_BYTES = 96, MAX_ENTRY_BYTES = 256 << 20 };
 
-// The CUBIN follows this.
+// The contents follow this.
 struct entry_header {
     char magic[8];
-    struct mc_key key;
+    uint64_t key[2];
     uint64_t compiler, size;
-    uint64_t checksum; // of the CUBIN, seeded with the compiler
+    uint64_t checksum; // of the contents, seeded with the compiler
 };
 
-static struct entry_header header_for(struct mc_key key, uint64_t compiler, struct mc_bytes cubin)
+static struct entry_header header_for(struct mc_key key, uint64_t compiler,
+                                      struct mc_bytes contents)
 {
-    return (struct entry_header){"mircuda", key, compiler, cubin.size,
-                                 XXH3_64bits_withSeed(cubin.data, cubin.size, compiler)};
+    return (struct entry_header){"mircuda",
+                                 {key.low, key.high},
+                                 compiler,
+                                 contents.size,
+                                 XXH3_64bits_withSeed(contents.data, contents.size, compiler)};
 }
 
 static mircuda_status failure(const char *action, const char *path)
@@ -85,26 +89,28 @@ static mircuda_status open_folder(const char *chosen, bool make, char path[PATH_
 
 static void entry_name(struct mc_key key, char name[NAME_BYTES])
 {
-    snprintf(name, NAME_BYTES, "%016" PRIx64 "%016" PRIx64 SUFFIX, key.high, key.low);
+    snprintf(name, NAME_BYTES, "%016" PRIx64 "%016" PRIx64 "%s", key.high, key.low,
+             suffixes[key.kind]);
 }
 
 static enum mc_lookup read_entry(int file, struct mc_key key, uint64_t compiler,
-                                 struct mc_bytes *cubin)
+                                 struct mc_bytes *contents)
 {
     struct entry_header stored;
-    if (read(file, &stored, sizeof stored) != sizeof stored || stored.size > MAX_CUBIN_BYTES)
+    if (read(file, &stored, sizeof stored) != sizeof stored || stored.size > MAX_ENTRY_BYTES)
         return MC_UNUSABLE;
-    *cubin = (struct mc_bytes){malloc(stored.size + 1), stored.size};
-    if (!cubin->data || read(file, cubin->data, cubin->size + 1) != (ssize_t)cubin->size)
+    *contents = (struct mc_bytes){malloc(stored.size + 1), stored.size};
+    if (!contents->data ||
+        read(file, contents->data, contents->size + 1) != (ssize_t)contents->size)
         return MC_UNUSABLE;
-    const struct entry_header expected = header_for(key, stored.compiler, *cubin);
+    const struct entry_header expected = header_for(key, stored.compiler, *contents);
     if (memcmp(&stored, &expected, sizeof stored) != 0)
         return MC_UNUSABLE;
     return !compiler || compiler == stored.compiler ? MC_FOUND : MC_ABSENT;
 }
 
 enum mc_lookup mc_disk_read(const char *chosen, struct mc_key key, uint64_t compiler,
-                            struct mc_bytes *cubin)
+                            struct mc_bytes *contents)
 {
     char path[PATH_MAX], name[NAME_BYTES];
     int folder;
@@ -116,34 +122,34 @@ enum mc_lookup mc_disk_read(const char *chosen, struct mc_key key, uint64_t comp
     const int file = openat(folder, name, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
     enum mc_lookup result = errno == ENOENT ? MC_ABSENT : MC_UNUSABLE;
     if (file >= 0) {
-        result = read_entry(file, key, compiler, cubin);
+        result = read_entry(file, key, compiler, contents);
         close(file);
     }
     close(folder);
     if (result == MC_UNUSABLE)
         mc_set_error("the cached kernel %s/%s is damaged or unreadable", path, name);
     if (result != MC_FOUND) {
-        free(cubin->data);
-        *cubin = (struct mc_bytes){0};
+        free(contents->data);
+        *contents = (struct mc_bytes){0};
     }
     return result;
 }
 
 static bool write_entry(int folder, const char *name, struct entry_header header,
-                        struct mc_bytes cubin)
+                        struct mc_bytes contents)
 {
     const int file = openat(folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
     if (file < 0)
         return false;
     errno = ENOSPC; // a short write sets none
     const bool written = write(file, &header, sizeof header) == sizeof header &&
-                         write(file, cubin.data, cubin.size) == (ssize_t)cubin.size;
+                         write(file, contents.data, contents.size) == (ssize_t)contents.size;
     // No fsync: an entry that a power cut tears fails its checksum and is built again.
     return !close(file) && written;
 }
 
 mircuda_status mc_disk_write(const char *chosen, struct mc_key key, uint64_t compiler,
-                             struct mc_bytes cubin)
+                             struct mc_bytes contents)
 {
     char path[PATH_MAX], name[NAME_BYTES], temporary[NAME_BYTES + 20];
     int folder;
@@ -153,7 +159,7 @@ mircuda_status mc_disk_write(const char *chosen, struct mc_key key, uint64_t com
     entry_name(key, name);
     snprintf(temporary, sizeof temporary, "%s.%016" PRIx64, name, unique);
     mircuda_status status = MIRCUDA_OK;
-    if (!drawn || !write_entry(folder, temporary, header_for(key, compiler, cubin), cubin) ||
+    if (!drawn || !write_entry(folder, temporary, header_for(key, compiler, contents), contents) ||
         renameat(folder, temporary, folder, name)) {
         status = failure("write to", path);
         unlinkat(folder, temporary, 0);
@@ -162,8 +168,9 @@ mircuda_status mc_disk_write(const char *chosen, struct mc_key key, uint64_t com
     return status;
 }
 
-// Counts the entries, unfinished ones included, and removes them if asked to.
-static mircuda_status scan(const char *chosen, bool remove, struct mircuda_cache_info *info)
+// Counts the entries of a kind, unfinished ones included, and removes them if asked to.
+static mircuda_status scan(const char *chosen, enum mc_entry_kind kind, bool remove,
+                           struct mircuda_cache_info *info)
 {
     info->entries = info->bytes = 0;
     int folder;
@@ -178,7 +185,7 @@ static mircuda_status scan(const char *chosen, bool remove, struct mircuda_cache
     mircuda_status status = MIRCUDA_OK;
     for (const struct dirent *entry; !status && (entry = readdir(listing));) {
         struct stat file;
-        if (fnmatch("*" SUFFIX "*", entry->d_name, 0) || fstatat(folder, entry->d_name, &file, 0))
+        if (!strstr(entry->d_name, suffixes[kind]) || fstatat(folder, entry->d_name, &file, 0))
             continue;
         info->entries++;
         info->bytes += file.st_size;
@@ -192,11 +199,17 @@ static mircuda_status scan(const char *chosen, bool remove, struct mircuda_cache
 mircuda_status mircuda_cache_query(const char *cache_dir, struct mircuda_cache_info *info)
 {
     REQUIRE_GIVEN(info);
-    return scan(cache_dir, false, info);
+    return scan(cache_dir, MC_KERNEL, false, info);
+}
+
+mircuda_status mc_disk_remove(const char *chosen, enum mc_entry_kind kind)
+{
+    struct mircuda_cache_info info;
+    return scan(chosen, kind, true, &info);
 }
 
 mircuda_status mircuda_cache_clear(const char *cache_dir)
 {
-    struct mircuda_cache_info info;
-    return scan(cache_dir, true, &info);
+    TRY(mc_disk_remove(cache_dir, MC_WINNERS));
+    return mc_disk_remove(cache_dir, MC_KERNEL);
 }

@@ -75,6 +75,42 @@ mircuda_status mircuda_graph_launch(mircuda_graph *graph)
     return CU_ON(graph->device, GraphLaunch, graph->executable, graph->stream);
 }
 
+static int compare_floats(const void *a, const void *b)
+{
+    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
+}
+
+static mircuda_status time_replays(mircuda_graph *graph, int replays, mircuda_event **marks,
+                                   float *median)
+{
+    for (int i = 0; i <= replays; i++)
+        TRY(mircuda_event_create(graph->device, true, &marks[i]));
+    for (int i = 0; i <= replays; i++) {
+        TRY(mircuda_graph_launch(graph));
+        TRY(mircuda_event_record(marks[i], graph->stream));
+    }
+    TRY(mircuda_event_synchronize(marks[replays]));
+    float times[MIRCUDA_MAX_REPLAYS];
+    for (int i = 0; i < replays; i++)
+        TRY(mircuda_event_elapsed(marks[i], marks[i + 1], &times[i]));
+    qsort(times, replays, sizeof *times, compare_floats);
+    *median = times[replays / 2];
+    return MIRCUDA_OK;
+}
+
+mircuda_status mircuda_graph_time(mircuda_graph *graph, int32_t replays, float *milliseconds)
+{
+    REQUIRE_GIVEN(graph);
+    REQUIRE_GIVEN(milliseconds);
+    REQUIRE(replays >= 1 && replays <= MIRCUDA_MAX_REPLAYS, "replays: expected 1 to %d, got %d",
+            MIRCUDA_MAX_REPLAYS, replays);
+    mircuda_event *marks[MIRCUDA_MAX_REPLAYS + 1] = {0};
+    const mircuda_status status = time_replays(graph, replays, marks, milliseconds);
+    for (int i = 0; i <= replays; i++)
+        mircuda_event_destroy(marks[i]);
+    return status;
+}
+
 void mircuda_graph_destroy(mircuda_graph *graph)
 {
     if (!graph)

@@ -31,6 +31,9 @@ static void bad_usage_gives_2(void **state)
     expect(MIRCUDA "check --dtype f8", 2, "expected bf16, f16 or f32, got \"f8\"");
     expect(MIRCUDA "warm model --arch sm_75", 2, "--arch: expected sm_80 or later");
     expect(MIRCUDA "warm model --max-tokens 1x", 2, "--max-tokens: expected a number");
+    expect(MIRCUDA "tune", 2, "DIR is missing");
+    expect(MIRCUDA "tune model --undo", 2, "takes nothing else");
+    expect(MIRCUDA "tune model --tokens 9000", 2, "--tokens: expected at most 8192");
     expect(MIRCUDA "cache burn", 2, "usage: mircuda cache info|clear");
     expect(MIRCUDA "bench linear --shape 64", 2, "--shape");
     expect(MIRCUDA "bench moe --shape 64x64", 2, "HIDDENxINTERMEDIATExEXPERTSxTOPK");
@@ -49,6 +52,7 @@ static void work_for_a_missing_gpu_gives_3(void **state)
     assert_int_not_equal(access("output.safetensors", F_OK), 0);
     expect(MIRCUDA "check", 3, "GPU");
     expect(MIRCUDA "check model", 3, "GPU");
+    expect(MIRCUDA "tune model", 3, "GPU");
     expect(MIRCUDA "bench linear --shape 128x64 --tokens 1", 3, "GPU");
     expect(MIRCUDA "bench moe --shape 128x64x8x2", 3, "GPU");
 }
@@ -60,6 +64,16 @@ static void info_says_what_is_there_and_what_is_not(void **state)
     expect(WITH_GPU MIRCUDA "info", 0, "sm_90, 132 multiprocessors");
     expect(WITH_GPU "MOCK_CUDA_ARCH=75 " MIRCUDA "info", 0, "needs 8.0 or later");
     expect("MIRCUDA_NVRTC=absent " MIRCUDA "info", 0, "NVRTC    none: ");
+}
+
+static void tune_reports_and_is_undone(void **state)
+{
+    (void)state;
+    expect(WITH_GPU OWN_CACHE "MOCK_CUDA_UNEVEN=1 " MIRCUDA
+                              "tune model --tokens 1 >report && cat report",
+           0, "Mock GPU 0");
+    expect("grep -c '^  linear  *256x72  *1 ' report && ls cache", 0, ".mircuda-plans");
+    expect(OWN_CACHE MIRCUDA "tune --undo && ! ls cache/*plans && ls cache", 0, ".mircuda-kernel");
 }
 
 static void takes_a_gguf_file(void **state)
@@ -279,6 +293,7 @@ int main(void)
         model_test(work_for_a_missing_gpu_gives_3),
         model_test(info_says_what_is_there_and_what_is_not),
         model_test(inspect_lists_layers_and_names_a_bad_one),
+        model_test(tune_reports_and_is_undone),
         model_test(takes_a_gguf_file),
         model_test(apply_runs_the_reference),
         model_test(a_failed_apply_leaves_the_output_as_it_was),

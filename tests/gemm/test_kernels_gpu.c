@@ -203,7 +203,7 @@ static mircuda_status check_plan(void *user, const struct mc_plan_query *query,
 {
     struct survey *survey = user;
     char text[128];
-    snprintf(text, sizeof text, "kind %d, %s", query->problem.kind, plan_name(installed).text);
+    snprintf(text, sizeof text, "kind %d, %s", query->problem.kind, mc_plan_name(installed).text);
     job_announce(survey->job, text);
     if (!check_bare(survey->job))
         job_fail(survey->job, "with %s", text);
@@ -238,12 +238,12 @@ GPU_TEST(every_structure_of_a_matrix_kernel_is_right_on_bare_memory, 16)
     };
     if (job_open_op(job, cases[job->index].asked)) {
         struct survey survey = {job, cases[job->index].varied};
-        struct tuning_point points[MAX_TUNING_POINTS];
+        struct mc_tuning_point points[MC_MAX_TUNING_POINTS];
         const int count =
-            list_tuning_points(job->trial.linear, job->moe.moe, job->asked.max_tokens, points);
+            mc_list_tuning_points(job->trial.linear, job->moe.moe, job->asked.max_tokens, points);
         for (int i = 0; i < count; i++) {
             points[i].admit = admit;
-            job_ok(job, for_each_candidate(&points[i], INFINITY, check_plan, &survey));
+            job_ok(job, mc_for_each_candidate(&points[i], INFINITY, check_plan, &survey));
         }
         if (!survey.runs)
             job_fail(job, "no plan was admitted");

@@ -34,19 +34,19 @@ static mircuda_status check_candidate(void *user, const struct mc_plan_query *qu
 {
     struct check *check = user;
     job_expect(check->job, is_right(check, &check->accepted[installed->config.split_k - 1]),
-               "with kind %d, %s", query->problem.kind, plan_name(installed).text);
+               "with kind %d, %s", query->problem.kind, mc_plan_name(installed).text);
     return MIRCUDA_OK;
 }
 
 static void check_candidates(struct job *job, int tokens)
 {
-    struct tuning_point points[MAX_TUNING_POINTS];
-    const int count = list_tuning_points(job->trial.linear, job->moe.moe, tokens, points);
+    struct mc_tuning_point points[MC_MAX_TUNING_POINTS];
+    const int count = mc_list_tuning_points(job->trial.linear, job->moe.moe, tokens, points);
     if (!count)
         job_fail(job, "there is no product to plan");
     struct check check = {job, job->moe.moe ? &job->moe_run.arrays[MOE_OUTPUT] : &job->run.output};
     for (int i = 0; i < count; i++)
-        job_ok(job, for_each_candidate(&points[i], INFINITY, check_candidate, &check));
+        job_ok(job, mc_for_each_candidate(&points[i], INFINITY, check_candidate, &check));
     for (int i = 0; i < MAX_SPLIT_K; i++)
         guarded_destroy(&check.accepted[i]);
 }

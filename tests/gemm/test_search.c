@@ -90,7 +90,7 @@ static void an_invariant_layer_adds_in_one_order_at_every_count(void **state)
     struct mc_gemm gemm = {int4_query(&h100, 90, 112, 1024, 1).problem,
                            .ranges = calloc(MC_MAX_RANGES, sizeof *gemm.ranges)};
     gemm.problem.invariant = true;
-    assert_ok(mc_plan_ranges(&gemm, &h100, 1 << 20));
+    assert_ok(mc_plan_ranges(&gemm, &h100, NULL, 1 << 20));
     assert_int_equal(gemm.ranges[gemm.range_count - 1].max_tokens, 1 << 20);
     const struct mc_launch_config *first = &gemm.ranges->launches.plans->config;
     for (const struct mc_token_range *range = gemm.ranges; range < gemm.ranges + gemm.range_count;

@@ -24,6 +24,7 @@ __attribute__((constructor)) static void read_settings(void)
     mock.version = setting("MOCK_CUDA_VERSION", 13000);
     mock.gpus = setting("MOCK_CUDA_GPUS", GPUS);
     mock.arch = setting("MOCK_CUDA_ARCH", 90);
+    mock.uneven = setting("MOCK_CUDA_UNEVEN", 0);
 }
 
 EXPORTED int mock_live_total(void)

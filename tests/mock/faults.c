@@ -101,6 +101,8 @@ static _Thread_local struct lookup {
 WRAP(enum mc_lookup, mc_disk_read,
      (const char *folder, struct mc_key key, uint64_t compiler, struct mc_bytes *cubin))
 {
+    if (key.kind != MC_KERNEL)
+        return __real_mc_disk_read(folder, key, compiler, cubin);
     last = (struct lookup){folder, key, compiler, strikes(FAULT_COMPILE)};
     return last.doomed ? MC_ABSENT : __real_mc_disk_read(folder, key, compiler, cubin);
 }

@@ -2,8 +2,8 @@
 //
 // Device memory is host memory. Copies and fills wait in their stream's queue until something
 // synchronizes with them, so a missing wait shows as stale data. Kernels are checked and recorded,
-// and never run. A program that does not link the mock can set MOCK_CUDA_VERSION, MOCK_CUDA_GPUS
-// and MOCK_CUDA_ARCH instead of the fields of those names.
+// and never run. A program that does not link the mock can set MOCK_CUDA_VERSION, MOCK_CUDA_GPUS,
+// MOCK_CUDA_ARCH and MOCK_CUDA_UNEVEN instead of the fields of those names.
 #ifndef MC_MOCK_H
 #define MC_MOCK_H
 
@@ -34,6 +34,7 @@ struct mock_launch {
 struct mock_driver {
     int version, gpus, arch; // the version is read once per process; 0 is the toolkit's stub
     bool no_pools, no_memory_rate, streams_are_green;
+    bool uneven; // the time of a kernel follows, in no sensible way, from the shape of its launch
 
     // Nonzero fails the n-th call from now, as out of memory. With a name ("CtxPushCurrent") only
     // that function counts. Without, releases and the thread's context and capture mode are spared,

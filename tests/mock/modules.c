@@ -185,7 +185,9 @@ cu_result mock_LaunchKernelEx(const struct cu_launch_config *config, void *handl
     struct mock_launch launch;
     PASS(check_launch(function, config, &launch));
     RULE(parameters && !extra && blocks_per_multiprocessor(function, &launch) > 0);
-    PASS(enqueue(__func__, config->stream, (struct work){0}));
+    const unsigned shape = launch.shared_bytes / 128 + launch.block[0] + launch.grid[0];
+    PASS(enqueue(__func__, config->stream,
+                 (struct work){.further_us = mock.uneven ? (int)(shape % 23) : 0}));
     mock.launches++;
     mock.last_launch = launch;
     if (mock.on_launch)

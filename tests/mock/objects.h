@@ -74,6 +74,7 @@ struct work {
     const void *from;
     size_t bytes;
     unsigned char value;
+    int further_us; // that it takes, beyond the first
 };
 cu_result enqueue(const char *function, void *stream, struct work work);
 cu_result finish_stream(const char *function, void *stream);

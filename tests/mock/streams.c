@@ -108,7 +108,8 @@ static void append(struct stream *stream, struct work work, struct place awaited
 {
     if (queued == MAX_ENTRIES)
         finish_all();
-    queue[queued++] = (struct entry){{stream, ++last_ticket}, awaited, work};
+    last_ticket += 1 + work.further_us;
+    queue[queued++] = (struct entry){{stream, last_ticket}, awaited, work};
 }
 
 cu_result enqueue(const char *function, void *handle, struct work work)
@@ -228,7 +229,7 @@ cu_result mock_EventSynchronize(void *event)
     return CU_SUCCESS;
 }
 
-// Everything that enters a stream takes a microsecond.
+// Everything that enters a stream takes a microsecond, unless it is an uneven kernel.
 cu_result mock_EventElapsedTime(float *milliseconds, void *start, void *end)
 {
     CALL(0);

@@ -8,7 +8,7 @@ endforeach
 
 test('surroundings',
      executable('test_surroundings_gpu', 'test_surroundings_gpu.c',
-                dependencies: [harness_dep, mircuda_internal_dep, trial_code_dep]),
+                dependencies: [harness_dep, candidates_dep]),
      kwargs: gpu_test)
 
 test('packed size',

@@ -1,7 +1,6 @@
 // Every operation behind a slow producer, in graphs, on a few multiprocessors and beside a kernel
 // that does not end. Other tests hold the operations against the reference. These ask only for the
 // bits of an undisturbed call.
-#include <dlfcn.h>
 #include <math.h>
 
 #include "harness/kernel_cases.h"
@@ -9,6 +8,7 @@
 #include "jit/sleeper.h"
 #include "runtime/device.h"
 #include "support/gpu.h"
+#include "tune/green_context.h"
 
 // Poison, which is NaN or -1, would otherwise pass for the right answer.
 static bool is_written(const struct job *job)
@@ -153,66 +153,28 @@ GPU_TEST_BY(run_jobs_alone, watched_test, no_call_needs_the_multiprocessors_of_a
     check_calls(job, run_beside_sleeper, "beside a sleeping kernel");
 }
 
-// CUdevResource
-struct resource {
-    _Alignas(8) char opaque[96];
-    unsigned multiprocessors;
-    char more[44];
-};
-
-// Green contexts came with CUDA 12.4, and their streams with 12.5.
-static struct {
-    cu_result (*DeviceGetDevResource)(int device, struct resource *whole, int type);
-    cu_result (*DevSmResourceSplitByCount)(struct resource *parts, unsigned *count,
-                                           const struct resource *whole, struct resource *rest,
-                                           unsigned flags, unsigned multiprocessors);
-    cu_result (*DevResourceGenerateDesc)(void **description, struct resource *parts,
-                                         unsigned count);
-    cu_result (*GreenCtxCreate)(void **context, void *description, int device, unsigned flags);
-    cu_result (*GreenCtxStreamCreate)(void **stream, void *context, unsigned flags, int priority);
-    cu_result (*GreenCtxDestroy)(void *context);
-} green;
-#define GREEN(function, ...) mc_driver_status("cu" #function, green.function(__VA_ARGS__))
-
-static bool find_green_functions(void)
-{
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
-#define FIND(function) (*(void **)&green.function = dlsym(driver, "cu" #function))
-    return FIND(DeviceGetDevResource) && FIND(DevSmResourceSplitByCount) &&
-           FIND(DevResourceGenerateDesc) && FIND(GreenCtxCreate) && FIND(GreenCtxStreamCreate) &&
-           FIND(GreenCtxDestroy);
-}
-
-static void *green_stream;
+static struct green_context green;
 
 // Attention splits its positions over fewer blocks there, which can change the last bit.
 static void run_confined(struct job *job)
 {
-    if (job_ok(job, run_twice(job, green_stream)))
+    if (job_ok(job, run_twice(job, green.stream)))
         (job->asked.kind == &attention_op ? job_judge : job_same_bits)(job);
 }
 
 // The plans are still those for the whole card.
 static void run_jobs_in_green_context(void (*body)(struct job *job), int count)
 {
-    enum { MULTIPROCESSORS = 8, RESOURCE_MULTIPROCESSORS = 1, WITH_DEFAULT_STREAM = 1 };
+    enum { MULTIPROCESSORS = 8 };
     require_gpu();
-    if (!find_green_functions())
+    if (!has_green_contexts())
         skip();
     mircuda_device *device;
-    struct resource whole = {0}, part = {0};
-    void *description, *context;
     assert_ok(mircuda_device_open(NULL, &device));
-    assert_ok(GREEN(DeviceGetDevResource, device->handle, &whole, RESOURCE_MULTIPROCESSORS));
-    assert_ok(
-        GREEN(DevSmResourceSplitByCount, &part, &(unsigned){1}, &whole, NULL, 0, MULTIPROCESSORS));
-    assert_in_range(part.multiprocessors, MULTIPROCESSORS, 2 * MULTIPROCESSORS);
-    assert_ok(GREEN(DevResourceGenerateDesc, &description, &part, 1));
-    assert_ok(GREEN(GreenCtxCreate, &context, description, device->handle, WITH_DEFAULT_STREAM));
-    assert_ok(GREEN(GreenCtxStreamCreate, &green_stream, context, CU_STREAM_NON_BLOCKING, 0));
+    assert_ok(green_context_open(&green, device, MULTIPROCESSORS, true));
+    assert_in_range(green.multiprocessors, MULTIPROCESSORS, 2 * MULTIPROCESSORS);
     run_jobs(body, count);
-    assert_ok(CU_ON(device, StreamDestroy, green_stream));
-    assert_ok(GREEN(GreenCtxDestroy, context));
+    green_context_close(&green);
     mircuda_device_close(device);
 }
 

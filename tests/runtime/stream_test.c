@@ -83,6 +83,11 @@ static void a_graph_runs_only_when_launched_in_every_mode(void **state)
         assert_ok(mircuda_graph_launch(graph));
         assert_ok(mircuda_stream_synchronize(device, stream));
         assert_holds(copy.to, "changed");
+        float milliseconds;
+        assert_refused(mircuda_graph_time(graph, 0, &milliseconds), MIRCUDA_ERROR_ARGUMENT,
+                       "replays");
+        assert_ok(mircuda_graph_time(graph, 3, &milliseconds));
+        assert_true(milliseconds == 2e-3F); // the copy and the event
         mircuda_graph_destroy(graph);
         end_copy(copy);
     }

@@ -38,17 +38,6 @@ static int parse_share(const char *text, double *share)
     return EXIT_OK;
 }
 
-static int parse_activations(const char *text, mircuda_activations *activations)
-{
-    static const char *const names[] = {[MIRCUDA_ACTIVATIONS_16_BITS] = "16",
-                                        [MIRCUDA_ACTIVATIONS_FP8] = "fp8",
-                                        [MIRCUDA_ACTIVATIONS_INT8] = "int8"};
-    for (*activations = 0; *activations <= MIRCUDA_ACTIVATIONS_INT8; ++*activations)
-        if (names[*activations] && !strcmp(text, names[*activations]))
-            return EXIT_OK;
-    return usage_error("--activations: expected 16, fp8 or int8, got \"%s\"", text);
-}
-
 static int parse_request(int argc, char **argv, const struct kind **found,
                          struct bench_request *request)
 {

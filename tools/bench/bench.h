@@ -56,14 +56,17 @@ struct bench_work {
     int blocks; // of a model's step, of which a graph has only one
 };
 
-enum { BENCH_REPLAYS = 7 }; // at most
+enum { BENCH_REPLAYS = 7 };
 
 // Captures calls back to back in one graph, for `least_us` or longer, and gives the median replay
 // over their number.
 mircuda_status bench_replay(const struct bench_gpu *gpu, const struct bench_work *work,
                             double least_us, int replays, double *us);
 
-// The figure to report. The command and the survey of plans each have their own.
+// The command and the survey of plans each have their own of these three. The last gives the figure
+// to report.
+mircuda_status bench_open_stream(struct bench_gpu *gpu);
+void bench_close_stream(struct bench_gpu *gpu);
 mircuda_status bench_time(const struct bench_gpu *gpu, const struct bench_work *work, double *us);
 
 // Checks and times a matrix in host memory. Returns the exit status.

@@ -138,3 +138,14 @@ int parse_recipe(const char *format, const char *bits, const char *group, bool a
     recipe->block_rows = is_fp8(recipe->format) && recipe->group_size > 0 ? 128 : 0;
     return EXIT_OK;
 }
+
+int parse_activations(const char *text, mircuda_activations *activations)
+{
+    static const char *const names[] = {[MIRCUDA_ACTIVATIONS_16_BITS] = "16",
+                                        [MIRCUDA_ACTIVATIONS_FP8] = "fp8",
+                                        [MIRCUDA_ACTIVATIONS_INT8] = "int8"};
+    for (*activations = 0; *activations <= MIRCUDA_ACTIVATIONS_INT8; ++*activations)
+        if (names[*activations] && !strcmp(text, names[*activations]))
+            return EXIT_OK;
+    return usage_error("--activations: expected 16, fp8 or int8, got \"%s\"", text);
+}

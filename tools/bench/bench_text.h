@@ -25,4 +25,6 @@ int check_first_pass(const char *option, int bits);
 int parse_recipe(const char *format, const char *bits, const char *group, bool act_order,
                  mircuda_dtype dtype, struct random_recipe *recipe);
 
+int parse_activations(const char *text, mircuda_activations *activations);
+
 #endif

@@ -12,12 +12,12 @@ mircuda_status bench_gpu_open(struct bench_gpu *gpu)
     for (int mode = 0; mode < BENCH_MODES; mode++)
         RETURN_IF_FAILED(mircuda_device_open(mircuda_device_params(.no_chaining = mode == PLAIN),
                                              &gpu->devices[mode]));
-    return mircuda_stream_create(gpu->devices[PLAIN], &gpu->stream);
+    return bench_open_stream(gpu);
 }
 
 void bench_gpu_close(struct bench_gpu *gpu)
 {
-    mircuda_stream_destroy(gpu->devices[PLAIN], gpu->stream);
+    bench_close_stream(gpu);
     for (int mode = 0; mode < BENCH_MODES; mode++)
         mircuda_device_close(gpu->devices[mode]);
 }
@@ -65,27 +65,6 @@ static mircuda_status enqueue_calls(void *user, void *stream)
     return MIRCUDA_OK;
 }
 
-// The replay before the first mark warms up.
-static mircuda_status replay(const struct bench_gpu *gpu, mircuda_graph *graph, int replays,
-                             mircuda_event **marks, double *median_ms)
-{
-    for (int i = 0; i <= replays; i++)
-        RETURN_IF_FAILED(mircuda_event_create(gpu->devices[PLAIN], true, &marks[i]));
-    for (int i = 0; i <= replays; i++) {
-        RETURN_IF_FAILED(mircuda_graph_launch(graph));
-        RETURN_IF_FAILED(mircuda_event_record(marks[i], gpu->stream));
-    }
-    RETURN_IF_FAILED(mircuda_event_synchronize(marks[replays]));
-    double times[BENCH_REPLAYS];
-    for (int i = 0; i < replays; i++) {
-        float milliseconds;
-        RETURN_IF_FAILED(mircuda_event_elapsed(marks[i], marks[i + 1], &milliseconds));
-        times[i] = milliseconds;
-    }
-    *median_ms = median(times, replays);
-    return MIRCUDA_OK;
-}
-
 mircuda_status bench_replay(const struct bench_gpu *gpu, const struct bench_work *work,
                             double least_us, int replays, double *us)
 {
@@ -96,12 +75,9 @@ mircuda_status bench_replay(const struct bench_gpu *gpu, const struct bench_work
         gpu->devices[PLAIN],
         mircuda_graph_params(.stream = gpu->stream, .enqueue = enqueue_calls, .user = &capture),
         &graph));
-    mircuda_event *marks[BENCH_REPLAYS + 1] = {0};
-    double median_ms = 0;
-    const mircuda_status status = replay(gpu, graph, replays, marks, &median_ms);
-    *us = 1000 * median_ms / capture.calls;
-    for (int i = 0; i <= replays; i++)
-        mircuda_event_destroy(marks[i]);
+    float median_ms = 0;
+    const mircuda_status status = mircuda_graph_time(graph, replays, &median_ms);
+    *us = 1000.0 * median_ms / capture.calls;
     mircuda_graph_destroy(graph);
     return status;
 }

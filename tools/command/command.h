@@ -12,6 +12,7 @@ int command_check(int argc, char **argv);
 int command_demo(int argc, char **argv);
 int command_info(int argc, char **argv);
 int command_inspect(int argc, char **argv);
+int command_tune(int argc, char **argv);
 int command_warm(int argc, char **argv);
 
 #define COMMAND_PRINTF __attribute__((format(printf, 1, 2)))
@@ -54,6 +55,9 @@ double median(double *values, int count); // sorts them
 // Opens a checkpoint that has quantized layers or MoE blocks. Unless `*dtype` is set, it becomes
 // the type of the model's activations.
 int open_model(const char *path, mircuda_checkpoint **checkpoint, mircuda_dtype *dtype);
+
+// What `mircuda info` shows.
+void print_machine(void);
 
 // Compiles all that packing and running a layer of `options->layout` needs.
 mircuda_status warm_layout(mircuda_device *device, const struct mircuda_linear_params *options);

@@ -33,10 +33,8 @@ static void print_gpus(void)
     }
 }
 
-int command_info(int argc, char **argv)
+void print_machine(void)
 {
-    if (parse_arguments(argc, argv, (struct argument[]){{0}}))
-        return EXIT_USAGE;
     printf("mircuda  %s\n", mircuda_version());
     int32_t version;
     if (mircuda_driver_version(&version)) {
@@ -52,6 +50,13 @@ int command_info(int argc, char **argv)
         printf("NVRTC    %d.%d, %s\n", version / 1000, version % 1000 / 10, path);
     if (print_cache())
         printf("cache    none: %s\n", mircuda_last_error());
+}
+
+int command_info(int argc, char **argv)
+{
+    if (parse_arguments(argc, argv, (struct argument[]){{0}}))
+        return EXIT_USAGE;
+    print_machine();
     return EXIT_OK;
 }
 

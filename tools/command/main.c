@@ -39,6 +39,11 @@ static const struct command {
      "Check and time a layer of any shape, or a model's whole decode step."},
     {"warm", command_warm, " DIR [--arch sm_90a] [--dtype bf16|f16|f32] [--max-tokens 8192]",
      "Compile a checkpoint's kernels into the cache. Needs no GPU."},
+    {"tune", command_tune,
+     " DIR [--tokens 1,16] [--dtype bf16|f16|f32] [--activations 16|fp8|int8] [--invariant]\n"
+     "        [--layers] | --undo",
+     "Optional: time the likely plans of a checkpoint's layers, and keep the winners in the "
+     "cache."},
     {"cache", command_cache, " info|clear", "Show or empty the kernel cache."},
 };
 enum { COMMAND_COUNT = sizeof commands / sizeof *commands };

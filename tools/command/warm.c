@@ -5,12 +5,12 @@
 #include <string.h>
 
 #include "command/command.h"
+#include "command/linears.h"
 #include "verify/moe.h"
 
 struct warming {
     struct mircuda_linear_params options;
-    mircuda_layout **layouts; // all different
-    int64_t count;
+    struct model_linears linears;
     const mircuda_checkpoint *checkpoint;
     int64_t blocks;
 };
@@ -25,26 +25,6 @@ static int parse_architecture(const char *text, int32_t *architecture)
         return usage_error("--arch: expected sm_80 or later, such as sm_90a, got \"%s\"", text);
     *architecture = (int32_t)number;
     return EXIT_OK;
-}
-
-static mircuda_status add_layer(struct warming *warming, const mircuda_checkpoint *checkpoint,
-                                const char *name)
-{
-    struct mircuda_matrix matrix = {sizeof matrix};
-    mircuda_layout *layout;
-    mircuda_status status = mircuda_checkpoint_matrix(checkpoint, name, &matrix);
-    if (!status)
-        status =
-            mircuda_layout_create(NULL, mircuda_weights_params(.matrices = {&matrix}), &layout);
-    if (status)
-        return status;
-    for (int64_t i = 0; i < warming->count; i++)
-        if (mircuda_layout_equal(layout, warming->layouts[i])) {
-            mircuda_layout_destroy(layout);
-            return MIRCUDA_OK;
-        }
-    warming->layouts[warming->count++] = layout;
-    return MIRCUDA_OK;
 }
 
 mircuda_status warm_layout(mircuda_device *device, const struct mircuda_linear_params *options)
@@ -76,10 +56,10 @@ static mircuda_status warm_block(mircuda_device *device, const struct warming *w
 // The layouts, then the blocks.
 static mircuda_status warm_one(mircuda_device *device, const struct warming *warming, int64_t index)
 {
-    if (index >= warming->count)
-        return warm_block(device, warming, index - warming->count);
+    if (index >= warming->linears.count)
+        return warm_block(device, warming, index - warming->linears.count);
     struct mircuda_linear_params options = warming->options;
-    options.layout = warming->layouts[index];
+    options.layout = warming->linears.all[index].layout;
     return warm_layout(device, &options);
 }
 
@@ -90,7 +70,7 @@ static int prepare_all(const struct warming *warming, const struct mircuda_devic
     int status = exit_status(mircuda_device_open(params, &device));
     if (status)
         return status;
-    const int64_t count = warming->count + warming->blocks;
+    const int64_t count = warming->linears.count + warming->blocks;
     progress("compiling for %" PRId64 " layouts and blocks", count);
     int64_t done = 0;
     atomic_bool stopped = false;
@@ -129,7 +109,7 @@ static int warm(const struct warming *warming, struct mircuda_device_params *par
                            "that can be written");
     printf("%" PRId64 " kernels for %" PRId64 " layouts and %" PRId64
            " MoE blocks in %s on sm_%d: %" PRId64 " compiled, %" PRId64 " already cached\n",
-           counters.entries, warming->count, warming->blocks,
+           counters.entries, warming->linears.count, warming->blocks,
            mircuda_dtype_name(warming->options.input_dtype),
            params->architecture ? params->architecture : gpu.architecture, counters.misses,
            counters.disk_hits);
@@ -158,16 +138,10 @@ int command_warm(int argc, char **argv)
 
     warming.checkpoint = checkpoint;
     warming.blocks = mircuda_checkpoint_block_count(checkpoint);
-    const int64_t layers = mircuda_checkpoint_layer_count(checkpoint);
-    warming.layouts = allocate(layers, sizeof *warming.layouts);
-    for (int64_t i = 0; !status && i < layers; i++)
-        status = exit_status(
-            add_layer(&warming, checkpoint, mircuda_checkpoint_layer_name(checkpoint, i)));
+    status = exit_status(list_linears(checkpoint, false, &warming.linears));
     if (!status)
         status = warm(&warming, &device);
-    for (int64_t i = 0; i < warming.count; i++)
-        mircuda_layout_destroy(warming.layouts[i]);
-    free(warming.layouts);
+    free_linears(&warming.linears);
     mircuda_checkpoint_close(checkpoint);
     return status;
 }

@@ -35,19 +35,6 @@ static const double launch_us = 2.5;
 #define NAME_COLUMN(owner, name) #name ","
 static const char header[] = EACH_COLUMN(NAME_COLUMN) "plans\n";
 
-struct plan_name plan_name(const struct mc_plan *plan)
-{
-    const struct mc_launch_config *config = &plan->config;
-    const struct mc_kernel_config *kernel = &config->kernel;
-    struct plan_name name;
-    snprintf(name.text, sizeof name.text, "%s%dt%dw%dk%dc%dr%db%ds%d%s%s%s",
-             mc_families[kernel->family]->name, kernel->tokens, kernel->tiles, kernel->row_warps,
-             kernel->k_slices, config->split_k, kernel->blocks, config->blocks_per_sm,
-             config->weight_stages, kernel->fused ? "F" : "", kernel->swapped ? "X" : "",
-             kernel->staged_store ? "S" : "");
-    return name;
-}
-
 static void *grown(void *array, int count, size_t bytes)
 {
     void *larger = realloc(array, (count + 1) * bytes);
@@ -101,7 +88,7 @@ static void blend(struct timed_case *timed)
         timed->in_step ? timed->best_us - bytes / timed->hardware.bytes_per_us - launch_us : 0;
     timed->best_us -= rest_us;
     for (struct timed_plan *plan = timed->plans; plan < timed->plans + timed->count; plan++)
-        plan->us = plan->plain_us ? plan->us - rest_us : SURVEY_MARGIN * timed->best_us;
+        plan->us = plan->plain_us ? plan->us - rest_us : MC_LIKELY_MARGIN * timed->best_us;
 }
 
 static bool read_row(char *at, struct cases *cases)
@@ -114,8 +101,8 @@ static bool read_row(char *at, struct cases *cases)
     EACH_COLUMN(READ_COLUMN)
     struct timed_case *timed = find_case(cases, wanted);
     for (struct timed_plan *plan = timed->plans; plan < timed->plans + timed->count; plan++) {
-        char key[sizeof(struct plan_name) + 2];
-        snprintf(key, sizeof key, " %s=", plan_name(&plan->plan).text);
+        char key[sizeof(struct mc_plan_name) + 2];
+        snprintf(key, sizeof key, " %s=", mc_plan_name(&plan->plan).text);
         char *word = strstr(at, key);
         if (!word)
             continue;
@@ -154,7 +141,7 @@ void write_cases(FILE *file, const struct cases *cases)
         for (const struct timed_plan *plan = timed->plans; plan < timed->plans + timed->count;
              plan++)
             if (plan->plain_us && plan->chained_us)
-                fprintf(file, " %s=%.4g/%.4g", plan_name(&plan->plan).text, plan->plain_us,
+                fprintf(file, " %s=%.4g/%.4g", mc_plan_name(&plan->plan).text, plan->plain_us,
                         plan->chained_us);
         fputc('\n', file);
     }
@@ -179,7 +166,8 @@ struct regret measure_regret(const struct cases *cases, FILE *report)
     static const char *const kinds[] = {"dense", "grouped", "direct up", "direct down"};
     double *regrets = allocate(cases->count + 1, sizeof *regrets);
     if (report)
-        fputs("features,kind,weight_bits,shape,tokens,in_step,regret,chosen,best\n", report);
+        fputs("features,multiprocessors,kind,weight_bits,shape,tokens,in_step,regret,chosen,best\n",
+              report);
     for (int i = 0; i < cases->count; i++) {
         const struct timed_case *timed = &cases->all[i];
         const struct mc_problem *problem = &timed->problem;
@@ -191,10 +179,11 @@ struct regret measure_regret(const struct cases *cases, FILE *report)
         }
         regrets[i] = chosen->us / best->us;
         if (report)
-            fprintf(report, "%d,%s,%d,%dx%d,%d,%d,%.3f,%s,%s\n", problem->features,
-                    kinds[problem->kind], type_bits(problem->format.code_type),
-                    problem->k_tiles * RECORD_COLUMNS, problem->rows, timed->tokens, timed->in_step,
-                    regrets[i], plan_name(&chosen->plan).text, plan_name(&best->plan).text);
+            fprintf(report, "%d,%d,%s,%d,%dx%d,%d,%d,%.3f,%s,%s\n", problem->features,
+                    timed->hardware.multiprocessors, kinds[problem->kind],
+                    type_bits(problem->format.code_type), problem->k_tiles * RECORD_COLUMNS,
+                    problem->rows, timed->tokens, timed->in_step, regrets[i],
+                    mc_plan_name(&chosen->plan).text, mc_plan_name(&best->plan).text);
     }
     const double middle = median(regrets, cases->count); // sorts them
     const struct regret regret = {middle, regrets[cases->count * 95 / 100],

@@ -5,9 +5,7 @@
 #include <stdio.h>
 
 #include "gemm/cost.h"
-
-// A survey times the plans that the model puts within this factor of the best.
-#define SURVEY_MARGIN 1.35
+#include "tune/candidates.h"
 
 struct timed_plan {
     struct mc_plan plan;
@@ -30,11 +28,6 @@ struct cases {
     int count;
 };
 
-struct plan_name {
-    char text[48];
-};
-struct plan_name plan_name(const struct mc_plan *plan);
-
 // The case that is like `wanted`, which is added with untimed plans if there is none.
 struct timed_case *find_case(struct cases *cases, struct timed_case wanted);
 
@@ -52,7 +45,7 @@ struct regret {
 struct regret measure_regret(const struct cases *cases, FILE *report);
 
 // The subcommands. Each returns the exit status.
-int survey_plans(const char *path, int argc, char **argv);
+int survey_plans(const char *path, int multiprocessors, int argc, char **argv); // 0 for all
 int fit_rates(const struct cases *cases);
 
 #endif

@@ -13,13 +13,20 @@ static int report_regret(const struct cases *cases)
 
 int main(int argc, char **argv)
 {
-    if (argc > 3 && !strcmp(argv[1], "survey"))
-        return survey_plans(argv[2], argc - 2, argv + 2);
+    const bool confined = argc > 2 && !strcmp(argv[2], "--multiprocessors");
+    const int file = confined ? 4 : 2;
+    if (argc > file + 1 && !strcmp(argv[1], "survey")) {
+        int64_t multiprocessors = 0;
+        if (confined && parse_count(argv[2], argv[3], 1024, &multiprocessors))
+            return EXIT_USAGE;
+        return survey_plans(argv[file], (int)multiprocessors, argc - file, argv + file);
+    }
     const bool fits = argc == 3 && !strcmp(argv[1], "fit");
     if (!fits && (argc != 3 || strcmp(argv[1], "regret") != 0)) {
         fputs(
             "Checks and fits the cost model.\n\n"
-            "usage: mircuda-tune survey FILE ARGUMENTS  Time a `mircuda bench`'s plans into FILE.\n"
+            "usage: mircuda-tune survey [--multiprocessors N] FILE ARGUMENTS\n"
+            "                                           Time a `mircuda bench`'s plans into FILE.\n"
             "       mircuda-tune regret FILE            Compare the model's choices with the "
             "best.\n"
             "       mircuda-tune fit FILE               Print a better lib/gemm/cost_table.c.\n",

@@ -11,19 +11,50 @@
 #include "runtime/clock.h"
 #include "runtime/device.h"
 #include "runtime/numbers.h"
-#include "tune/candidates.h"
 #include "tune/cases.h"
+#include "tune/green_context.h"
 
 static const double shortest_replay_us = 300, long_replay_us = 1000;
 
 enum { HOT_TOKENS = 48 };
 
 static struct cases cases;
+static int asked_multiprocessors; // 0 for all
+static struct green_context green;
+
+// The devices then pass for a smaller card, with the whole card's memory.
+mircuda_status bench_open_stream(struct bench_gpu *gpu)
+{
+    mircuda_device *device = gpu->devices[PLAIN];
+    if (!asked_multiprocessors)
+        return mircuda_stream_create(device, &gpu->stream);
+    REQUIRE(device->features < 90, "--multiprocessors needs MIRCUDA_PORTABLE=1: a part of the card "
+                                   "that is cut so finely has no clusters");
+    TRY(green_context_open(&green, device, asked_multiprocessors, false));
+    gpu->stream = green.stream;
+    int used;
+    TRY(count_multiprocessors(device, green.stream, &used));
+    complain("asked for %d of %d multiprocessors, got %d, and a graph ran on %d",
+             asked_multiprocessors, device->info.multiprocessors, green.multiprocessors, used);
+    if (used != green.multiprocessors)
+        return FAIL(MIRCUDA_ERROR_DRIVER, "the green context does not confine as it says");
+    for (enum bench_mode mode = 0; mode < BENCH_MODES; mode++)
+        gpu->devices[mode]->info.multiprocessors = used;
+    return MIRCUDA_OK;
+}
+
+void bench_close_stream(struct bench_gpu *gpu)
+{
+    if (asked_multiprocessors)
+        green_context_close(&green);
+    else
+        mircuda_stream_destroy(gpu->devices[PLAIN], gpu->stream);
+}
 
 struct timing {
     const struct bench_gpu *gpu;
     const struct bench_work *work;
-    const struct tuning_point *point;
+    const struct mc_tuning_point *point;
     bool recorded;
     double best_us;
     struct mc_token_range best;
@@ -38,7 +69,7 @@ static void record(const struct timing *timing, const struct mc_plan_query *quer
         find_case(&cases, (struct timed_case){*query->hardware, query->problem, query->tokens,
                                               work->blocks > 0});
     for (struct timed_plan *known = timed->plans; known < timed->plans + timed->count; known++) {
-        if (strcmp(plan_name(&known->plan).text, plan_name(plan).text) != 0)
+        if (strcmp(mc_plan_name(&known->plan).text, mc_plan_name(plan).text) != 0)
             continue;
         double *figure = timing->point->device == timing->gpu->devices[PLAIN] ? &known->plain_us
                                                                               : &known->chained_us;
@@ -62,7 +93,7 @@ static mircuda_status time_candidate(void *user, const struct mc_plan_query *que
         record(timing, query, installed, us / MAX(work->blocks, 1));
     if (us < timing->best_us) {
         timing->best_us = us;
-        timing->best = *range_at_point(timing->point);
+        timing->best = *mc_range_at_point(timing->point);
     }
     return MIRCUDA_OK;
 }
@@ -70,15 +101,15 @@ static mircuda_status time_candidate(void *user, const struct mc_plan_query *que
 // Leaves the best plan installed.
 static mircuda_status tune_point(struct timing *timing)
 {
-    const struct tuning_point *point = timing->point;
+    const struct mc_tuning_point *point = timing->point;
     timing->best_us = INFINITY;
-    RETURN_IF_FAILED(for_each_candidate(point, SURVEY_MARGIN, time_candidate, timing));
-    *range_at_point(point) = timing->best;
+    RETURN_IF_FAILED(mc_for_each_candidate(point, MC_LIKELY_MARGIN, time_candidate, timing));
+    *mc_range_at_point(point) = timing->best;
     return MIRCUDA_OK;
 }
 
 // At decode a plan's time depends on its neighbours, so a first round finds good ones.
-static mircuda_status tune_points(struct timing *timing, const struct tuning_point *points,
+static mircuda_status tune_points(struct timing *timing, const struct mc_tuning_point *points,
                                   int count)
 {
     for (int round = count > 1 && timing->work->tokens <= MMA_TOKENS ? 0 : 1; round < 2; round++) {
@@ -91,21 +122,21 @@ static mircuda_status tune_points(struct timing *timing, const struct tuning_poi
 
 mircuda_status bench_time(const struct bench_gpu *gpu, const struct bench_work *work, double *us)
 {
-    struct tuning_point points[(BENCH_LINEARS + 1) * MIRCUDA_MAX_JOINED + MC_PROJECTIONS];
+    struct mc_tuning_point points[(BENCH_LINEARS + 1) * MIRCUDA_MAX_JOINED + MC_PROJECTIONS];
     const int tokens = (int)work->tokens;
     int count = 0;
     for (int i = 0; i < BENCH_LINEARS; i++)
-        count += list_tuning_points(work->linears[i], NULL, tokens, points + count);
+        count += mc_list_tuning_points(work->linears[i], NULL, tokens, points + count);
     if (work->moe)
         count +=
-            list_tuning_points(work->moe->linears[MC_ROUTER], work->moe, tokens, points + count);
+            mc_list_tuning_points(work->moe->linears[MC_ROUTER], work->moe, tokens, points + count);
     struct mc_token_range *chosen = allocate(count + 1, sizeof *chosen);
     for (int i = 0; i < count; i++)
-        chosen[i] = *range_at_point(&points[i]);
+        chosen[i] = *mc_range_at_point(&points[i]);
 
     const mircuda_status status = tune_points(&(struct timing){gpu, work}, points, count);
     for (int i = 0; i < count; i++)
-        *range_at_point(&points[i]) = chosen[i];
+        *mc_range_at_point(&points[i]) = chosen[i];
     free(chosen);
     return status ? status : bench_replay(gpu, work, shortest_replay_us, BENCH_REPLAYS, us);
 }
@@ -121,8 +152,9 @@ static int run_bench(int argc, char **argv)
     return status;
 }
 
-int survey_plans(const char *path, int argc, char **argv)
+int survey_plans(const char *path, int multiprocessors, int argc, char **argv)
 {
+    asked_multiprocessors = multiprocessors;
     int status = access(path, F_OK) ? EXIT_OK : read_cases(path, &cases);
     if (!status)
         status = run_bench(argc, argv);
