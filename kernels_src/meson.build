@@ -21,6 +21,8 @@ kernel_sources = files(
   'gemm/mma_sync/gemm_mma.cu',
   'gemm/mma_sync/loaders.cuh',
   'gemm/mma_sync/mainloop.cuh',
+  'gemm/mma_sync/partial_sums.cuh',
+  'gemm/mma_sync/split_k_sum.cu',
   'gemm/scheduler.cuh',
   'gemm/wgmma/cluster_reduce.cuh',
   'gemm/wgmma/gemm_swapped.cu',

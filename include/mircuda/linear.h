@@ -84,7 +84,8 @@ MIRCUDA_API mircuda_status mircuda_linear_create(mircuda_device *device,
                                                  mircuda_linear **linear);
 MIRCUDA_API void mircuda_linear_destroy(mircuda_linear *linear);
 
-// The scratch that is enough for any call of up to `tokens` tokens. It is 0 for most layers.
+// The scratch that is enough for any call of up to `tokens` tokens. On Hopper it is 0 for most
+// layers; on other GPUs, batches take up to 16 MiB for split-K.
 MIRCUDA_API size_t mircuda_linear_scratch_bytes(const mircuda_linear *linear, int64_t tokens);
 
 // Enqueues the layer. Never compiles, allocates, locks or synchronizes, so it is safe from any

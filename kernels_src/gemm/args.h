@@ -8,6 +8,7 @@ enum {
     INPUT_ROW_BYTES = 272, // a token's K tile, padded against bank conflicts
 
     MAX_SPLIT_K = 8,
+    SPLIT_K_SUM_WARPS = 8,
     PREFETCH_CHUNK_BYTES = 8192,
     INPUT_PASS_THREADS = 256,
 };
@@ -64,9 +65,10 @@ struct gemm_tiling {
     int row_blocks, token_blocks;
     int streams; // each weight is read about once, so L2 need not keep it
     int input_at;
-    int reduce_at; // the split-K or output buffer; for wgmma, 0 reuses the rings' memory
-    int input_stages, split_k; // wgmma alone; `split_k` is the blocks of a cluster
-    int first_band;            // wgmma alone; the rows before it belong to another launch
+    int reduce_at;    // the split-K or output buffer; for wgmma, 0 reuses the rings' memory
+    int input_stages; // wgmma alone
+    int split_k;      // the blocks that share a work tile
+    int first_band;   // wgmma alone; the rows before it belong to another launch
 };
 
 // Sorted rows of one expert.
@@ -87,6 +89,8 @@ struct gemm_args {
     struct gemm_prefetch prefetch;
     struct gemm_input input;
     struct gemm_output output;
+
+    void *partial_sums; // mma.sync's, with split_k
 
     // For a bank. Its first expert's arrays are above.
     long long expert_bytes;

@@ -54,7 +54,7 @@ static void find_occupancy(struct estimate *it, int blocks_in_registers)
         MIN(it->hardware->multiprocessor_bytes / (plan->shared_bytes + MC_RESERVED_BYTES),
             blocks_in_registers);
     const double work_tiles = it->tokens.count * plan->tiling.row_blocks;
-    const double mean = work_tiles / it->hardware->clusters[plan->config.split_k];
+    const double mean = work_tiles / mc_concurrent_tiles(it->hardware, &plan->config);
     // A grouped GEMM's count of tiles is random, so it rounds up by a half on average.
     const bool grouped = it->problem->kind == MC_GROUPED;
     it->blocks = work_tiles * plan->config.split_k;
@@ -119,7 +119,8 @@ static double epilogue_ns(const struct estimate *it)
 {
     const struct mc_rates *rates = it->rates;
     const struct mc_kernel_config *kernel = it->kernel;
-    const int split_k = it->plan->config.split_k, senders = split_k * kernel->k_slices - 1;
+    const int split_k = mc_families[kernel->family]->has_clusters ? it->plan->config.split_k : 1;
+    const int senders = split_k * kernel->k_slices - 1;
     const double accums =
         mc_warp_accums(kernel) * it->tokens.width / MAX(kernel->tokens, MMA_TOKENS);
     const double reduce_kib =
@@ -158,7 +159,7 @@ static double start_ns(const struct estimate *it)
     const struct mc_plan *plan = it->plan;
     const double first_loads =
         it->resident * it->kernel->row_warps * it->kernel->k_slices * plan->weight_depth;
-    return rates->launch + rates->cluster_launch * (plan->config.split_k > 1) +
+    return rates->launch + rates->split_launch * (plan->config.split_k > 1) +
            rates->input_pass * plan->has_input_pass + rates->first_load * first_loads +
            rates->exclusive_block * (plan->config.blocks_per_sm == 1);
 }
@@ -191,5 +192,11 @@ double mc_plan_cost(const struct mc_rates *table, const struct mc_plan_query *qu
     const double exposed = problem->kind == MC_DIRECT_DOWN ? 1 : (1 - ready) * (1 - ready);
     work *= 1 + rates->piled_work * it.has_spare_slots / it.busiest;
     const double piling = 1 + rates->piling * it.has_spare_slots * exposed;
-    return (start_ns(&it) + piling * overlapped(&it, work, memory)) / 1000;
+    const double partial_kib =
+        kernel->is_split_k && !family->has_clusters
+            ? (double)mc_partial_sum_bytes(problem, query->tokens, plan->config.split_k) / 1024
+            : 0;
+    return (start_ns(&it) + rates->partial_kib * partial_kib +
+            piling * overlapped(&it, work, memory)) /
+           1000;
 }

@@ -1,4 +1,4 @@
-// Fitted to the H100 timings of tools/tune/survey.csv; see docs/performance.md.
+// Fitted to the timings in tools/tune/survey.csv; see docs/performance.md.
 #include "gemm/cost_table.h"
 
 // clang-format off
@@ -10,11 +10,17 @@ const struct mc_rates mc_fitted_rates[MC_COST_CLASSES] = {
         .shallow_ring = 0.1429, .contention = 0.1735, .epilogue = 716.7,
         .accum_store = 34.05, .staged_accum_store = 17.08, .reduce_sender = 77.63,
         .reduce_kib = 15.74, .ring_drain = 408.6, .launch = 215.1,
-        .cluster_launch = 413.3, .input_pass = 1690, .first_load = 30.06,
-        .exclusive_block = 100.3, .cold_start = 478.8, .prefetched = 0.1985,
-        .piling = 0.06093, .piled_work = 0.04456, .memory_latency = 864.7,
-        .queueing = 0.1986, .idle_slots = 0.3344, .idle_sms = 0.1878,
-        .reread = 0.2428,
+        .input_pass = 1690, .first_load = 30.06, .exclusive_block = 100.3,
+        .cold_start = 478.8, .prefetched = 0.1985, .piling = 0.06093,
+        .piled_work = 0.04456, .memory_latency = 864.7, .queueing = 0.1986,
+        .idle_slots = 0.3344, .idle_sms = 0.1878, .reread = 0.2428,
+    },
+    [MC_COST_BATCH] = {
+        .instruction = 0.2122, .record = 11.99, .k_tile_latency = 375.7,
+        .dependent_instruction = 0.4878, .refill_latency = 63.3, .input_kib = 15.23,
+        .contention = 0.3248, .epilogue = 359.9, .accum_store = 96.31,
+        .partial_kib = 0.2211, .split_launch = 1802, .first_load = 48.29,
+        .cold_start = 368.4, .memory_latency = 383.9,
     },
     [MC_COST_DECODE] = {
         .instruction = 0.5415, .k_tile_latency = 72.75, .refill_latency = 366.1,
@@ -44,12 +50,12 @@ const struct mc_rates mc_fitted_rates[MC_COST_CLASSES] = {
     [MC_COST_WGMMA] = {
         .tensor_cycle = 0.4174, .instruction = 0.5498, .k_tile_latency = 118.9,
         .dependent_instruction = 0.7893, .refill_latency = 45.74, .input_kib = 5.738,
-        .weight_kib = 14.34, .contention = 0.2654, .cluster_launch = 781,
+        .weight_kib = 14.34, .contention = 0.2654, .split_launch = 781,
         .first_load = 4.769, .memory_latency = 298,
     },
     [MC_COST_WGMMA_NARROW] = {
         .instruction = 0.71, .dependent_instruction = 0.8084, .weight_kib = 12.69,
-        .contention = 0.2217, .accum_store = 38.99, .cluster_launch = 684.8,
+        .contention = 0.2217, .accum_store = 38.99, .split_launch = 684.8,
         .first_load = 10.94, .prefetched = 0.1161, .piling = 0.2396,
     },
     [MC_COST_WGMMA_FUSED] = {

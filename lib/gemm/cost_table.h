@@ -5,7 +5,8 @@
 // Kernels and calls that are priced alike, each with the class that it takes its other rates from.
 // clang-format off
 #define MC_EACH_COST_CLASS(X) \
-    X(DEFAULT, DEFAULT)            /* mma.sync on batches, and wherever there is no TMA */ \
+    X(DEFAULT, DEFAULT)            /* mma.sync on grouped GEMMs, and on decode without TMA */ \
+    X(BATCH, DEFAULT)              /* mma.sync on dense batches */ \
     X(DECODE, DEFAULT)             /* mma.sync with TMA and dependent launch */ \
     X(DECODE_FUSED, DECODE)        /* a layer with fusions, which is timed within a model's step */ \
     X(EXPERTS_UP, DECODE_FUSED) \
@@ -36,9 +37,11 @@
     /* The end of a work tile: */ \
     X(epilogue) X(accum_store) X(staged_accum_store) /* once, and for each accumulator fragment */ \
     X(reduce_sender) X(reduce_kib) /* split-K: for each further slice, and each KiB of sums */ \
+    X(partial_kib)           /* for each KiB of partial sums that goes through scratch */ \
     X(ring_drain)            /* waiting for the rings, to reuse their memory */ \
     /* The start of a call: */ \
-    X(launch) X(cluster_launch) X(input_pass) \
+    X(launch) X(input_pass) \
+    X(split_launch)          /* split-K over blocks: of a cluster, or of the kernel that adds */ \
     X(first_load)            /* for each stage of each warp on a multiprocessor */ \
     X(exclusive_block)       /* where a block's shared memory keeps out every other kernel */ \
     X(cold_start)            /* where blocks cannot start beside those of the kernel before */ \

@@ -5,6 +5,9 @@
 // For the arrays that the kernels with a norm or with routing declare themselves.
 enum { STATIC_SHARED_BYTES = 1024 };
 
+// Enough for the widest work tiles to fill any card.
+enum { MAX_PARTIAL_SUM_BYTES = 16 << 20 };
+
 const struct mc_gemm_family *const mc_families[MC_FAMILIES] = {
     [MC_MMA_SYNC] = &mc_mma_sync, [MC_WGMMA] = &mc_wgmma};
 
@@ -14,6 +17,29 @@ const struct mc_gemm_family *mc_batch_family(int features)
     while (family > 0 && !mc_families[family]->runs_on(features))
         family--;
     return mc_families[family];
+}
+
+double mc_concurrent_tiles(const struct mc_hardware *hardware,
+                           const struct mc_launch_config *config)
+{
+    return mc_families[config->kernel.family]->has_clusters
+               ? hardware->clusters[config->split_k]
+               : (double)hardware->multiprocessors / config->split_k;
+}
+
+int64_t mc_partial_sum_bytes(const struct mc_problem *problem, int64_t tokens, int split_k)
+{
+    return split_k * ceil_div(tokens, MMA_TOKENS) * ceil_div(problem->rows, TILE_ROWS) *
+           ACCUM_BYTES;
+}
+
+// Decode has narrow tiles enough, and stays without scratch.
+int64_t mc_partial_sum_room(const struct mc_problem *problem, int64_t tokens)
+{
+    if (mc_batch_family(problem->features)->has_clusters || problem->kind != MC_DENSE ||
+        problem->invariant || tokens <= MMA_TOKENS)
+        return 0;
+    return MIN(mc_partial_sum_bytes(problem, tokens, MAX_SPLIT_K), MAX_PARTIAL_SUM_BYTES);
 }
 
 int mc_factor_group(const struct mc_problem *problem)
@@ -102,6 +128,7 @@ bool mc_fit_plan(const struct mc_plan_query *query, const struct mc_launch_confi
     const struct mc_kernel_config *kernel = &config->kernel;
     *plan = (struct mc_plan){*config, .has_input_pass = mc_needs_input_pass(problem, kernel)};
     plan->config.kernel.is_split_k = config->split_k > 1;
+    plan->tiling.split_k = config->split_k;
     plan->tiling.rows = problem->rows;
     plan->tiling.row_blocks = (int)ceil_div(problem->rows, mc_block_tiles(kernel) * TILE_ROWS);
     plan->tiling.streams = problem->kind == MC_DENSE ? query->tokens <= kernel->tokens
@@ -110,7 +137,7 @@ bool mc_fit_plan(const struct mc_plan_query *query, const struct mc_launch_confi
                                : query->tokens == 1;
     const int room = shared_budget(query->hardware, config->blocks_per_sm) -
                      (kernel->fused || mc_is_direct(problem) ? STATIC_SHARED_BYTES : 0);
-    if (!query->hardware->clusters[config->split_k] || config->split_k > problem->k_tiles ||
+    if (mc_concurrent_tiles(query->hardware, config) == 0 || config->split_k > problem->k_tiles ||
         !mc_families[kernel->family]->fit(query, room, plan) || plan->shared_bytes > room)
         return false;
     // Padding keeps further blocks out, which would otherwise pile onto the first free

@@ -52,6 +52,7 @@ struct mc_gemm_family {
     bool (*multiplies)(int features, int operand_type);
     bool needs_token_factors; // from the input pass, to scale sums with offsets or by K tile
     bool starts_at_any_band;  // so that a product's last rows can have a launch of their own
+    bool has_clusters;        // for split-K over blocks, whose sums otherwise meet in scratch
 
     // Offers what its tile table has for the call. One family on each GPU `serves_batches`.
     void (*list_kernels)(const struct mc_problem *problem, int tokens, bool serves_batches,
@@ -101,6 +102,14 @@ void mc_for_each_plan(const struct mc_plan_query *query, mc_plan_visitor *visit,
 // Lays out shared memory for calls of up to the query's tokens. False if that cannot be done.
 bool mc_fit_plan(const struct mc_plan_query *query, const struct mc_launch_config *config,
                  struct mc_plan *plan);
+
+// How many work tiles run at once, at one block for each multiprocessor.
+double mc_concurrent_tiles(const struct mc_hardware *hardware,
+                           const struct mc_launch_config *config);
+
+// What the partial sums of split-K take in scratch, and the most that any plan's take.
+int64_t mc_partial_sum_bytes(const struct mc_problem *problem, int64_t tokens, int split_k);
+int64_t mc_partial_sum_room(const struct mc_problem *problem, int64_t tokens);
 
 // The columns for each token factor that the input pass writes, or 0.
 int mc_factor_group(const struct mc_problem *problem);

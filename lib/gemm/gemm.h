@@ -32,7 +32,7 @@ struct gemm_args mc_args_of_part(const mircuda_weights *weights, int part, const
 
 // The rest is for dense and grouped products.
 
-// What the input pass may write. It depends on the architecture, but not on the card.
+// For split-K and the input pass. It depends on the architecture, but not on the card.
 size_t mc_gemm_scratch_bytes(const struct mc_gemm *gemm, int64_t tokens);
 
 struct mc_gemm_call {

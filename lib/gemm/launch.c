@@ -66,7 +66,7 @@ size_t mc_gemm_scratch_bytes(const struct mc_gemm *gemm, int64_t tokens)
                             all = mc_problem_at(&gemm->problem, tokens);
     const size_t plain = input_pass_bytes(&few, tokens);
     const size_t rounded = all.quantization.type ? input_pass_bytes(&all, tokens) : 0;
-    return MAX(plain, rounded);
+    return mc_partial_sum_room(&gemm->problem, tokens) + MAX(plain, rounded);
 }
 
 static mircuda_status run_input_pass(const struct mc_token_range *range,
@@ -89,6 +89,7 @@ static mircuda_status run_input_pass(const struct mc_token_range *range,
                                 ? 1
                                 : MIN(passes, ceil_div(4 * device->info.multiprocessors, sources));
     const bool cached = input->columns && spread < passes && token_bytes <= CACHED_TOKEN_BYTES;
+    char *staged = (char *)call->scratch + mc_partial_sum_room(problem, call->tokens);
     const struct input_pass_args args = {
         .input = *input,
         .pairs = call->pairs,
@@ -96,12 +97,12 @@ static mircuda_status run_input_pass(const struct mc_token_range *range,
         .power_of_two_scales = problem->quantization.power_of_two_scales,
         .k_tiles = problem->k_tiles,
         .cached = cached,
-        .operands = call->scratch,
-        .token_factors = (float *)((char *)call->scratch + rows * row_bytes),
+        .operands = staged,
+        .token_factors = (float *)(staged + rows * row_bytes),
         .factor_stride = factor_stride(rows),
     };
     const int width = mc_input_terms(problem) * problem->k_tiles * RECORD_COLUMNS;
-    next->gemm.input = (struct gemm_input){call->scratch, width, .width = width};
+    next->gemm.input = (struct gemm_input){staged, width, .width = width};
     next->token_factors = next->gemm.output.token_scales = args.token_factors;
     next->factor_stride = args.factor_stride;
     return input_pass_launch(range->input_pass,
@@ -129,12 +130,13 @@ mircuda_status mc_gemm_run(const struct mc_gemm *gemm, const mircuda_device *dev
     const struct mc_plan *plans = range->launches.plans;
     int64_t blocks[MC_MAX_LAUNCHES] = {0};
     for (int i = 0; i < range->launches.count; i++) {
-        blocks[i] = token_blocks(problem, &plans[i], call->tokens) * plans[i].tiling.row_blocks *
-                    plans[i].config.split_k;
-        REQUIRE(blocks[i] <= INT32_MAX / 2, "tokens: %d are too many for one call", call->tokens);
+        blocks[i] = token_blocks(problem, &plans[i], call->tokens) * plans[i].tiling.row_blocks;
+        REQUIRE(blocks[i] * plans[i].config.split_k <= INT32_MAX / 2,
+                "tokens: %d are too many for one call", call->tokens);
     }
     struct mc_gemm_operands operands = {call->args};
     operands.gemm.tokens = (int)rows_of(problem, call->tokens);
+    operands.gemm.partial_sums = call->scratch;
     if (plans->has_input_pass)
         TRY(run_input_pass(range, device, call, &operands));
     for (int i = 0; i < range->launches.count; i++) {
@@ -144,8 +146,8 @@ mircuda_status mc_gemm_run(const struct mc_gemm *gemm, const mircuda_device *dev
         struct mircuda_launch *shape =
             mircuda_launch(.grid = {blocks[i]},
                            .block = {32 * config->kernel.row_warps * config->kernel.k_slices},
-                           .cluster = config->split_k, .shared_bytes = plans[i].shared_bytes,
-                           .stream = call->stream, .chained = true);
+                           .shared_bytes = plans[i].shared_bytes, .stream = call->stream,
+                           .chained = true);
         TRY(mc_families[config->kernel.family]->launch(device, problem, &plans[i],
                                                        range->kernels[i], &operands, shape));
         operands.gemm.prefetch.chunks = 0;

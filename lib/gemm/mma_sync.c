@@ -2,7 +2,7 @@
 #include "gemm/family.h"
 #include "runtime/numbers.h"
 
-enum { MAX_BLOCKS_PER_SM = 4, MAX_FUSED_TOKENS = 4 };
+enum { MAX_BLOCKS_PER_SM = 4, MAX_FUSED_TOKENS = 4, MAX_SPLIT_TOKENS = 1024 };
 enum { DENSE = MC_FOR_DENSE, GROUPED = MC_FOR_GROUPED, UP = MC_FOR_UP, DOWN = MC_FOR_DOWN };
 
 // clang-format off
@@ -24,10 +24,10 @@ static const struct mc_tile_shape batch_tiles[] = {
     // tokens tiles row_warps k_slices kinds
     { 8, 2, 1, 4, DENSE | GROUPED}, { 8, 2, 1, 8, DENSE}, { 8, 2, 4, 1, GROUPED},
     {16, 1, 1, 8, DENSE},           {16, 2, 2, 4, DENSE}, {16, 2, 4, 2, DENSE | GROUPED},
-    {16, 1, 2, 1, DENSE | GROUPED},
+    {16, 1, 2, 1, DENSE | GROUPED}, {16, 4, 4, 1, DENSE},
     {32, 2, 1, 4, DENSE},           {32, 2, 4, 2, DENSE}, {32, 2, 4, 1, DENSE | GROUPED},
-    {32, 4, 2, 2, DENSE},
-    {64, 2, 4, 1, DENSE | GROUPED}, {64, 2, 8, 1, DENSE},
+    {32, 4, 4, 1, DENSE},           {48, 2, 4, 1, DENSE},
+    {64, 2, 4, 1, DENSE | GROUPED}, {64, 4, 4, 1, DENSE},
 };
 // clang-format on
 
@@ -49,7 +49,7 @@ static bool multiplies(int features, int operand_type)
 }
 
 static void offer(const struct mc_problem *problem, const struct mc_tile_shape *shape, int tokens,
-                  struct mc_kernel_list *list)
+                  bool splits, struct mc_kernel_list *list)
 {
     struct mc_kernel_config kernel = {.family = MC_MMA_SYNC,
                                       .tokens = tokens,
@@ -60,7 +60,11 @@ static void offer(const struct mc_problem *problem, const struct mc_tile_shape *
     const bool transforms = mc_transforms_input(problem);
     if (!mc_is_direct(problem) || !transforms)
         mc_offer_kernel(problem, kernel, list);
-    kernel.fused = true;
+    // Only where warps share their input is there anything to gain over more slices.
+    kernel.is_split_k = true;
+    if (splits && shape->row_warps > 2)
+        mc_offer_kernel(problem, kernel, list);
+    kernel.is_split_k = false, kernel.fused = true;
     kernel.input_stages = 2;
     if (transforms && !problem->quantization.type && tokens <= MAX_FUSED_TOKENS &&
         shape->row_warps == 1 && !problem->invariant)
@@ -74,13 +78,14 @@ static void list_kernels(const struct mc_problem *problem, int tokens, bool serv
     while (!mc_is_direct(problem) && width < tokens)
         width *= 2;
     const bool decodes = width <= MMA_TOKENS && problem->kind != MC_GROUPED;
+    const bool splits = tokens <= MAX_SPLIT_TOKENS && mc_partial_sum_room(problem, tokens);
     for (size_t i = 0; decodes && i < COUNT_OF(decode_tiles); i++)
         if (decode_tiles[i].kinds & 1 << problem->kind)
-            offer(problem, &decode_tiles[i], width, list);
+            offer(problem, &decode_tiles[i], width, false, list);
     for (size_t i = 0; serves_batches && i < COUNT_OF(batch_tiles); i++)
         if (mc_shape_suits(problem, &batch_tiles[i], tokens) &&
             (!decodes || batch_tiles[i].tokens > MMA_TOKENS))
-            offer(problem, &batch_tiles[i], batch_tiles[i].tokens, list);
+            offer(problem, &batch_tiles[i], batch_tiles[i].tokens, splits, list);
 }
 
 // An estimate, which test_compile.c holds against ptxas.
@@ -98,7 +103,7 @@ static int needed_registers(const struct mc_problem *problem, const struct mc_ke
     if (kernel->scale_sums && summed.group < RECORD_COLUMNS && kernel->tokens > 16)
         needed += mc_sum_registers(kernel) / 2; // neighbouring groups overlap
     needed +=
-        problem->quantization.type ? (problem->features > 90 ? 48 : 8) + 2 * kernel->tiles : 0;
+        problem->quantization.type ? (problem->features > 90 ? 48 : 4) + 4 * kernel->tiles : 0;
     needed += problem->features > 90 ? 16 : problem->features < 90 ? 4 : 0;
     if (mc_is_direct(problem))
         return MAX(needed + 8, 40 + 3 * (int)ceil_div(problem->selection.experts, 32));
@@ -119,19 +124,36 @@ static int blocks_in_registers(const struct mc_problem *problem,
                         : MIN(lane_registers(kernel) / (int)round_up(needed, 8), MAX_BLOCKS_PER_SM);
 }
 
-static void for_each_plan(const struct mc_plan_query *query, struct mc_kernel_config kernel,
-                          mc_plan_visitor *visit, void *context)
+static void visit_depths(const struct mc_plan_query *query, struct mc_kernel_config kernel,
+                         int split_k, mc_plan_visitor *visit, void *context)
 {
     const int most = MAX(blocks_in_registers(&query->problem, &kernel), 2);
     for (int blocks = 1; blocks <= most; blocks++)
         for (int stages = 2; stages <= 4; stages++) {
             struct mc_plan plan;
-            const struct mc_launch_config config = {
-                .kernel = kernel, .split_k = 1, .blocks_per_sm = blocks, .weight_stages = stages};
+            const struct mc_launch_config config = {.kernel = kernel,
+                                                    .split_k = split_k,
+                                                    .blocks_per_sm = blocks,
+                                                    .weight_stages = stages};
             if (mc_fit_plan(query, &config, &plan) &&
                 (stages == 2 || plan.tiling.weight_stages == stages))
                 visit(context, &plan);
         }
+}
+
+static void for_each_plan(const struct mc_plan_query *query, struct mc_kernel_config kernel,
+                          mc_plan_visitor *visit, void *context)
+{
+    const struct mc_problem *problem = &query->problem;
+    if (!kernel.is_split_k)
+        return visit_depths(query, kernel, 1, visit, context);
+    const int64_t work_tiles = ceil_div(problem->rows, mc_block_tiles(&kernel) * TILE_ROWS) *
+                               ceil_div(query->tokens, kernel.tokens);
+    for (int split_k = 2; split_k <= MAX_SPLIT_K; split_k++)
+        if (work_tiles * split_k <= (int64_t)query->hardware->multiprocessors * MAX_BLOCKS_PER_SM &&
+            mc_partial_sum_bytes(problem, query->tokens, split_k) <=
+                mc_partial_sum_room(problem, query->tokens))
+            visit_depths(query, kernel, split_k, visit, context);
 }
 
 // Shared memory holds each warp's weights, each K slice's input, experts_down's sums, and barriers.
@@ -141,11 +163,12 @@ static bool fit(const struct mc_plan_query *query, int room, struct mc_plan *pla
     const struct mc_kernel_config *kernel = &plan->config.kernel;
     struct gemm_tiling *tiling = &plan->tiling;
     const int warps = kernel->row_warps * kernel->k_slices;
-    if (kernel->row_warps > 1 && kernel->k_slices > problem->k_tiles) // whole slices would idle
+    const int slices = kernel->k_slices * plan->config.split_k;
+    if (kernel->row_warps > 1 && slices > problem->k_tiles) // whole slices would idle
         return false;
     const bool down = problem->kind == MC_DIRECT_DOWN;
     const int slots = down ? problem->selection.slots : 1;
-    plan->parts = down ? MIN(MAX(warps / slots, 1), problem->k_tiles) : kernel->k_slices;
+    plan->parts = down ? MIN(MAX(warps / slots, 1), problem->k_tiles) : slices;
     mc_slice_k(tiling, problem->k_tiles, plan->parts);
     // The shared expert has as many parts as there are warps, at most.
     const int sums_bytes = down ? (slots * plan->parts + warps) * kernel->tiles * TILE_ROWS * 4 : 0;
@@ -173,12 +196,25 @@ static enum mc_cost_class cost_class(const struct mc_plan_query *query,
     (void)kernel;
     const struct mc_problem *problem = &query->problem;
     const bool dense = problem->kind == MC_DENSE;
-    if (problem->features < 90 || problem->kind == MC_GROUPED ||
-        (dense && query->tokens > MMA_TOKENS))
+    if (dense && query->tokens > MMA_TOKENS)
+        return MC_COST_BATCH;
+    if (problem->features < 90 || problem->kind == MC_GROUPED)
         return MC_COST_DEFAULT;
     if (dense)
         return mc_has_fusions(problem) ? MC_COST_DECODE_FUSED : MC_COST_DECODE;
     return problem->kind == MC_DIRECT_DOWN ? MC_COST_EXPERTS_DOWN : MC_COST_EXPERTS_UP;
+}
+
+// Tile shapes share one, if their sums are in the same units.
+static mircuda_status load_sum(mircuda_device *device, const struct mc_problem *problem,
+                               const struct mc_kernel_config *kernel,
+                               struct split_k_sum_kernel *loaded)
+{
+    const struct mc_kernel_config sums = {.tokens = MIN(kernel->tokens, 2 * MMA_TOKENS),
+                                          .scale_sums = kernel->scale_sums};
+    return split_k_sum_load(
+        device, MC_SPEC("gemm/mma_sync/split_k_sum.cu", mc_config_of_kernel(problem, &sums)),
+        loaded);
 }
 
 static mircuda_status load(mircuda_device *device, const struct mc_problem *problem,
@@ -203,6 +239,8 @@ static mircuda_status load(mircuda_device *device, const struct mc_problem *prob
         return FAIL(MIRCUDA_ERROR_UNSUPPORTED, "%s does not fit in the registers",
                     spec->source.name);
     spec->max_registers = MIN(lane_registers(kernel) / blocks / 8 * 8, 255);
+    if (kernel->is_split_k)
+        TRY(load_sum(device, problem, kernel, &loaded->split_k_sum));
     return up     ? experts_up_load(device, spec, &loaded->up)
            : down ? experts_down_load(device, spec, &loaded->down)
                   : gemm_mma_load(device, spec, &loaded->mma);
@@ -212,8 +250,17 @@ static mircuda_status launch(const mircuda_device *device, const struct mc_probl
                              const struct mc_plan *plan, union mc_gemm_kernel kernel,
                              const struct mc_gemm_operands *operands, struct mircuda_launch *shape)
 {
-    (void)device, (void)problem, (void)plan;
-    return gemm_mma_launch(kernel.mma, shape, operands->gemm);
+    (void)device;
+    shape->grid[1] = plan->config.split_k;
+    TRY(gemm_mma_launch(kernel.mma, shape, operands->gemm));
+    if (plan->config.split_k == 1)
+        return MIRCUDA_OK;
+    return split_k_sum_launch(
+        kernel.split_k_sum,
+        mircuda_launch(.grid = {ceil_div(problem->rows, SPLIT_K_SUM_WARPS * TILE_ROWS),
+                                ceil_div(operands->gemm.tokens, MMA_TOKENS)},
+                       .block = {32 * SPLIT_K_SUM_WARPS}, .stream = shape->stream, .chained = true),
+        operands->gemm);
 }
 
 const struct mc_gemm_family mc_mma_sync = {

@@ -16,7 +16,7 @@ struct mc_kernel_config {
     int scale_sums;          // scales apply to each group's sums, and not to the weights
     int fused, input_stages; // mma.sync: no input pass is needed; the depth of the input's ring
     int blocks;              // wgmma: how many fit in a multiprocessor's registers
-    int is_split_k;          // wgmma: the blocks of a cluster split K
+    int is_split_k;          // several blocks split the K of a work tile
     int swapped;             // wgmma: each warpgroup has 64 of the tokens, and `tiles` whole bands
     int staged_store;        // wgmma: outputs leave through shared memory and spare warps
 };
@@ -24,7 +24,7 @@ struct mc_kernel_config {
 // What is chosen at launch.
 struct mc_launch_config {
     struct mc_kernel_config kernel;
-    int split_k; // the blocks of a cluster
+    int split_k; // the blocks that share a work tile
     int blocks_per_sm;
     int weight_stages, input_stages; // at most
     bool reduce_over_rings;          // the split-K buffer reuses the rings' memory

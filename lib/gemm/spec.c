@@ -30,6 +30,7 @@ struct mc_config mc_config_of_kernel(const struct mc_problem *problem,
     config.row_warps = kernel->row_warps;
     config.k_slices = kernel->k_slices;
     config.scale_sums = kernel->scale_sums;
+    config.is_split_k = kernel->is_split_k;
     config.sums_supers = kernel->scale_sums && mc_sums_supers(problem, kernel->tokens);
     return config;
 }

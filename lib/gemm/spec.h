@@ -7,13 +7,17 @@
 #include "moe/args.h"
 
 MIRCUDA_EXPORT_STRUCT(gemm_mma, gemm_args, NULL)
+MIRCUDA_EXPORT_STRUCT(split_k_sum, gemm_args, NULL)
 MIRCUDA_EXPORT_STRUCT(gemm_wgmma, wgmma_args, NULL)
 MIRCUDA_EXPORT_STRUCT(experts_up, experts_up_args, NULL)
 MIRCUDA_EXPORT_STRUCT(experts_down, experts_down_args, NULL)
 MIRCUDA_EXPORT_STRUCT(input_pass, input_pass_args, NULL)
 
 union mc_gemm_kernel {
-    struct gemm_mma_kernel mma;
+    struct {
+        struct gemm_mma_kernel mma;
+        struct split_k_sum_kernel split_k_sum;
+    };
     struct gemm_wgmma_kernel wgmma;
     struct experts_up_kernel up;
     struct experts_down_kernel down;

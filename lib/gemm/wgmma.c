@@ -135,7 +135,6 @@ static bool fit(const struct mc_plan_query *query, int room, struct mc_plan *pla
     struct gemm_tiling *tiling = &plan->tiling;
     const int tiles = mc_block_tiles(kernel), slices = kernel->k_slices;
     const int senders = config->split_k * slices - 1, halves = stages_per_k_tile(problem, kernel);
-    tiling->split_k = config->split_k;
     mc_slice_k(tiling, problem->k_tiles, config->split_k);
     const int columns = tiles * TILE_ROWS / (problem->gating == GATING_PAIRED ? 2 : 1);
     const int buffer_bytes =
@@ -269,7 +268,6 @@ static mircuda_status load(mircuda_device *device, const struct mc_problem *prob
 {
     struct mc_config config = mc_config_of_kernel(problem, kernel);
     config.blocks = kernel->blocks;
-    config.is_split_k = kernel->is_split_k;
     config.swapped = kernel->swapped;
     config.staged_store = kernel->staged_store;
     config.batch = batch_of(problem, kernel);
@@ -308,6 +306,7 @@ static mircuda_status launch(const mircuda_device *device, const struct mc_probl
     const uint32_t persistent_blocks = device->info.multiprocessors * config->blocks_per_sm;
     if (config->split_k * config->kernel.k_slices == 1)
         shape->grid[0] = MIN(shape->grid[0], persistent_blocks);
+    shape->grid[0] *= shape->cluster = config->split_k;
     shape->block[0] += WARPGROUP_THREADS; // the producers
     if (problem->kind == MC_GROUPED || tokens >= tile_tokens)
         TRY(map_input(device, problem, WHOLE_TILE, tile_tokens, &args));
@@ -322,6 +321,7 @@ const struct mc_gemm_family mc_wgmma = {
     .multiplies = multiplies,
     .needs_token_factors = true,
     .starts_at_any_band = true,
+    .has_clusters = true,
     .list_kernels = list_kernels,
     .blocks_in_registers = blocks_in_registers,
     .for_each_plan = for_each_plan,

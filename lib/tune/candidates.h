@@ -7,14 +7,16 @@
 // Plans that the cost model puts within this factor of the best have a chance of being the fastest.
 #define MC_LIKELY_MARGIN 1.35
 
+// It sees each candidate before that is compiled, and may change it or leave it out.
+typedef bool mc_plan_filter(void *user, const struct mc_plan_query *query, struct mc_plan *plan);
+
 // One product at one token count.
 struct mc_tuning_point {
     mircuda_device *device;
     const struct mc_gemm *gemm;
     int tokens;
 
-    // Optional. It sees each candidate before that is compiled, and may change it or leave it out.
-    bool (*admit)(void *user, const struct mc_plan_query *query, struct mc_plan *plan);
+    mc_plan_filter *admit; // optional
 };
 
 enum { MC_MAX_TUNING_POINTS = MC_PROJECTIONS + MIRCUDA_MAX_JOINED };

@@ -149,7 +149,7 @@ enum trait {
     WGMMA = 1 << 0,
     ROW_WARPS = 1 << 1,
     K_SLICES = 1 << 2,
-    CLUSTER = 1 << 3,
+    SPLIT_K = 1 << 3, // over blocks
     OVER_RINGS = 1 << 4,
     FUSED = 1 << 5,
     WIDE = 1 << 6, // a stage of input holds half a step
@@ -175,7 +175,7 @@ static unsigned traits_of(const struct mc_problem *problem, const struct mc_laun
     const bool wide =
         wgmma && wgmma_stage_columns(kernel->tokens, mc_column_bytes(problem)) < RECORD_COLUMNS;
     return wgmma * WGMMA | (kernel->row_warps > (wgmma ? 4 : 1)) * ROW_WARPS |
-           (kernel->k_slices > 1) * K_SLICES | (config->split_k > 1) * CLUSTER |
+           (kernel->k_slices > 1) * K_SLICES | (config->split_k > 1) * SPLIT_K |
            config->reduce_over_rings * OVER_RINGS | kernel->fused * FUSED | wide * WIDE |
            (kernel->tiles > 1) * TILES | kernel->swapped * SWAPPED |
            kernel->staged_store * STAGED_STORE;
@@ -214,7 +214,7 @@ static mircuda_status check_plan(void *user, const struct mc_plan_query *query,
 GPU_TEST(every_structure_of_a_matrix_kernel_is_right_on_bare_memory, 16)
 {
     enum { LONG = 19 * RECORD_COLUMNS - 8, MEDIUM = 10 * RECORD_COLUMNS - 8, ROWS = 136 };
-    enum { SPLITTING_K = WGMMA | K_SLICES | CLUSTER | FUSED };
+    enum { SPLITTING_K = WGMMA | K_SLICES | SPLIT_K | FUSED };
     const struct {
         unsigned varied;
         struct op_case asked;
@@ -228,7 +228,7 @@ GPU_TEST(every_structure_of_a_matrix_kernel_is_right_on_bare_memory, 16)
         {FUSED, with_norm(matrix_op_case(&linear_op, 2, LONG, ROWS))},
         {WIDE | K_SLICES, of_type(MIRCUDA_F32, matrix_op_case(&linear_op, 20, MEDIUM, ROWS))},
         {SPLITTING_K, with_fp8(matrix_op_case(&linear_op, 66, MEDIUM, ROWS))},
-        {SWAPPED | CLUSTER, with_fp8(matrix_op_case(&linear_op, 70, MEDIUM, ROWS))},
+        {SWAPPED | SPLIT_K, with_fp8(matrix_op_case(&linear_op, 70, MEDIUM, ROWS))},
         {SWAPPED | STAGED_STORE, with_fp8(matrix_op_case(&linear_op, 70, 136, 17160))},
         {STAGED_STORE, matrix_op_case(&linear_op, 100, 136, 17160)},
         {TILES, moe_op_case(&moe_op, 1, LONG, 72, 4, 2)},
@@ -263,8 +263,8 @@ GPU_TEST(every_kernel_was_launched, 1)
     int files = 0;
     for (size_t i = 0; i < mc_source_count; i++) {
         const char *file = mc_sources[i].name;
-        if (strcmp(strrchr(file, '.'), ".cu") != 0 ||
-            (strstr(file, "/wgmma/") && job->device->features != 90))
+        const char *of_other_gpus = job->device->features == 90 ? "/split_k_sum" : "/wgmma/";
+        if (strcmp(strrchr(file, '.'), ".cu") != 0 || strstr(file, of_other_gpus))
             continue;
         const bool alone = was_launched(file, job->device, false);
         const bool clustered = was_launched(file, job->device, true);

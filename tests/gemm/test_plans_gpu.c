@@ -10,6 +10,7 @@ struct check {
     struct job *job;
     struct guarded *output;
     struct guarded accepted[MAX_SPLIT_K]; // by split
+    int plans;
 };
 
 // The reference is slow, and most plans give the bits of one before them.
@@ -33,20 +34,25 @@ static mircuda_status check_candidate(void *user, const struct mc_plan_query *qu
                                       const struct mc_plan *installed)
 {
     struct check *check = user;
+    check->plans++;
     job_expect(check->job, is_right(check, &check->accepted[installed->config.split_k - 1]),
                "with kind %d, %s", query->problem.kind, mc_plan_name(installed).text);
     return MIRCUDA_OK;
 }
 
-static void check_candidates(struct job *job, int tokens)
+static void check_admitted(struct job *job, int tokens, mc_plan_filter *admit)
 {
     struct mc_tuning_point points[MC_MAX_TUNING_POINTS];
     const int count = mc_list_tuning_points(job->trial.linear, job->moe.moe, tokens, points);
     if (!count)
         job_fail(job, "there is no product to plan");
     struct check check = {job, job->moe.moe ? &job->moe_run.arrays[MOE_OUTPUT] : &job->run.output};
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
+        points[i].admit = admit;
+        check.plans = 0;
         job_ok(job, mc_for_each_candidate(&points[i], INFINITY, check_candidate, &check));
+        job_expect(job, check.plans, "product %d has no plan", i);
+    }
     for (int i = 0; i < MAX_SPLIT_K; i++)
         guarded_destroy(&check.accepted[i]);
 }
@@ -54,7 +60,7 @@ static void check_candidates(struct job *job, int tokens)
 static void check_linear(struct job *job, struct trial_case layer, int tokens)
 {
     if (job_open(job, layer, tokens) && job_begin(job, (struct trial_call){tokens}))
-        check_candidates(job, tokens);
+        check_admitted(job, tokens, NULL);
 }
 
 // Eleven K tiles and an odd number of row blocks, with the last one cut short.
@@ -127,6 +133,33 @@ GPU_TEST(every_plan_is_right_when_blocks_take_several_work_tiles, 1)
     check_linear(job, common_layer(256, 2504), 1801);
 }
 
+static bool splits_in_three(void *user, const struct mc_plan_query *query, struct mc_plan *plan)
+{
+    (void)user, (void)query;
+    return plan->config.split_k == 3 && plan->config.kernel.tokens <= 32;
+}
+
+// Without clusters, another kernel than the product's applies the epilogue.
+GPU_TEST(split_k_over_blocks_is_right_with_each_epilogue, 4)
+{
+    enum { RESIDUAL, GATED, GATE_APART, SUPER_SCALES, TOKENS = 21 };
+    struct trial_case layer = common_layer(1536, OUTPUTS - 1);
+    layer.options.residual = job->index == RESIDUAL;
+    layer.recipes[0].bias_dtype = MIRCUDA_F16;
+    if (job->index == SUPER_SCALES) {
+        layer.recipes[0] =
+            (struct random_recipe){MIRCUDA_FORMAT_GGUF + GGUF_Q4_K, .inputs = 1536, OUTPUTS};
+    } else if (job->index != RESIDUAL) {
+        layer.recipes[1] = layer.recipes[0];
+        layer.recipes[1].seed++;
+        layer.recipes[1].bits = job->index == GATE_APART ? 8 : 4;
+        layer.options.activation = MIRCUDA_ACTIVATION_SILU;
+        layer.options.rms_norm = true;
+    }
+    if (job_open(job, layer, TOKENS) && job_begin(job, (struct trial_call){TOKENS}))
+        check_admitted(job, TOKENS, splits_in_three);
+}
+
 // Rows a little past a whole wave of blocks, with each fusion that is indexed by row.
 GPU_TEST(a_product_in_two_launches_is_right, 4)
 {
@@ -167,5 +200,5 @@ GPU_TEST(every_plan_for_experts_is_right, 9)
     }
     if (job_take_device_for(job, layer.options.activations) && job_open_moe(job, layer, tokens) &&
         job_begin_moe(job, (struct moe_call){tokens, .spread = SPREAD_SKEWED}))
-        check_candidates(job, tokens);
+        check_admitted(job, tokens, NULL);
 }

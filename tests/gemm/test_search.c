@@ -30,6 +30,12 @@ static void choices_are_near_the_best_on_random_shapes_outside_the_fit(void **st
     expect_regret(TUNE_FOLDER "/held_out.csv", 90, (struct regret){1.05, 1.1, 1.15});
 }
 
+static void choices_are_near_the_best_on_fewer_multiprocessors(void **state)
+{
+    (void)state;
+    expect_regret(TUNE_FOLDER "/small_cards.csv", 24, (struct regret){1.02, 1.05, 1.1});
+}
+
 static struct mc_plan_query int4_query(const struct mc_hardware *hardware, int features,
                                        int k_tiles, int rows, int tokens)
 {
@@ -59,9 +65,9 @@ static void batches_get_wide_tiles_on_gpus_without_wgmma(void **state)
             const struct mc_plan_query query =
                 int4_query(&card, architectures[i], 32, 14336, tokens);
             assert_ok(mc_best_launches(&query, NULL, &best));
-            assert_int_equal(best.plans->config.kernel.tokens, 64);
+            assert_in_range(best.plans->config.kernel.tokens, 48, 64);
             assert_int_equal(mc_mma_sync.cost_class(&query, &best.plans->config.kernel),
-                             MC_COST_DEFAULT);
+                             MC_COST_BATCH);
         }
 }
 
@@ -109,6 +115,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(choices_are_near_the_best_on_the_survey),
         cmocka_unit_test(choices_are_near_the_best_on_random_shapes_outside_the_fit),
+        cmocka_unit_test(choices_are_near_the_best_on_fewer_multiprocessors),
         cmocka_unit_test(batches_get_wide_tiles_on_gpus_without_wgmma),
         cmocka_unit_test(rows_just_past_a_wave_get_a_second_launch),
         cmocka_unit_test(an_invariant_layer_adds_in_one_order_at_every_count),

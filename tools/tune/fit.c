@@ -64,7 +64,7 @@ static void print_rates(const union rates *rates)
 #define RATE_NAME(name) #name,
     static const char *const classes[] = {MC_EACH_COST_CLASS(CLASS_NAME)};
     static const char *const names[] = {MC_EACH_RATE(RATE_NAME)};
-    puts("// Fitted to the H100 timings of tools/tune/survey.csv; see docs/performance.md.\n"
+    puts("// Fitted to the timings in tools/tune/survey.csv; see docs/performance.md.\n"
          "#include \"gemm/cost_table.h\"\n\n// clang-format off\n"
          "const struct mc_rates mc_fitted_rates[MC_COST_CLASSES] = {");
     for (int i = 0; i < MC_COST_CLASSES; i++) {

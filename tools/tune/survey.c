@@ -71,9 +71,10 @@ static void record(const struct timing *timing, const struct mc_plan_query *quer
     for (struct timed_plan *known = timed->plans; known < timed->plans + timed->count; known++) {
         if (strcmp(mc_plan_name(&known->plan).text, mc_plan_name(plan).text) != 0)
             continue;
-        double *figure = timing->point->device == timing->gpu->devices[PLAIN] ? &known->plain_us
-                                                                              : &known->chained_us;
+        double *figure = timing->point->device->chaining ? &known->chained_us : &known->plain_us;
         *figure = *figure ? (*figure + us) / 2 : us;
+        if (!timing->gpu->devices[CHAINED]->chaining)
+            known->chained_us = known->plain_us;
     }
 }
 
@@ -130,6 +131,9 @@ mircuda_status bench_time(const struct bench_gpu *gpu, const struct bench_work *
     if (work->moe)
         count +=
             mc_list_tuning_points(work->moe->linears[MC_ROUTER], work->moe, tokens, points + count);
+    // Without dependent launch the two modes are one.
+    if (count && points->device == gpu->devices[CHAINED] && !points->device->chaining)
+        count = 0;
     struct mc_token_range *chosen = allocate(count + 1, sizeof *chosen);
     for (int i = 0; i < count; i++)
         chosen[i] = *mc_range_at_point(&points[i]);

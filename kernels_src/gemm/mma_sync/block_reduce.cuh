@@ -14,13 +14,14 @@ class BlockReduce {
 
     // With all threads of the block. Each warp's ring is drained, and holds its sums from now on.
     DEVICE BlockReduce(const AccumFragment (&totals)[TILES][TOKEN_FRAGMENTS],
-                       const gemm_tiling &tiling, const Warp &warp, bool live)
+                       const gemm_tiling &tiling, const Warp &warp, bool live, int split = 0)
         : first_slice(shared_memory + warp.row_warp * tiling.warp_bytes + warp.lane * 16),
           slice_bytes(ROW_WARPS * tiling.warp_bytes)
     {
         // racecheck misses the barrier below unless all slices have passed equally many named
         // barriers.
-        if (ROW_WARPS > 1 && tiling.longer_slices && warp.k_slice >= tiling.longer_slices)
+        [[maybe_unused]] const int longer_slices = tiling.longer_slices - split * K_SLICES;
+        if (ROW_WARPS > 1 && longer_slices > 0 && warp.k_slice >= longer_slices)
             warp.sync_k_slice();
         UNROLL
         for (int accum = 0; accum < ACCUMS; accum++)
