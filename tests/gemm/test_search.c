@@ -36,6 +36,12 @@ static void choices_are_near_the_best_on_fewer_multiprocessors(void **state)
     expect_regret(TUNE_FOLDER "/small_cards.csv", 24, (struct regret){1.02, 1.05, 1.1});
 }
 
+static void choices_for_other_formats_keep_their_regret(void **state)
+{
+    (void)state;
+    expect_regret(TUNE_FOLDER "/other_formats.csv", 96, (struct regret){1.04, 1.25, 1.4});
+}
+
 static struct mc_plan_query int4_query(const struct mc_hardware *hardware, int features,
                                        int k_tiles, int rows, int tokens)
 {
@@ -116,6 +122,7 @@ int main(void)
         cmocka_unit_test(choices_are_near_the_best_on_the_survey),
         cmocka_unit_test(choices_are_near_the_best_on_random_shapes_outside_the_fit),
         cmocka_unit_test(choices_are_near_the_best_on_fewer_multiprocessors),
+        cmocka_unit_test(choices_for_other_formats_keep_their_regret),
         cmocka_unit_test(batches_get_wide_tiles_on_gpus_without_wgmma),
         cmocka_unit_test(rows_just_past_a_wave_get_a_second_launch),
         cmocka_unit_test(an_invariant_layer_adds_in_one_order_at_every_count),
